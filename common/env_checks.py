@@ -1,0 +1,79 @@
+"""Telling a mistake in naming or setting up an environment from a bug inside it."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import gymnasium as gym
+import numpy as np
+
+from .errors import UserError, require
+
+LONG_EPISODE = 10_000
+
+
+@contextmanager
+def opening_env(env_id: str, render_mode: str | None) -> Iterator[None]:
+    """Around gym.make: a wrong id or argument becomes a UserError; the environment's own bugs pass through."""
+    if "" not in sys.path:
+        sys.path.append("")  # my_module:MyEnv-v0 may lie in the working directory
+    if render_mode and sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("MUJOCO_GL", "egl")
+
+    module, _, name = env_id.rpartition(":")
+    hint = "Name a registered id, or your own as my_module:MyEnv-v0."
+    well_formed = env_id == name or all(part.replace("-", "_").isidentifier() for part in module.split("."))
+    require(well_formed and gym.envs.registration.ENV_ID_RE.fullmatch(name), f"--env {env_id} is not an id. {hint}")
+    try:
+        yield
+    except gym.error.DependencyNotInstalled as error:
+        raise UserError(f"{env_id} needs a package that is missing: {error}") from None
+    except gym.error.Error as error:
+        unknown = isinstance(error, gym.error.UnregisteredEnv | gym.error.DeprecatedEnv)
+        if not unknown and not str(error).startswith("No registered env"):
+            raise
+        raise UserError(f"--env {env_id}: {error}\n{hint}") from None
+    except ModuleNotFoundError as error:
+        missing = getattr(error.__cause__, "name", None)  # gym.make wraps the import's own error
+        if not f"{module}.".startswith(f"{missing}."):
+            raise
+        raise UserError(f"--env {env_id}: no module {module}. Run from the folder that holds it.") from None
+    except TypeError as error:
+        # A call with wrong arguments fails in gym.make's own frame; a bug in the constructor, deeper.
+        cause = error.__cause__
+        if not (cause and cause.__traceback__) or cause.__traceback__.tb_next:
+            raise
+        if render_mode and "'render_mode'" in str(cause):
+            raise cannot_render(env_id) from None
+        raise UserError(f"{env_id}: {cause}. Check --env-kwargs.") from None
+
+
+def require_rendering(env: gym.Env, env_id: str, render_mode: str | None) -> None:
+    if render_mode is None:
+        return
+    works = env.render_mode == render_mode and render_mode in env.metadata.get("render_modes", ())
+    if works and render_mode == "rgb_array":
+        env.reset(seed=0)
+        works = isinstance(env.render(), np.ndarray)
+    if not works:
+        env.close()
+        raise cannot_render(env_id)
+
+
+def cannot_render(env_id: str) -> UserError:
+    return UserError(
+        f"{env_id} cannot render. Drop --video, --render and --pixels, or have it keep a render_mode argument,\n"
+        'list "rgb_array" in metadata["render_modes"], and return a frame from render().'
+    )
+
+
+def warn_if_endless(env: gym.Env, length: int) -> bool:
+    """Whether an episode has reached LONG_EPISODE steps with no time limit to end it."""
+    endless = length >= LONG_EPISODE and not (env.spec and env.spec.max_episode_steps)
+    if endless:
+        remedy = """Give it a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
+        warnings.warn(f"An episode passed {LONG_EPISODE:,} steps, where evaluation stops. {remedy}", stacklevel=1)
+    return endless

@@ -1,0 +1,74 @@
+"""metrics.csv, TensorBoard's events and the learning curve."""
+
+import csv
+import os
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+from .errors import UserError, require
+from .files import write_atomically
+
+COLUMNS = ("step", "seconds", "tag", "value")
+
+
+def read_metrics(path: Path, limit: int) -> list[tuple[int, float, str, float]]:
+    """The first `limit` rows. A killed run may have written more, the last one only in part."""
+    message = f"{path} is missing, cut short or reformatted. Restore it, or retrain with --overwrite."
+    if limit == 0:
+        return []
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            lines = list(filter(None, csv.reader(file)))[1 : limit + 1]
+        rows = [(int(step), float(seconds), tag, float(value)) for step, seconds, tag, value in lines]
+    except (OSError, ValueError, csv.Error):
+        raise UserError(message) from None
+    require(len(rows) == limit, message)
+    return rows
+
+
+class Logger:
+    def __init__(self, folder: Path, keep_rows: int) -> None:
+        """Cut the log back to the checkpoint's rows, and rebuild the events from them."""
+        self.path, self.rows = folder / "metrics.csv", keep_rows
+        rows = read_metrics(self.path, keep_rows)
+        with write_atomically(self.path) as partial, partial.open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
+        self.file = self.path.open("a", newline="", buffering=1)
+
+        for stale in folder.glob("events.out.tfevents.*.folio"):
+            stale.unlink()
+        self.events = SummaryWriter(str(folder), filename_suffix=".folio")
+        for step, _, tag, value in rows:
+            self.events.add_scalar(tag, value, step)
+
+    def write(self, step: int, seconds: float, tag: str, value: float) -> None:
+        csv.writer(self.file, lineterminator="\n").writerow([step, round(seconds, 2), tag, value])
+        self.events.add_scalar(tag, value, step)
+        self.rows += 1
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that the rows it counts survive a power cut."""
+        os.fsync(self.file.fileno())
+        self.events.flush()
+
+    def draw_curve(self, path: Path, title: str) -> None:
+        rows = read_metrics(self.path, self.rows)
+        figure = Figure(figsize=(6, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for tag, label, style in [
+            ("charts/episodic_return", "training episodes", "."),
+            ("eval/return", "evaluation", "o-"),
+        ]:
+            points = [row for row in rows if row[2] == tag]
+            axes.plot([row[0] for row in points], [row[3] for row in points], style, label=label)
+        axes.set(xlabel="steps", ylabel="return")
+        axes.set_title(title, parse_math=False)
+        axes.legend()
+        with write_atomically(path) as partial:
+            figure.savefig(partial, dpi=150)
+
+    def close(self) -> None:
+        self.file.close()
+        self.events.close()

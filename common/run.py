@@ -1,0 +1,226 @@
+"""A run's life: starting it, checkpointing it, continuing it exactly, and finishing it."""
+
+import json
+import platform
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .errors import require
+from .files import FORMAT, load, load_weights, read_checkpoint, save
+from .flags import RunArgs, flag, plain, script_of, settings
+from .logger import Logger
+from .outputs import write_json
+from .replay_files import Chunk, Ring, chunk_path, load_rows, save_new_rows
+from .run_dir import claim, default_dir, run_files
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def pick_device(name: str) -> torch.device:
+    present = ["cpu"] + ["mps"] * torch.backends.mps.is_available() + ["cuda"] * torch.cuda.is_available()
+    present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        name = "cuda" if "cuda" in present else "cpu"
+    require(name in present, f"--device {name} is not available here. Choose from: {', '.join(present)}.")
+    return torch.device(name)
+
+
+@contextmanager
+def own_random_state(seed: int) -> Iterator[None]:
+    """Inside, torch draws from `seed`. Afterwards its generators are as they were."""
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+class Run:
+    """Holds what a script's loop hands it. The script advances `step` and says when it is safe to save."""
+
+    def __init__(self, args: RunArgs, budget: int) -> None:
+        self.args, self.budget, self.script = args, budget, script_of(args).stem
+        self.device = pick_device(args.device)
+        torch.set_num_threads(args.threads)
+        torch.manual_seed(args.seed)
+
+        self.step = self.logged_rows = 0
+        self.best = -float("inf")
+        self.last_due: dict[str, int] = {}
+        self.chunks: list[Chunk] = []
+        self.result: dict[str, float] = {}
+        self.started = self.saved_at = time.monotonic()
+        self.stop_signal = 0
+        self.cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.cleanup.close()
+        if error_type is KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        if self.stop_signal and not error_type:  # it came during the final evaluation
+            sys.exit(128 + self.stop_signal)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def load(self, agent: nn.Module, path: Path) -> None:
+        """For --evaluate: take the weights alone. A video or export will go beside them."""
+        load_weights(agent, Path(path))
+        saved = load(Path(path))
+        self.step, self.trained_seconds = saved["step"], saved["seconds"]
+        self.dir = Path(self.args.run_dir or Path(path).parent)
+
+    def start(self, env: gym.Env, agent: nn.Module, replay: Ring | None = None, **parts: Any) -> None:
+        """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict()."""
+        self.agent, self.replay, self.parts = agent, replay, parts
+        self.dir = Path(self.args.run_dir or default_dir(self.args, env))
+        self.cleanup.enter_context(claim(self.dir, self.args.overwrite))
+
+        if (self.dir / "last.pt").exists():
+            self.restore()
+        else:
+            self.save()
+            say(f"Starting from step 0 in {self.dir}")
+        if not self.result:
+            (self.dir / "result.json").unlink(missing_ok=True)
+            versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
+            versions["python"] = platform.python_version()
+            write_json(plain(self.args) | {"versions": versions}, self.dir / "args.json")
+
+        self.logger = Logger(self.dir, self.logged_rows)
+        self.cleanup.callback(self.logger.close)
+        pause = 0.2 if sys.stderr.isatty() else 10
+        self.bar = tqdm(total=self.budget, initial=self.step, unit="step", mininterval=pause, disable=bool(self.result))
+        self.cleanup.callback(self.bar.close)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+
+    def on_signal(self, number: int, _: object) -> None:
+        if self.stop_signal == number == signal.SIGINT:
+            sys.exit(128 + number)  # a second Ctrl-C does not wait
+        self.stop_signal = number
+
+    def restore(self) -> None:
+        path = self.dir / "last.pt"
+        saved = read_checkpoint(path, self.script)
+        require("parts" in saved, f"{path} holds weights only, so it cannot be continued. Use --evaluate.")
+        stored = settings(plain(type(self.args)()) | saved["args"])  # a flag added since then had its default
+        changed = [f"{flag(k)} {stored[k]} (now {v})" for k, v in settings(plain(self.args)).items() if stored[k] != v]
+        remedy = "Repeat those settings, choose another --run-dir, or pass --overwrite."
+        require(not changed, f"{self.dir} was started with {', '.join(changed)}.\n{remedy}")
+
+        self.step, self.best, self.last_due = saved["step"], saved["best"], saved["last_due"]
+        self.chunks, self.logged_rows = saved["chunks"], saved["logged_rows"]
+        self.result = saved["result"] if self.step >= self.budget else {}
+        self.started -= saved["seconds"]
+        load_weights(self.agent, path)
+        if self.result:
+            say(f"Already finished at step {self.step} in {self.dir}. A larger budget continues it.")
+            return
+
+        say(f"Continuing from step {self.step} in {self.dir}")
+        if self.replay is not None:
+            load_rows(self.replay, self.chunks, self.dir)
+        for name, part in self.parts.items():
+            part.load_state_dict(saved["parts"][name])
+        torch.set_rng_state(saved["random"]["cpu"])
+        if self.device.type != "cpu" and self.device.type in saved["random"]:
+            torch.get_device_module(self.device).set_rng_state(saved["random"][self.device.type], self.device)
+
+    def weights(self) -> dict[str, Any]:
+        networks = {name: dict(network.state_dict()) for name, network in self.agent.named_children()}
+        origin = {"format": FORMAT, "script": self.script, "args": plain(self.args)}
+        return origin | {"step": self.step, "seconds": self.seconds, "networks": networks}
+
+    def save(self) -> None:
+        if self.replay is not None:
+            self.chunks = save_new_rows(self.replay, self.chunks, self.dir)
+        random = {"cpu": torch.get_rng_state()}
+        if self.device.type != "cpu":
+            random[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        progress = {name: getattr(self, name) for name in ("best", "last_due", "chunks", "logged_rows", "result")}
+        save(self.weights() | progress | {"parts": parts, "random": random}, self.dir / "last.pt")
+
+        needed = {chunk_path(self.dir, chunk) for chunk in self.chunks}
+        for path in run_files(self.dir):
+            if path.parent != self.dir and path not in needed:
+                path.unlink()
+        self.saved_at = time.monotonic()
+
+    def checkpoint(self) -> None:
+        """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
+        self.bar.update(self.step - self.bar.n)
+        if self.due("keep", self.args.keep_every):
+            save(self.weights(), self.dir / f"step-{self.step}.pt")
+        stopping = self.stop_signal
+        if stopping or time.monotonic() - self.saved_at >= self.args.checkpoint_every:
+            self.logger.flush()
+            self.save()
+        if stopping:
+            say(f"Stopped and saved at step {self.step}. The same command continues the run.")
+            sys.exit(128 + stopping)
+
+    def due(self, name: str, every: int) -> bool:
+        """True once for each multiple of `every` that the step has passed; never if `every` is 0."""
+        if every == 0 or self.step // every <= self.last_due.get(name, 0) // every:
+            return False
+        self.last_due[name] = self.step
+        return True
+
+    def evaluation_due(self) -> bool:
+        return self.step < self.budget and self.due("evaluation", self.args.eval_every)
+
+    def log(self, values: Mapping[str, float | Tensor]) -> None:
+        if self.due("speed", self.args.log_every):
+            values = {**values, "charts/SPS": self.step / self.seconds}
+        for tag, value in values.items():
+            self.logger.write(self.step, self.seconds, tag, float(value))
+        self.logged_rows = self.logger.rows
+
+    def log_evaluation(self, scores: dict[str, float]) -> None:
+        self.log({"eval/return": scores["return_mean"]})
+        say(f"Step {self.step}: evaluation return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}")
+        if scores["return_mean"] > self.best:
+            self.best = scores["return_mean"]
+            save(self.weights(), self.dir / "best.pt")
+
+    def finish(self, scores: dict[str, float]) -> None:
+        """Record the final evaluation, unless the run had finished before."""
+        if self.result:
+            return
+        seconds = self.trained_seconds if self.args.evaluate else self.seconds
+        self.result = scores | {"steps": self.step, "seconds": round(seconds, 1)}
+        if not self.args.evaluate:
+            self.bar.close()
+            if self.last_due.get("evaluation") != self.step:
+                self.last_due["evaluation"] = self.step
+                self.log_evaluation(scores)
+            self.logger.flush()
+            self.save()
+
+    def report(self) -> dict[str, float]:
+        """Write the result and the curve, and print the result as the last line of stdout."""
+        if not self.args.evaluate:
+            write_json(self.result, self.dir / "result.json")
+            self.logger.draw_curve(self.dir / "curve.png", f"{self.script} on {self.args.env}")
+            say(f"Curve: {self.dir / 'curve.png'}")
+        print(json.dumps(self.result), flush=True)
+        return self.result

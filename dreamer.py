@@ -1,0 +1,966 @@
+"""Dreamer: learn a model of the world, then train an actor and a critic on rollouts imagined by it.
+
+    python dreamer.py                                          # Pendulum, on a laptop's CPU
+    python dreamer.py --env my_module:MyEnv-v0 --total-timesteps 50000
+
+Paper: Hafner et al., Dream to Control: Learning Behaviors by Latent Imagination, ICLR 2020,
+https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the reasons):
+- Observations and rewards are standardised, so that no setting depends on their units.
+- Small networks, ReLU, and padded convolutions that take any image size. `--preset paper` has the paper's sizes.
+- An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
+- A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
+
+The file reads: world model, behaviour, update, loop. Encoders, replay and environment plumbing follow.
+Shapes: L window length, B windows, H horizon, N = L·B start states, S state, E embedding, A action.
+`sg` is stop-gradient.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Dict, Discrete
+from torch import Tensor, nn
+
+import common
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """Dreamer (V1). Rerun a command to continue its run."""
+
+    env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 8000  # the budget, in environment steps
+    preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
+
+    action_repeat: Count = 1  # environment steps per decision
+    action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
+    action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
+    pixels: bool = False  # learn from rendered frames instead of the observation
+    image_size: Count = 32  # longer image sides are shrunk to this
+    grayscale: bool = False  # average an image's channels
+
+    prefill: Whole = 500  # steps of random actions before learning starts
+    update_every: Positive = 4.0  # environment steps per update
+    buffer_size: Count = 500_000  # rows that the replay keeps
+    batch_size: Count = 16  # B, windows per update
+    batch_length: Count = 16  # L, rows per window
+
+    deter_size: Count = 64  # size of h, and of the RSSM's hidden layers
+    stoch_size: Count = 16  # size of z
+    units: Count = 64  # width of every other hidden layer
+    cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
+    reward_layers: Whole = 2  # hidden layers of the reward head
+    continue_layers: Whole = 2  # hidden layers of the continue head
+    actor_layers: Whole = 2  # hidden layers of the actor
+    critic_layers: Whole = 2  # hidden layers of a critic
+
+    model_lr: Positive = 2e-3  # Adam's rate for the world model
+    vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
+    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
+    reward_scale: NonNegative = 10.0  # weight of the reward's squared error
+    continue_head: bool = True  # predict termination; without it, imagined episodes never end
+    continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
+    kl_scale: NonNegative = 1.0  # weight of the KL from posterior to prior
+    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
+    max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
+
+    horizon: Count = 10  # H, imagined steps
+    dream_every: Count = 2  # dream from every Nth state of a window
+    gamma: Discount = 0.98  # γ, the discount per decision
+    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
+    actor_lr: Positive = 1e-3  # Adam's rate for the actor
+    critic_lr: Positive = 1e-3  # Adam's rate for the critics and the temperature
+    init_std: Positive = 0.7  # the continuous actor's σ before training
+    action_noise: NonNegative = 0.3  # σ of the noise on continuous actions while collecting
+    entropy_bonus: NonNegative = 0.03  # weight of the entropy in the actor's objective
+    temperature: NonNegative = 0.0  # α of the soft return; above 0 it replaces the noise and the bonus
+    auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
+    twin_critics: bool = False  # fit two critics and believe the lower
+    target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
+
+    @property
+    def soft(self) -> bool:
+        return self.temperature > 0 or self.auto_temperature
+
+
+PAPER: dict[str, Any] = {
+    "action_repeat": 2, "image_size": 64, "prefill": 5000, "update_every": 10.0, "batch_size": 50, "batch_length": 50,
+    "deter_size": 200, "stoch_size": 30, "units": 400, "cnn_depth": 32,
+    "reward_layers": 2, "continue_layers": 3, "actor_layers": 4, "critic_layers": 3,
+    "model_lr": 6e-4, "vector_scale": 1.0, "reward_scale": 1.0, "free_nats": 3.0,
+    "horizon": 15, "dream_every": 1, "gamma": 0.99, "actor_lr": 8e-5, "critic_lr": 8e-5,
+    "init_std": 5.0, "entropy_bonus": 0.0,
+}  # fmt: skip
+
+
+# ---- The world model ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    std: Tensor
+
+    def sample(self) -> Tensor:
+        """Reparameterised, so gradients reach the mean and the std."""
+        return self.mean + self.std * torch.randn_like(self.mean)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return (-0.5 * ((x - self.mean) / self.std).square() - self.std.log() - 0.5 * math.log(math.tau)).sum(-1)
+
+
+def kl_divergence(q: Gaussian, p: Gaussian) -> Tensor:
+    """KL(q ‖ p) = Σ log(σ_p / σ_q) + (σ_q² + (μ_q - μ_p)²) / 2σ_p² - ½, over the last axis."""
+    spread = (q.std.square() + (q.mean - p.mean).square()) / (2 * p.std.square())
+    return ((p.std / q.std).log() + spread - 0.5).sum(-1)
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+
+    def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        h, z = self.sizes = [args.deter_size, args.stoch_size]
+        self.input = nn.Linear(z + action_size, h)
+        self.gru = nn.GRUCell(h, h)
+        self.prior_net = mlp(h, h, 1, 2 * z)
+        self.posterior_net = mlp(h + embed_size, h, 1, 2 * z)
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        """h_t = GRU([z_{t-1}, a_{t-1}], h_{t-1})"""
+        h, z = state.split(self.sizes, -1)
+        return self.gru(F.relu(self.input(torch.cat([z, action], -1))), h)
+
+    def prior(self, h: Tensor) -> Gaussian:
+        """p(z_t | h_t): the guess before o_t is seen."""
+        mean, raw_std = self.prior_net(h).chunk(2, -1)
+        return Gaussian(mean, F.softplus(raw_std) + 0.1)
+
+    def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
+        """q(z_t | h_t, o_t): the belief once it is."""
+        mean, raw_std = self.posterior_net(torch.cat([h, embed], -1)).chunk(2, -1)
+        return Gaussian(mean, F.softplus(raw_std) + 0.1)
+
+    def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
+        h = self.advance(state, action)
+        prior = self.prior(h)
+        return torch.cat([h, prior.sample() if sample else prior.mean], -1)
+
+    def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
+        carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
+        h = self.advance(state * carry, action * carry)
+        posterior = self.posterior(h, embed)
+        return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
+
+    def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
+        """Filter a batch of windows. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
+        states = []
+        for action, embed, first in zip(actions, embeds, firsts, strict=True):
+            state = self.observe_step(state, action, embed, first, sample)
+            states.append(state)
+        return torch.stack(states)
+
+
+class WorldModel(nn.Module):
+    """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
+
+    seen_terminal: Tensor
+
+    def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.state_size = args.deter_size + args.stoch_size
+        self.observations = Observations(observation_space, self.state_size, args)
+        self.rssm = RSSM(self.observations.embed_size, action_size, args)
+        self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
+        self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
+        self.reward_moments = Moments(())
+        self.register_buffer("seen_terminal", torch.tensor(False))
+
+    def track(self, row: Tensors) -> None:
+        """Add a new row to the statistics that standardise observations and rewards."""
+        self.observations.track(row)
+        if not row["first"]:
+            self.reward_moments.track(row["reward"])
+        if row["terminal"] and self.continue_head is not None:
+            self.seen_terminal.fill_(True)
+
+    def reward_units(self) -> tuple[Tensor, Tensor]:
+        """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
+
+        The mean matters only where episodes can end; elsewhere it would bury the signal under a constant.
+        """
+        std, mean = self.reward_moments.std(), self.reward_moments.mean * self.seen_terminal
+        rms = torch.hypot(std, mean)
+        return std / rms, mean / rms
+
+    def reward(self, state: Tensor) -> Tensor:
+        scale, offset = self.reward_units()
+        return scale * self.reward_head(state).squeeze(-1) + offset
+
+    def continues(self, state: Tensor) -> Tensor:
+        """c, the probability that the episode does not terminate on arrival at this state."""
+        if self.continue_head is None:
+            return state.new_ones(state.shape[:-1])
+        return self.continue_head(state).squeeze(-1).sigmoid()
+
+
+def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+    """β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats), mean over (L, B).
+
+    Returns the loss, the posterior states (L, B, S) and metrics.
+    """
+    embeds = model.observations.encode(batch)
+    states = model.rssm.observe(batch["action"], embeds, batch["first"])
+    h = states[..., : args.deter_size]
+    kl = kl_divergence(model.rssm.posterior(h, embeds), model.rssm.prior(h))
+
+    observation_loss = model.observations.loss(states, batch)
+
+    reward_error = model.reward_head(states).squeeze(-1) - model.reward_moments.standardise(batch["reward"])
+    reward_loss = 0.5 * reward_error.square() * ~batch["first"]  # a first row's action is unseen
+
+    continue_loss = torch.zeros_like(kl)
+    if model.continue_head is not None:
+        logits = model.continue_head(states).squeeze(-1)
+        continue_loss = F.binary_cross_entropy_with_logits(logits, (~batch["terminal"]).float(), reduction="none")
+
+    loss = (
+        observation_loss
+        + args.reward_scale * reward_loss
+        + args.continue_scale * continue_loss
+        + args.kl_scale * kl.clamp(min=args.free_nats)
+    )
+    terms = {"observation": observation_loss, "reward": reward_loss, "continue": continue_loss, "kl": kl}
+    return loss.mean(), states, {f"losses/{name}": term.mean() for name, term in terms.items()}
+
+
+def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
+    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
+    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    for action in batch["action"][context:]:
+        states.append(model.rssm.imagine_step(states[-1], action, sample=False))
+    return torch.stack(states)
+
+
+@torch.no_grad()
+def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
+    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    half = len(batch["first"]) // 2
+    errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
+    same_episode = batch["first"][half:].cumsum(0) == 0
+    return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
+
+
+# ---- Behaviour, learned in imagination ----
+
+
+class ContinuousActor(nn.Module):
+    """a = tanh(u), u ~ N(m, σ²)"""
+
+    def __init__(self, state_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(state_size, args.units, args.actor_layers, 2 * action_size)
+        self.std_shift = args.init_std + math.log(-math.expm1(-args.init_std))  # softplus(shift) = init_std
+        self.noise = 0 if args.soft else args.action_noise
+
+    def forward(self, state: Tensor) -> Gaussian:
+        raw_mean, raw_std = self.net(state).chunk(2, -1)
+        return Gaussian(5 * torch.tanh(raw_mean / 5), F.softplus(raw_std + self.std_shift) + 1e-4)
+
+    def sample(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The action, its log π, and an estimate of the entropy."""
+        gaussian = self(state)
+        u = gaussian.sample()
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log tanh'(u), finite for any u
+        log_prob = gaussian.log_prob(u) - log_slope.sum(-1)
+        return u.tanh(), log_prob, -log_prob
+
+    def explore(self, state: Tensor) -> Tensor:
+        action = self(state).sample().tanh()
+        return (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
+
+    def best(self, state: Tensor) -> Tensor:
+        return self(state).mean.tanh()
+
+
+class DiscreteActor(nn.Module):
+    """a ~ Categorical(logits), as a one-hot vector"""
+
+    def __init__(self, state_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(state_size, args.units, args.actor_layers, action_size)
+
+    def sample(self, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The action, its log π, and the entropy."""
+        log_probs = self.net(state).log_softmax(-1)
+        gumbel_noise = -torch.empty_like(log_probs).exponential_().log()
+        action = one_hot_max(log_probs + gumbel_noise)
+        return action, (action * log_probs).sum(-1), -(log_probs.exp() * log_probs).sum(-1)
+
+    def explore(self, state: Tensor) -> Tensor:
+        return self.sample(state)[0]
+
+    def best(self, state: Tensor) -> Tensor:
+        return one_hot_max(self.net(state))
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+
+
+class Critic(nn.Module):
+    """One or two value networks, with frozen copies if the targets are to come from those."""
+
+    updates: Tensor
+
+    def __init__(self, state_size: int, args: Args) -> None:
+        super().__init__()
+        count = 2 if args.twin_critics else 1
+        self.live = nn.ModuleList(mlp(state_size, args.units, args.critic_layers, 1) for _ in range(count))
+        self.period = args.target_critic_every
+        self.frozen = copy.deepcopy(self.live).requires_grad_(False) if self.period else nn.ModuleList()
+        self.register_buffer("updates", torch.tensor(0))
+
+    def forward(self, state: Tensor, frozen: bool = False) -> Tensor:
+        """(..., S) -> (critics, ...)"""
+        return torch.stack([net(state).squeeze(-1) for net in (self.frozen if frozen else self.live)])
+
+    def count_update(self) -> None:
+        self.updates += 1
+        if self.period and self.updates % self.period == 0:
+            self.frozen.load_state_dict(self.live.state_dict())
+
+
+class Dream(NamedTuple):
+    states: Tensor  # (H + 1, N, S)  s_0 .. s_H
+    log_probs: Tensor  # (H, N)  log π(a_k | s_k) for k = 0 .. H - 1
+    entropies: Tensor  # (H, N)
+    rewards: Tensor  # (H, N)  r_1 .. r_H
+    discounts: Tensor  # (H, N)  γ c_1 .. γ c_H
+
+
+def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
+    """Roll the prior forward from `start` (N, S) under the actor. No observation is decoded."""
+    states, log_probs, entropies = [start], [], []
+    for _ in range(args.horizon):
+        action, log_prob, entropy = actor.sample(states[-1].detach())
+        states.append(model.rssm.imagine_step(states[-1], action))
+        log_probs.append(log_prob)
+        entropies.append(entropy)
+
+    path = torch.stack(states)
+    rewards, discounts = model.reward(path[1:]), args.gamma * model.continues(path[1:])
+    return Dream(path, torch.stack(log_probs), torch.stack(entropies), rewards, discounts)
+
+
+def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
+    """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
+    returns = [next_values[-1]]
+    for k in reversed(range(len(rewards))):
+        returns.append(rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * returns[-1]))
+    return torch.stack(returns[:0:-1])
+
+
+def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
+    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted chance of reaching step k. (N,), (H, N) -> (H, N)"""
+    return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
+
+
+def actor_loss(dream: Dream, returns: Tensor, values: Tensor, weights: Tensor, pathwise: bool, bonus: float) -> Tensor:
+    """-mean w_k (objective + bonus · entropy). All are (H, N).
+
+    Pathwise, the objective is R_k itself: its gradient runs back through critic, reward head and dynamics.
+    A discrete action passes no gradient, so there it is REINFORCE's log π(a_k | s_k) sg(R_k - v_k).
+    """
+    objective = returns if pathwise else dream.log_probs * (returns - values).detach()
+    return -(weights * (objective + bonus * dream.entropies)).mean()
+
+
+def critic_loss(values: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
+    """mean w_k ½(v_k - sg R_k)², summed over the critics. (critics, H, N), (H, N), (H, N)"""
+    return (weights * 0.5 * (values - returns.detach()).square()).sum(0).mean()
+
+
+def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float) -> Tensor:
+    """-log α · sg(mean log π + target): α rises while the entropy is under its target."""
+    return -log_alpha * (log_probs.mean() + target_entropy).detach()
+
+
+# ---- One update ----
+
+
+class Dreamer(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.observation_space = env.observation_space
+        self.actions = make_actions(env.action_space, args)
+        self.pathwise = isinstance(self.actions, BoxActions)
+        require(self.pathwise or not args.auto_temperature, "--auto-temperature needs Box actions. Use --temperature.")
+
+        self.model = WorldModel(env.observation_space, self.actions.size, args)
+        actor_class = ContinuousActor if self.pathwise else DiscreteActor
+        self.actor = actor_class(self.model.state_size, self.actions.size, args)
+        self.critic = Critic(self.model.state_size, args)
+        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(args.temperature or 1.0).log()})
+        self.to(device)
+
+        self.optimizers = {
+            "model": torch.optim.Adam(self.model.parameters(), args.model_lr, fused=True),
+            "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
+            "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
+            "temperature": torch.optim.Adam(self.temperature.parameters(), args.critic_lr, fused=True),
+        }
+        if args.compile:
+            self.update = torch.compile(self.update)  # type: ignore[method-assign]
+
+    def values(self, states: Tensor, frozen: bool = False) -> Tensor:
+        """Each critic's v(s): the worth of the mean reward for ever, plus a learned difference."""
+        _, mean_reward = self.model.reward_units()
+        return mean_reward / (1 - self.args.gamma) + self.critic(states, frozen)
+
+    def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
+        """The losses of actor, critic and temperature on one dream from each start state, and metrics."""
+        args, log_alpha = self.args, self.temperature["log_alpha"]
+        dream = imagine(self.model, self.actor, start, args)
+        weights = reach_weights(start_terminal, dream.discounts)
+
+        rewards, bonus = dream.rewards, args.entropy_bonus
+        if args.soft:
+            rewards, bonus = rewards - log_alpha.detach().exp() * dream.log_probs, 0
+
+        values = self.values(dream.states).amin(0)
+        returns = targets = lambda_return(rewards, dream.discounts, values[1:], args.lam)
+        if args.target_critic_every:
+            frozen_values = self.values(dream.states[1:].detach(), frozen=True).amin(0)
+            targets = lambda_return(rewards, dream.discounts, frozen_values, args.lam)
+
+        losses = {
+            "actor": actor_loss(dream, returns, values[:-1], weights, self.pathwise, bonus),
+            "critic": critic_loss(self.values(dream.states[:-1].detach()), targets, weights),
+        }
+        if args.auto_temperature:
+            losses["temperature"] = temperature_loss(log_alpha, dream.log_probs, -self.actions.size)
+
+        metrics = {"charts/entropy": dream.entropies.mean(), "charts/value": values.mean()}
+        return losses, metrics | ({"charts/alpha": log_alpha.exp()} if args.soft else {})
+
+    def update(self, batch: Tensors) -> Tensors:
+        """Fit the model to replayed windows; then dream from each of their states, and improve on the dreams."""
+        loss, states, metrics = model_loss(self.model, batch, self.args)
+        metrics |= self.descend("model", loss)
+
+        rows = list(range(len(states) - 1, -1, -self.args.dream_every))
+        start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
+        losses, dream_metrics = self.behaviour_losses(start, start_terminal)
+        for name, loss in losses.items():
+            metrics |= self.descend(name, loss)
+        self.critic.count_update()
+
+        return {tag: value.detach() for tag, value in (metrics | dream_metrics).items()}
+
+    def descend(self, name: str, loss: Tensor) -> Tensors:
+        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        optimizer = self.optimizers[name]
+        parameters = optimizer.param_groups[0]["params"]
+        optimizer.zero_grad()
+        loss.backward(inputs=parameters)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        optimizer.step()
+        return {f"losses/{name}": loss, f"losses/{name}_grad_norm": norm}
+
+
+# ---- Acting, and the loop ----
+
+
+class Policy(nn.Module):
+    """`action, state = policy(obs, state)` in the environment's units. This is what --export writes.
+
+    The state is [s, last action, 1], and zeros after a reset.
+    """
+
+    def __init__(self, agent: Dreamer) -> None:
+        super().__init__()
+        self.observations, self.rssm = agent.model.observations, agent.model.rssm
+        self.actor, self.actions = agent.actor, agent.actions
+        self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
+
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.act(self.observations.prepare(obs), state, explore=False)
+
+    def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        """Filter one observation, then act. Without `explore`, both take the mean and nothing is random."""
+        latent, last_action, started = state.split(self.sizes)
+        last_action, embed = self.actions.from_env(last_action), self.observations.encode(row)
+        latent = self.rssm.observe_step(latent, last_action, embed, first=started[0] == 0, sample=explore)
+
+        action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
+        return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
+
+
+def learn(agent: Dreamer, env: gym.Env, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env, "training"), make_replay(agent, args)
+    run.start(env, agent, replay, player=player, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if player.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+        elif run.step < args.prefill:
+            player.step(agent.actions.random())
+        else:
+            player.step(player.decide(explore=True))
+        replay.add(player.row)
+        agent.model.track(player.row)
+
+        catch_up(agent, replay, run, player.total_steps)
+
+        if player.ended:
+            run.log({"charts/episodic_return": player.episode_return, "charts/episodic_length": player.length})
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def catch_up(agent: Dreamer, replay: Replay, run: common.Run, step: int) -> None:
+    """Move the run on to `step`, with one update for every `update_every` steps after the prefill."""
+    args = agent.args
+    done, owed = (int(max(0, steps - args.prefill) / args.update_every) for steps in (run.step, step))
+    run.step = step
+    if replay.count < args.batch_length:
+        return
+
+    for _ in range(done, owed):
+        batch = replay.sample(args.batch_size, args.batch_length, agent.device)
+        metrics = agent.update(batch)
+        common.require_finite(metrics, f"training step {step}")
+        if run.due("losses", args.log_every):
+            run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
+
+
+def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        player = Player(agent, env, "evaluation")
+        returns = [sum(player.play(seed=1000 + episode)) for episode in range(args.eval_episodes)]
+    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Moments(nn.Module):
+    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+        super().__init__()
+        self.pooled = pooled
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.zeros(shape))
+
+    def track(self, x: Tensor) -> None:
+        x = x.to(self.mean)
+        self.count += 1
+        deviation = x - self.mean
+        self.mean += deviation / self.count
+        self.var += (deviation * (x - self.mean) - self.var) / self.count
+
+    def std(self) -> Tensor:
+        var = self.var.mean() if self.pooled else self.var
+        return var.sqrt().maximum(1e-4 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
+
+
+class VectorCodec(nn.Module):
+    """A Box, flattened, with an MLP each way."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        size = math.prod(space.shape)
+        self.moments = Moments((size,))
+        self.weight = args.vector_scale
+        self.encoder = mlp(size, args.units, 1, args.units)
+        self.decoder = mlp(state_size, args.units, 2, size)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return x.flatten()
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return self.moments.standardise(x).clamp(-10, 10)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.encoder(self.standardise(x))
+
+    def decode(self, state: Tensor) -> Tensor:
+        return self.decoder(state)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        return self.weight * 0.5 * (self.decode(state) - self.standardise(x)).square().sum(-1)
+
+
+class ImageCodec(nn.Module):
+    """An image, kept as uint8 (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.channels_first = len(space.shape) == 3 and space.shape[-1] > max(4, space.shape[0])
+        channels, height, width = self.to_chw(torch.empty(space.shape)).shape
+        self.shape = (1 if args.grayscale else channels, min(height, args.image_size), min(width, args.image_size))
+        self.moments = Moments(self.shape, pooled=True)
+        self.weight = args.image_scale
+
+        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
+        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
+        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
+        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+
+        # Without the two norms, the image loss inflates z until it saturates the GRU.
+        size = math.prod(smallest)
+        self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
+        self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
+
+    def to_chw(self, x: Tensor) -> Tensor:
+        return x if self.channels_first else torch.atleast_3d(x).permute(2, 0, 1)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        x = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
+        return (x.mean(0, keepdim=True) if self.shape[0] == 1 else x).round().to(torch.uint8)
+
+    def encode(self, x: Tensor) -> Tensor:
+        images = self.moments.standardise(x).reshape(-1, *self.shape)
+        return self.encoder(images).reshape(*x.shape[:-3], -1)
+
+    def decode(self, state: Tensor) -> Tensor:
+        images = self.decoder(state.reshape(-1, state.shape[-1]))
+        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        errors = F.mse_loss(self.decode(state), self.moments.standardise(x), reduction="none")
+        return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def is_image(space: gym.Space) -> bool:
+    return isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+
+
+def by_name(obs: Any) -> dict[str, Any]:
+    """An observation, or its space, under the names of the replay's columns."""
+    if isinstance(obs, dict | Dict):
+        return {f"observation.{key}": value for key, value in obs.items()}
+    return {"observation": obs}
+
+
+class Observations(nn.Module):
+    """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
+
+    def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.codecs: dict[str, VectorCodec | ImageCodec] = {}
+        for name, entry in by_name(space).items():
+            remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
+            require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
+            self.codecs[name] = (ImageCodec if is_image(entry) else VectorCodec)(entry, state_size, args)
+        self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
+        self.embed_size = args.units * len(self.codecs)
+
+    def prepare(self, obs: Tensor | Tensors) -> Tensors:
+        """One raw observation, as the replay stores it."""
+        entries = by_name(obs)
+        return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
+
+    def track(self, row: Tensors) -> None:
+        for name, codec in self.codecs.items():
+            codec.moments.track(row[name])
+
+    def encode(self, rows: Tensors) -> Tensor:
+        return torch.cat([codec.encode(rows[name]) for name, codec in self.codecs.items()], -1)
+
+    def loss(self, states: Tensor, rows: Tensors) -> Tensor:
+        return torch.stack([codec.loss(states, rows[name]) for name, codec in self.codecs.items()]).sum(0)
+
+
+class BoxActions(nn.Module):
+    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when dreaming alike."""
+
+    low: Tensor
+    high: Tensor
+    free: Tensor
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
+        low = torch.tensor(args.action_low).float() if len(args.action_low) else space_low
+        high = torch.tensor(args.action_high).float() if len(args.action_high) else space_high
+
+        flags = "--action-low and --action-high"
+        require(low.shape == high.shape == space_low.shape, f"{flags} take {len(space_low)} number(s) each here.")
+        require((high - low).isfinite().all(), f"The action space {space} is unbounded. Bound it with {flags}.")
+        ordered = (space_low <= low) & (low <= high) & (high <= space_high)
+        require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
+        require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
+
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
+        self.register_buffer("free", (low < high).nonzero().flatten(), persistent=False)
+        self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
+        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = torch.zeros_like(self.low).index_copy(0, self.free, (action + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
+
+    def random(self) -> Tensor:
+        return self.to_env(2 * torch.rand(self.size).to(self.low) - 1)
+
+
+class DiscreteActions(nn.Module):
+    """The agent sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+    def random(self) -> Tensor:
+        return self.start + torch.randint(self.size, ())
+
+
+def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxActions(space, args)
+    if isinstance(space, Discrete):
+        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
+        return DiscreteActions(space)
+    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+
+
+# ---- Experience ----
+
+
+class Replay:
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t)."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
+        oldest = max(0, self.count - self.capacity)
+        starts = torch.randint(oldest, self.count - length + 1, (windows,))
+        index = (starts + torch.arange(length)[:, None]) % self.capacity
+
+        batch = {name: column[index].to(device) for name, column in self.columns.items()}
+        batch["first"][0] = True  # a window knows nothing of its past
+        return batch
+
+
+def make_replay(agent: Dreamer, args: Args) -> Replay:
+    require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
+    return Replay(args.buffer_size, example=make_row(agent, blank_obs(agent.observation_space)))
+
+
+def make_row(
+    agent: Dreamer, obs: Any, action: Tensor | None = None, reward: float = 0, terminal: bool = False
+) -> Tensors:
+    """A replay row from the environment's own values. With no action, `obs` came from a reset."""
+    row = agent.model.observations.prepare(as_tensors(obs, agent.observation_space))
+    row["action"] = torch.zeros(agent.actions.size)
+    if action is not None:
+        row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
+    row["reward"] = torch.tensor(reward, dtype=torch.float32)
+    row["first"] = torch.tensor(action is None)
+    row["terminal"] = torch.tensor(bool(terminal))
+    return {name: value.to(agent.device) for name, value in row.items()}
+
+
+def as_tensors(obs: Any, space: gym.Space) -> Any:
+    """A copy of an observation: uint8 for images, float32 for the rest."""
+    if isinstance(space, Dict):
+        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
+    return torch.from_numpy(np.array(obs, dtype=np.uint8 if is_image(space) else np.float32))
+
+
+def blank_obs(space: gym.Space) -> Any:
+    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
+
+
+class Player:
+    """Plays episodes one decision at a time. `row` is the latest arrival."""
+
+    def __init__(self, agent: Dreamer, env: gym.Env, role: str) -> None:
+        self.agent, self.policy, self.env, self.role = agent, Policy(agent), env, role
+        self.total_steps, self.ended = 0, True
+
+    def reset(self, seed: int) -> None:
+        self.seed, self.ended, self.endless = seed, False, False
+        self.executed: list[Any] = []
+        self.episode_return, self.length = 0.0, 0
+        self.state = torch.zeros(sum(self.policy.sizes), device=self.agent.device)
+
+        obs, _ = self.env.reset(seed=seed)
+        self.arrive(make_row(self.agent, obs))
+
+    @torch.no_grad()
+    def decide(self, explore: bool) -> Tensor:
+        action, self.state = self.policy.act(self.row, self.state, explore)
+        return action
+
+    def step(self, action: Tensor) -> float:
+        self.executed.append(action.tolist())
+        obs, reward, terminated, truncated, info = self.env.step(self.executed[-1])
+        self.episode_return += float(reward)
+        self.length += info["steps"]
+        self.total_steps += info["steps"]
+        self.ended = bool(terminated or truncated)
+        self.endless = self.endless or (not self.ended and common.warn_if_endless(self.env, self.length))
+
+        self.arrive(make_row(self.agent, obs, action, float(reward), terminated))  # a time limit is not terminal
+        return float(reward)
+
+    def arrive(self, row: Tensors) -> None:
+        common.require_finite(row, f"{self.role} step {self.total_steps}")
+        self.row = row
+
+    def play(self, seed: int) -> Iterator[float]:
+        """One episode without exploration. Yields each row's reward, starting with the reset's 0."""
+        self.reset(seed)
+        yield 0.0
+        while not self.ended and not self.endless:
+            yield self.step(self.decide(explore=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        """An environment cannot be saved, so save the way back to it: the reset's seed and the actions since."""
+        episode = {} if self.ended else {"seed": self.seed, "executed": self.executed, "state": self.state}
+        return episode | {"total_steps": self.total_steps}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if "seed" in saved:
+            self.reset(saved["seed"])
+            for action in saved["executed"]:
+                if not self.ended:  # it ends early only if it ignores its seed
+                    self.step(torch.tensor(action))
+            self.state = saved["state"].to(self.agent.device)
+        self.total_steps = saved["total_steps"]
+
+
+# ---- The environment, and the command line ----
+
+
+class ActionRepeat(gym.Wrapper):
+    """Holds each action for `repeat` steps or to the episode's end, and sums the rewards."""
+
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+        self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        space = self.action_space
+        if isinstance(space, Box):  # in the space's own dtype, where float32's bounds may lie a hair outside
+            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
+
+        rewards: list[float] = []
+        terminated = truncated = False
+        while len(rewards) < self.repeat and not (terminated or truncated):
+            obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            rewards.append(np.asarray(reward).item())
+        return obs, sum(rewards), terminated, truncated, info | {"steps": len(rewards)}
+
+
+def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
+    mode = "rgb_array" if args.pixels else render_mode
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
+    with common.opening_env(args.env, mode):
+        env: gym.Env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
+        common.require_rendering(env, args.env, mode)
+
+    if args.pixels:
+        env = gym.wrappers.AddRenderObservation(env)
+    return gym.wrappers.HumanRendering(env) if args.pixels and render_mode == "human" else env
+
+
+def film(agent: Dreamer, args: Args, folder: Path) -> None:
+    with make_env(args, "rgb_array") as env:
+        frames = (env.render() for _ in Player(agent, env, "evaluation").play(seed=1000))
+        common.write_video(frames, env.metadata["render_fps"], folder)
+
+
+def export(agent: Dreamer, args: Args, folder: Path) -> None:
+    policy, space = Policy(agent), agent.observation_space
+    latent, action, _ = policy.sizes
+    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
+    facts |= {"action_repeat": args.action_repeat, **agent.actions.facts}
+    common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, paper=PAPER)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = Dreamer(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, args, run.dir)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, paper=PAPER))

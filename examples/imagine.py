@@ -1,0 +1,108 @@
+"""Draw what a Dreamer run's model imagines beside what really happened.
+
+    python examples/imagine.py runs/dreamer/Pendulum-v1-*/seed-1/last.pt
+
+The model watches the start of an evaluation episode. From then on it is given the actions alone.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+import tyro
+from matplotlib.figure import Figure, SubFigure
+from torch import Tensor
+
+import common
+import dreamer
+
+MOST_TRACES, MOST_FRAMES = 8, 10
+
+
+def record(agent: dreamer.Dreamer, args: dreamer.Args, seed: int, length: int) -> dreamer.Tensors:
+    """The first rows of one episode, stacked."""
+    with dreamer.make_env(args) as env:
+        player = dreamer.Player(agent, env, "evaluation")
+        rows = [player.row for _ in zip(range(length), player.play(seed), strict=False)]
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+@torch.no_grad()
+def predict(model: dreamer.WorldModel, episode: dreamer.Tensors, context: int) -> dreamer.Tensors:
+    """Each observation entry and the reward, in the environment's units."""
+    window = {name: column[:, None] for name, column in episode.items()}
+    states = dreamer.open_loop(model, window, context)[:, 0]
+
+    predicted = {"reward": model.reward_head(states)[:, 0] * model.reward_moments.std() + model.reward_moments.mean}
+    for name, codec in model.observations.codecs.items():
+        predicted[name] = codec.decode(states) * codec.moments.std() + codec.moments.mean
+    return predicted
+
+
+def draw_frames(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, context: int) -> None:
+    times = torch.linspace(0, len(real) - 1, min(MOST_FRAMES, len(real))).round().int().tolist()
+    grid = panel.subplots(2, len(times), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for row, label, frames in zip(grid, ("real", "model"), (real, imagined), strict=True):
+        row[0].set_ylabel(label)
+        for axes, t in zip(row, times, strict=True):
+            image = frames[t].clamp(0, 255).permute(1, 2, 0) / 255
+            axes.imshow(image if image.shape[-1] == 3 else image.mean(-1), cmap="gray", vmin=0, vmax=1)
+    for axes, t in zip(grid[0], times, strict=True):
+        axes.set_title(f"{t}, seen" if t < context else t, fontsize=9)
+    panel.suptitle(name, fontsize=10, parse_math=False)
+
+
+def draw_trace(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, context: int, start: int = 0) -> None:
+    axes, times = panel.subplots(), range(start, len(real))
+    axes.axvspan(0, context - 1, color="0.9", label="seen")
+    axes.plot(times, real[start:], color="black", label="real")
+    axes.plot(times, imagined[start:], "--", color="tab:orange", label="imagined")
+    axes.set_ylabel(name, fontsize=8, parse_math=False)
+    if name == "reward":
+        axes.set_xlabel("decision")
+        axes.legend(ncols=3, fontsize=8)
+
+
+def main(checkpoint: Path, /, context: int = 5, horizon: int = 40, seed: int = 1000, out: Path | None = None) -> None:
+    """Draw what a run's model imagines beside what really happened.
+
+    Args:
+        checkpoint: a last.pt, best.pt or step-N.pt written by dreamer.py
+        context: observations that the model sees
+        horizon: decisions that it then imagines
+        seed: the episode's reset seed
+        out: the picture; None is imagined.png beside the checkpoint
+    """
+    common.require(context >= 1 and horizon >= 1, "--context and --horizon must be at least 1.")
+    args = common.resolve(dreamer.Args(evaluate=checkpoint))
+    with dreamer.make_env(args) as env:
+        agent = dreamer.Dreamer(env, args)
+    common.load_weights(agent, checkpoint)
+
+    real = record(agent, args, seed, context + horizon)
+    context = min(context, len(real["first"]) - 1)  # a short episode still leaves one step to imagine
+    imagined = predict(agent.model, real, context)
+
+    images = [name for name in imagined if real[name].dtype == torch.uint8]
+    vectors = [name for name in agent.model.observations.codecs if name not in images]
+    traces = [(name, i) for name in vectors for i in range(real[name].shape[1])][:MOST_TRACES]
+
+    heights = [2.3] * len(images) + [1.2] * len(traces) + [1.6]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    panels = iter(figure.subfigures(len(heights), height_ratios=heights, squeeze=False).flat)
+    for name in images:
+        draw_frames(next(panels), name, real[name], imagined[name], context)
+    for name, i in traces:
+        draw_trace(next(panels), f"{name}[{i}]", real[name][:, i], imagined[name][:, i], context)
+    draw_trace(next(panels), "reward", real["reward"], imagined["reward"], context, start=1)
+
+    out = out or checkpoint.with_name("imagined.png")
+    with common.write_atomically(out) as partial:
+        figure.savefig(partial, dpi=110)
+    print(out)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,188 @@
+"""Dreamer as two processes that share only a folder: a robot that acts, and a trainer that learns.
+
+    python examples/robot_trainer.py trainer --run-dir runs/robot &
+    python examples/robot_trainer.py robot --run-dir runs/robot
+
+Give both the same flags; they are dreamer.py's. The robot runs policy.pt2 with exploration noise and writes one
+episodes/episode-N.npz per episode. The trainer takes each file once, updates, and publishes a new policy.pt2.
+Either may be stopped and started again.
+
+An episode of T decisions holds, in the environment's units: `observation` (T + 1, ...), or one `observation.KEY`
+per Dict entry; `action` (T, ...) as executed; `reward` (T,); `terminated`; and `steps`, counting action repeats.
+"""
+
+import json
+import sys
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+import common
+import dreamer
+
+STEPS_PER_POLICY = 200  # the robot plays at least this long before it waits for a newer policy
+POLL_SECONDS = 0.1
+
+
+def episode_files(folder: Path) -> list[Path]:
+    return sorted((folder / "episodes").glob("episode-*.npz"))
+
+
+# ---- The robot: torch and policy.pt2, but none of Dreamer's networks. Put your hardware behind `env`. ----
+
+
+def perturb(action: Tensor, facts: dict[str, Any], noise: float, at_random: bool) -> Tensor:
+    """Gaussian noise in half-ranges, or for Discrete actions a random one with probability `noise`."""
+    if "action_count" in facts:
+        replace = at_random or torch.rand(()) < noise
+        return facts["action_start"] + torch.randint(facts["action_count"], ()) if replace else action
+
+    low, high = (torch.tensor(facts[bound]).reshape(action.shape) for bound in ("action_low", "action_high"))
+    if at_random:
+        return torch.lerp(low, high, torch.rand_like(action))
+    return (action + noise * (high - low) / 2 * torch.randn_like(action)).clamp(low, high)
+
+
+def play(env: gym.Env, policy: Any, facts: dict[str, Any], noise: float, at_random: bool) -> dict[str, Any]:
+    obs, _ = env.reset(seed=int(torch.randint(2**31, ())))
+    seen, actions, rewards = [dreamer.as_tensors(obs, env.observation_space)], [], []
+    state, steps = torch.zeros(facts["state_size"]), 0
+
+    terminated = truncated = False
+    while not (terminated or truncated or common.warn_if_endless(env, steps)):
+        action, state = policy(seen[-1], state)
+        action = perturb(action, facts, noise, at_random)
+        state[slice(*facts["last_action"])] = action.flatten()  # tell the policy what was really done
+
+        obs, reward, terminated, truncated, info = env.step(action.tolist())
+        seen.append(dreamer.as_tensors(obs, env.observation_space))
+        actions.append(action)
+        rewards.append(reward)
+        steps += info["steps"]
+
+    named = [dreamer.by_name(obs) for obs in seen]
+    episode = {name: np.stack([obs[name] for obs in named]) for name in named[0]}
+    return episode | {"action": np.stack(actions), "reward": rewards, "terminated": terminated, "steps": steps}
+
+
+def robot(args: dreamer.Args, folder: Path) -> None:
+    torch.set_num_threads(args.threads)
+    lengths = [int(np.load(path)["steps"]) for path in episode_files(folder)]
+    program, version, played = folder / "policy.pt2", 0, STEPS_PER_POLICY
+    print(f"The robot starts at step {sum(lengths)} and takes its policy from {program}", file=sys.stderr)
+
+    with dreamer.make_env(args) as env:
+        while sum(lengths) < args.total_timesteps:
+            if played >= STEPS_PER_POLICY:
+                while not program.exists() or program.stat().st_mtime_ns == version:
+                    time.sleep(POLL_SECONDS)
+                version, played = program.stat().st_mtime_ns, 0
+                with program.open("rb") as file:
+                    policy = torch.export.load(file).module()
+                facts = json.loads((folder / "policy.json").read_text())
+
+            torch.manual_seed(args.seed * 1_000_003 + len(lengths))
+            episode = play(env, policy, facts, args.action_noise, at_random=sum(lengths) < args.prefill)
+            with common.write_atomically(folder / "episodes" / f"episode-{len(lengths):06d}.npz") as partial:
+                np.savez_compressed(partial, **episode)
+            lengths.append(episode["steps"])
+            played += episode["steps"]
+
+
+# ---- The trainer: it opens an environment only for its spaces and the final score. ----
+
+
+class Inbox:
+    """Hands out each episode file once. Its names are checkpointed together with the replay that holds their rows."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.taken: set[str] = set()
+
+    def waiting(self) -> list[Path]:
+        return [path for path in episode_files(self.folder) if path.name not in self.taken]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taken": sorted(self.taken)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.taken = set(saved["taken"])
+
+
+def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tensors], int]:
+    """The file's replay rows and its count of steps. Raises ValueError or KeyError if it does not fit the agent."""
+    with np.load(path) as file:
+        episode = dict(file)
+    space, decisions = agent.observation_space, len(episode["action"])
+
+    shapes = {name: (decisions + 1, *entry.shape) for name, entry in dreamer.by_name(space).items()}
+    for name, shape in (shapes | {"reward": (decisions,)}).items():
+        if episode[name].shape != shape:
+            raise ValueError(f"{name} has shape {episode[name].shape}, not {shape}")
+    for name, array in episode.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} is not finite")
+
+    def obs(t: int) -> Any:
+        if isinstance(space, gym.spaces.Dict):
+            return {key: episode[f"observation.{key}"][t] for key in space}
+        return episode["observation"][t]
+
+    rows = [dreamer.make_row(agent, obs(0))]
+    actions = torch.tensor(episode["action"].reshape(decisions, agent.actions.env_size)).float()
+    for t, (action, reward) in enumerate(zip(actions, episode["reward"], strict=True), start=1):
+        rows.append(dreamer.make_row(agent, obs(t), action, float(reward), t == decisions and episode["terminated"]))
+    return rows, int(episode["steps"])
+
+
+def trainer(args: dreamer.Args, folder: Path) -> None:
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with dreamer.make_env(args) as env:
+            agent = dreamer.Dreamer(env, args, run.device)
+            replay, inbox = dreamer.make_replay(agent, args), Inbox(folder)
+            run.start(env, agent, replay, inbox=inbox, **agent.optimizers)
+
+        published = False
+        while run.step < args.total_timesteps:
+            waiting = inbox.waiting()
+            if not waiting:
+                if not published:
+                    dreamer.export(agent, args, folder)
+                published = True
+                run.checkpoint()
+                time.sleep(POLL_SECONDS)
+                continue
+
+            path, published = waiting[0], False
+            inbox.taken.add(path.name)
+            try:
+                rows, steps = read_episode(agent, path)
+            except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                print(f"Skipped {path}: {error!r}", file=sys.stderr)
+                continue
+
+            for row in rows:
+                replay.add(row)
+                agent.model.track(row)
+            dreamer.catch_up(agent, replay, run, run.step + steps)
+            run.log({"charts/episodic_return": sum(float(row["reward"]) for row in rows)})
+            run.checkpoint()
+
+        dreamer.export(agent, args, folder)
+        run.finish(dreamer.evaluate(agent, args))
+        run.report()
+
+
+if __name__ == "__main__":
+    roles = {"robot": robot, "trainer": trainer}
+    common.require(sys.argv[1:2] and sys.argv[1] in roles, __doc__)
+    args = common.resolve(common.parse_args(dreamer.Args, sys.argv[2:], paper=dreamer.PAPER))
+    roles[sys.argv[1]](args, args.run_dir or Path("runs/robot"))
