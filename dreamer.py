@@ -46,7 +46,7 @@ class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
     seed: Whole = 1  # on a CPU, the same seed gives the same weights
-    total_timesteps: Count = 8000  # the budget, in environment steps
+    total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
 
     action_repeat: Count = 1  # environment steps per decision
@@ -917,7 +917,7 @@ class ActionRepeat(gym.Wrapper):
 def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
     mode = "rgb_array" if args.pixels else render_mode
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    with common.opening_env(args.env, mode):
+    with common.opening_env(args.env, kwargs):
         env: gym.Env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
         common.require_rendering(env, args.env, mode)
 

@@ -2,9 +2,11 @@
 
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,11 +17,11 @@ LONG_EPISODE = 10_000
 
 
 @contextmanager
-def opening_env(env_id: str, render_mode: str | None) -> Iterator[None]:
+def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
     """Around gym.make: a wrong id or argument becomes a UserError; the environment's own bugs pass through."""
     if "" not in sys.path:
         sys.path.append("")  # my_module:MyEnv-v0 may lie in the working directory
-    if render_mode and sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+    if "render_mode" in kwargs and sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("MUJOCO_GL", "egl")
 
@@ -27,6 +29,10 @@ def opening_env(env_id: str, render_mode: str | None) -> Iterator[None]:
     hint = "Name a registered id, or your own as my_module:MyEnv-v0."
     well_formed = env_id == name or all(part.replace("-", "_").isidentifier() for part in module.split("."))
     require(well_formed and gym.envs.registration.ENV_ID_RE.fullmatch(name), f"--env {env_id} is not an id. {hint}")
+    limit = kwargs.get("max_episode_steps")
+    valid = limit is None or (isinstance(limit, int) and (limit > 0 or limit == -1))
+    require(valid, "max_episode_steps in --env-kwargs must be a whole number above 0, or -1 for no limit.")
+
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
@@ -41,13 +47,18 @@ def opening_env(env_id: str, render_mode: str | None) -> Iterator[None]:
         if not f"{module}.".startswith(f"{missing}."):
             raise
         raise UserError(f"--env {env_id}: no module {module}. Run from the folder that holds it.") from None
-    except TypeError as error:
-        # A call with wrong arguments fails in gym.make's own frame; a bug in the constructor, deeper.
-        cause = error.__cause__
-        if not (cause and cause.__traceback__) or cause.__traceback__.tb_next:
+    except ImportError as error:
+        if "have been moved to" not in str(error):  # Gymnasium still registers MuJoCo's v2 and v3
             raise
-        if render_mode and "'render_mode'" in str(cause):
+        raise UserError(f"--env {env_id}: {error}\nUse the v5 task.") from None
+    except TypeError as error:
+        cause = str(error.__cause__)
+        rejected = [key for key in kwargs if f"unexpected keyword argument '{key}'" in cause]
+        if rejected == ["render_mode"] or ("render_mode" in kwargs and cause.endswith("takes no arguments")):
             raise cannot_render(env_id) from None
+        in_the_call = error.__cause__ and len(traceback.extract_tb(error.__cause__.__traceback__)) == 1
+        if not rejected and not in_the_call:
+            raise
         raise UserError(f"{env_id}: {cause}. Check --env-kwargs.") from None
 
 

@@ -97,14 +97,15 @@ class Run:
         else:
             self.save()
             say(f"Starting from step 0 in {self.dir}")
+        self.logger = Logger(self.dir, self.logged_rows)
+        self.cleanup.callback(self.logger.close)
+
         if not self.result:
             (self.dir / "result.json").unlink(missing_ok=True)
             versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
             versions["python"] = platform.python_version()
             write_json(plain(self.args) | {"versions": versions}, self.dir / "args.json")
 
-        self.logger = Logger(self.dir, self.logged_rows)
-        self.cleanup.callback(self.logger.close)
         pause = 0.2 if sys.stderr.isatty() else 10
         self.bar = tqdm(total=self.budget, initial=self.step, unit="step", mininterval=pause, disable=bool(self.result))
         self.cleanup.callback(self.bar.close)

@@ -47,7 +47,7 @@ def draw_frames(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, con
     for row, label, frames in zip(grid, ("real", "model"), (real, imagined), strict=True):
         row[0].set_ylabel(label)
         for axes, t in zip(row, times, strict=True):
-            image = frames[t].clamp(0, 255).permute(1, 2, 0) / 255
+            image = frames[t].clamp(0, 255).permute(1, 2, 0).numpy() / 255
             axes.imshow(image if image.shape[-1] == 3 else image.mean(-1), cmap="gray", vmin=0, vmax=1)
     for axes, t in zip(grid[0], times, strict=True):
         axes.set_title(f"{t}, seen" if t < context else t, fontsize=9)
@@ -57,8 +57,8 @@ def draw_frames(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, con
 def draw_trace(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, context: int, start: int = 0) -> None:
     axes, times = panel.subplots(), range(start, len(real))
     axes.axvspan(0, context - 1, color="0.9", label="seen")
-    axes.plot(times, real[start:], color="black", label="real")
-    axes.plot(times, imagined[start:], "--", color="tab:orange", label="imagined")
+    axes.plot(times, real[start:].numpy(), color="black", label="real")
+    axes.plot(times, imagined[start:].numpy(), "--", color="tab:orange", label="imagined")
     axes.set_ylabel(name, fontsize=8, parse_math=False)
     if name == "reward":
         axes.set_xlabel("decision")

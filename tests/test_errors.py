@@ -1,0 +1,179 @@
+"""A user's mistake stops every script in a line or two. A bug in their environment keeps its traceback."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from scripts import checkpoint, weights
+
+import common
+
+
+@contextmanager
+def refused(*phrases):
+    with pytest.raises(common.UserError) as caught:
+        yield
+    message = str(caught.value)
+    assert all(phrase in message for phrase in phrases), message
+    assert len(message.splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    "flags, env_kwargs, phrases",
+    [
+        ("--env Pendulm-v1", {}, ["Pendulm-v1", "Pendulum"]),
+        ("--env Pendulum-v9", {}, ["Pendulum-v9", "v1"]),
+        ("--env 'my env'", {}, ["my env", "my_module:MyEnv-v0"]),
+        ("--env envs/mine.py:Mine-v0", {}, ["my_module:MyEnv-v0"]),
+        ("--env nowhere.inner:Mine-v0", {}, ["no module nowhere.inner"]),
+        ("--env probe_envs:Missing-v0", {}, ["Missing"]),
+        ("--env-kwargs '{g: 9.81}'", {}, ["--env-kwargs", "JSON"]),
+        ("--env-kwargs [1]", {}, ["--env-kwargs", "JSON"]),
+        ("", {"gravity": 1}, ["gravity", "--env-kwargs"]),
+        ("--env awkward_envs:RescaledPendulum-v0", {"gravity": 1}, ["gravity", "--env-kwargs"]),
+        ("--env Hopper-v3", {}, ["Hopper-v3", "gymnasium-robotics"]),
+        ("", {"max_episode_steps": 0}, ["max_episode_steps"]),
+        ("", {"actions": "unbounded"}, ["unbounded", "--action-low"]),
+        ("", {"actions": "multi"}, ["MultiDiscrete", "Box"]),
+        ("", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
+        ("--env probe_envs:Blind-v0 --video", {}, ["Blind-v0 cannot render"]),
+        ("--env probe_envs:Blind-v0 --render", {}, ["Blind-v0 cannot render"]),
+        ("--env probe_envs:Blind-v0 --pixels", {}, ["Blind-v0 cannot render"]),
+        ("--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
+        ("--seed -1", {}, ["--seed", "at least 0"]),
+        ("--checkpoint-every nan", {}, ["--checkpoint-every", "nan"]),
+        ("--buffer-size 2", {}, ["--buffer-size"]),
+        ("--buffer-size 1000000000000", {}, ["GB", "--buffer-size"]),
+        ("--device cuda:99", {}, ["cuda:99", "cpu"]),
+        ("--evaluate nothing.pt", {}, ["nothing.pt", "missing"]),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env_kwargs, phrases):
+    with refused(*phrases):
+        script.train(flags, **env_kwargs)
+    assert not spy.actions and not list(Path().iterdir())
+
+
+def test_a_missing_extra_names_its_install_command(script):
+    def needs_extra():
+        raise gym.error.DependencyNotInstalled('run `pip install "gymnasium[mujoco]"`')
+
+    gym.register(f"Extra_{script.name}-v0", needs_extra)
+    with refused("pip install"):
+        script.train(f"--env Extra_{script.name}-v0")
+
+
+def test_the_environments_own_exceptions_pass_through(script, spy):
+    with pytest.raises(TypeError, match="no_such_argument"):
+        script.train("--env probe_envs:Broken-v0")
+
+    Path("needy_env.py").write_text("import no_such_package")
+    with pytest.raises(ModuleNotFoundError, match="no_such_package"):
+        script.train("--env needy_env:Needy-v0")
+
+    spy.at_step[3] = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        script.train()
+
+
+def test_a_changed_setting_is_named_and_the_run_is_kept(script):
+    script.train()
+    before = Path("run/last.pt").read_bytes()
+    with refused("--seed 1 (now 2)", "--overwrite"):
+        script.train("--seed 2")
+    with refused("--env-kwargs"):
+        script.train(length=3)
+    with refused("unbounded"):
+        script.train("--overwrite", actions="unbounded")
+    assert Path("run/last.pt").read_bytes() == before
+
+
+def test_a_second_user_of_a_directory_is_refused(script, spy):
+    def intrude():
+        with refused("Another process", "run"):
+            script.train("--overwrite")
+
+    spy.at_step[3] = intrude
+    assert script.train()["steps"] == 60
+
+
+def test_a_directory_that_cannot_be_used(script):
+    Path("file").touch()
+    with refused("file", "--run-dir"):
+        script.train("--run-dir file/run")
+
+    Path("run").mkdir()
+    Path("run/best.pt").write_text("someone else's")
+    with refused("best.pt", "no last.pt"):
+        script.train()
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    tensor = max(weights(path).values(), key=torch.numel)
+    data[data.index(tensor.numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+@pytest.mark.parametrize(
+    "damage, phrase",
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:1000]), "damaged"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (flip_a_bit, "damaged"),
+        (lambda path: torch.save(Payload(), path), "not a checkpoint"),
+        (lambda path: torch.save({"weight": torch.zeros(1)}, path), "not a checkpoint"),
+        (lambda path: torch.save(checkpoint(path) | {"format": 99}, path), "format 99"),
+        (lambda path: torch.save(checkpoint(path) | {"script": "other"}, path), "other.py"),
+    ],
+)
+def test_a_bad_checkpoint_is_named(script, damage, phrase):
+    script.train("--total-timesteps 5")
+    damage(Path("run/last.pt"))
+    with refused("last.pt", phrase):
+        script.train()
+    with refused("last.pt", phrase):
+        script.cli("--evaluate run/last.pt")
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize("pattern", ["replay/*.pt", "metrics.csv"])
+def test_a_missing_part_of_a_run_is_named(script, pattern):
+    script.train("--total-timesteps 20")
+    lost = next(Path("run").glob(pattern))
+    lost.unlink()
+    with refused(lost.name, "missing"):
+        script.train()
+    assert Path("run/result.json").exists()
+
+
+def test_a_checkpoint_that_does_not_fit_the_environment(script):
+    script.train("--total-timesteps 5")
+    with refused("last.pt does not fit"):
+        script.cli("--evaluate run/last.pt --env Pendulum-v1")
+
+
+@pytest.mark.filterwarnings("ignore:.*(NaN|inf)")
+@pytest.mark.parametrize(
+    "outcome, name", [({"obs": np.array([0, np.nan])}, "observation"), ({"reward": np.inf}, "reward")]
+)
+def test_a_non_finite_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, name):
+    spy.at_step[18] = lambda: outcome
+    with refused(f"{name} is not finite", "step 18"):
+        script.train("--checkpoint-every 0")
+    assert checkpoint()["step"] == 17
+    assert script.train()["steps"] == 60
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(script):
+    with refused("losses/", "not finite", "step"):
+        script.train("--checkpoint-every 0 --model-lr 1e30")
+    assert all(value.isfinite().all() for value in weights().values())

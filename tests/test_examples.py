@@ -1,0 +1,69 @@
+import json
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from scripts import DREAMER, checkpoint
+
+import dreamer
+from examples import imagine, robot_trainer
+
+KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
+
+
+@pytest.mark.parametrize("env_kwargs", [*KINDS, {"observations": "stack", "length": 1}])
+def test_imagine_draws_a_picture(env_kwargs):
+    DREAMER.train("--total-timesteps 20", **env_kwargs)
+    imagine.main(Path("run/last.pt"))
+    assert imageio.imread("run/imagined.png").std() > 0
+
+
+@pytest.mark.parametrize("env_kwargs", KINDS)
+def test_the_robots_files_become_aligned_rows(spy, tmp_path, env_kwargs):
+    args = DREAMER.args("--total-timesteps 21 --prefill 7", **env_kwargs)
+    agent = dreamer.Dreamer(dreamer.make_env(args), args)
+    dreamer.export(agent, args, tmp_path)
+    robot_trainer.robot(args, tmp_path)
+
+    files = robot_trainer.episode_files(tmp_path)
+    rows, steps = robot_trainer.read_episode(agent, files[-1])
+    assert (len(files), len(rows), steps) == (3, 8, 7)
+    assert [bool(row["first"]) for row in rows] == [True] + [False] * 7
+    assert [bool(row["terminal"]) for row in rows] == [False] * 7 + [bool(env_kwargs)]
+    for row, executed in zip(rows[1:], spy.actions[-7:], strict=True):
+        np.testing.assert_allclose(agent.actions.to_env(row["action"]), executed, atol=1e-5)
+        assert row["reward"] == pytest.approx(np.ravel(executed)[0])
+
+
+def test_the_robot_tells_the_policy_what_it_really_did(spy, tmp_path):
+    args = DREAMER.args()
+    env, told = dreamer.make_env(args), []
+    dreamer.export(dreamer.Dreamer(env, args), args, tmp_path)
+    facts = json.loads(Path("policy.json").read_text())
+
+    def policy(obs, state):
+        told.append(state[slice(*facts["last_action"])].clone())
+        return torch.tensor([1.0, 3.0]), state
+
+    robot_trainer.play(env, policy, facts, noise=0.3, at_random=False)
+    np.testing.assert_allclose(torch.stack(told[1:]), spy.actions[:-1])
+    assert np.std(spy.actions, axis=0).min() > 0.1
+
+
+def test_the_trainer_takes_each_file_once_and_skips_bad_ones(capsys):
+    folder = Path("run")
+    (folder / "episodes").mkdir(parents=True)
+    good = {"observation": np.ones((8, 2)), "action": np.full((7, 2), 2.5), "terminated": False, "steps": 7}
+    (folder / "episodes/episode-0.npz").write_text("not an archive")
+    np.savez(folder / "episodes/episode-1.npz", **good, reward=np.full(7, np.nan))
+    np.savez(folder / "episodes/episode-2.npz", **good, reward=np.ones(6))
+    for number in range(3, 7):
+        np.savez(folder / f"episodes/episode-{number}.npz", **good, reward=np.full(7, number))
+
+    for budget in (14, 28):
+        robot_trainer.trainer(DREAMER.args(f"--run-dir run --total-timesteps {budget}"), folder)
+    rewards = torch.cat([checkpoint(path)["reward"] for path in sorted(folder.glob("replay/*"))])
+    assert rewards.view(4, 8)[:, 1].tolist() == [3, 4, 5, 6]
+    assert capsys.readouterr().err.count("Skipped") == 3 and (folder / "policy.pt2").exists()

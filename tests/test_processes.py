@@ -1,0 +1,118 @@
+"""The promises that only real processes can show."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scripts import DREAMER, ROOT, assert_same_run, checkpoint
+
+pytestmark = pytest.mark.slow
+
+
+def run(command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+@contextmanager
+def running(command):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_step(process, step):
+    deadline = time.monotonic() + 300
+    while not Path("run/last.pt").exists() or checkpoint_step() < step:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def checkpoint_step():
+    with Path("run/last.pt").open("rb") as file:
+        return checkpoint(file)["step"]
+
+
+def test_kills_and_signals_change_nothing(script):
+    flags = "--total-timesteps 600 --eval-every 100"
+    command = script.command(f"{flags} --run-dir run --checkpoint-every 0")
+    for step, number, status in [(30, signal.SIGKILL, -9), (120, signal.SIGTERM, 143), (220, signal.SIGKILL, -9)]:
+        with running(command) as process:
+            wait_for_step(process, step)
+            process.send_signal(number)
+            assert process.wait(60) == status
+    reached = checkpoint_step()
+
+    final = run(command)
+    assert final.stderr.startswith(f"Continuing from step {reached} ")
+    assert json.loads(final.stdout) == json.loads(Path("run/result.json").read_text())
+    script.train(f"{flags} --run-dir whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_second_process_is_refused_without_a_traceback(script):
+    command = script.command("--run-dir run --total-timesteps 1000000")
+    with running(command) as process:
+        wait_for_step(process, 0)
+        second = run(command)
+    assert second.returncode == 1 and second.stderr.startswith("Another process")
+    assert len(second.stderr.splitlines()) == 1
+
+
+def test_a_script_copied_with_common_trains_on_an_environment_beside_it(script, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    shutil.copy(ROOT / f"{script.name}.py", ".")
+    shutil.copytree(ROOT / "common", "common")
+    shutil.copy(ROOT / "tests/awkward_envs.py", "mine.py")
+
+    imported = run([sys.executable, "-c", f"import {script.name}"])
+    assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "") and not Path("runs").exists()
+    trained = run([sys.executable, f"{script.name}.py", *script.argv("--env mine:Lopsided-v0")])
+    assert json.loads(trained.stdout)["steps"] == 60, trained.stderr
+
+
+def test_a_fresh_process_runs_the_export_and_opens_the_checkpoint_with_torch_alone(script, spy):
+    script.train("--env Pendulum-v1 --export --video --eval-episodes 1")
+    program = """
+import json, sys, torch
+torch.load("run/last.pt", weights_only=True)
+policy, state = torch.export.load("run/policy.pt2").module(), torch.zeros(json.load(open("run/policy.json"))["state_size"])
+for _ in range(3):
+    action, state = policy(torch.ones(3), state)
+"""  # noqa: E501
+    fresh = run([sys.executable, "-I", "-c", program + "print(action.item(), 'common' in sys.modules)"])
+    here = {}
+    exec(program, here)
+    assert fresh.stdout.split() == [str(here["action"].item()), "False"], fresh.stderr
+
+
+def test_the_compiled_update_trains_and_saves_ordinary_weights(script):
+    script.train("--run-dir eager")
+    result = script.train("--compile")
+    torch.compiler.reset()
+    assert checkpoint()["networks"]["model"].keys() == checkpoint("eager/last.pt")["networks"]["model"].keys()
+    assert script.cli("--evaluate run/last.pt")["return_mean"] == pytest.approx(result["return_mean"])
+
+
+def test_robot_and_trainer_share_a_folder_and_survive_a_kill():
+    example = [sys.executable, str(ROOT / "examples/robot_trainer.py")]
+    flags = DREAMER.argv("--run-dir run --total-timesteps 630 --buffer-size 1000 --checkpoint-every 0")
+    with running([*example, "robot", *flags]) as robot:
+        with running([*example, "trainer", *flags]) as trainer:
+            wait_for_step(trainer, 100)
+        assert json.loads(run([*example, "trainer", *flags]).stdout)["steps"] == 630
+        assert robot.wait(60) == 0
+
+    written = np.concatenate([np.load(path)["reward"] for path in sorted(Path("run/episodes").glob("episode-*"))])
+    chunks = [checkpoint(f"run/replay/{start}-{stop}.pt") for start, stop in checkpoint()["chunks"]]
+    taken = torch.cat([chunk["reward"][~chunk["first"]] for chunk in chunks])
+    np.testing.assert_allclose(taken, written, rtol=1e-6)

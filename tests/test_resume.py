@@ -1,0 +1,112 @@
+"""Rerunning a command continues it, and ends as if it had never been stopped."""
+
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from scripts import assert_same_run, checkpoint, metrics, same_weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import common
+
+
+class Killed(BaseException):
+    """Stands in for kill -9: nothing is saved on the way out."""
+
+
+def die():
+    raise Killed
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("step", [5, 14, 46])  # in the prefill, at an episode's end, after the replay has wrapped
+def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, step):
+    handler = signal.getsignal(number)
+    spy.at_step[step] = lambda: signal.raise_signal(number)
+    with pytest.raises(SystemExit) as stop:
+        script.train("--eval-every 0")
+    assert stop.value.code == 128 + number and signal.getsignal(number) == handler
+    assert checkpoint()["step"] == step and not Path("run/result.json").exists()
+
+    capsys.readouterr()
+    script.train("--eval-every 0")
+    assert f"step {step} " in capsys.readouterr().err.splitlines()[0]
+    assert len(spy.actions) == 60 + step % 7 + 2 * 7  # only the open episode is played twice
+
+    script.train("--eval-every 0 --run-dir whole")
+    assert_same_run("run", "whole")
+
+
+@pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}])
+def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, env_kwargs):
+    spy.at_step = {20: lambda: signal.raise_signal(signal.SIGTERM), 85: die}
+    with pytest.raises(SystemExit):
+        script.train(**env_kwargs)
+    with pytest.raises(Killed):
+        script.train(**env_kwargs)
+    assert checkpoint()["step"] == 20 and metrics()[-1][0] >= 50
+    with Path("run/metrics.csv").open("a") as file:
+        file.write("59,1.0,los")
+
+    script.train(**env_kwargs)
+    script.train("--run-dir whole", **env_kwargs)
+    assert_same_run("run", "whole")
+    assert len({row[:2] for row in metrics()}) == len(metrics())
+    events = EventAccumulator("run").Reload()
+    assert [event.step for event in events.Scalars("eval/return")] == [25, 50, 60]
+
+
+@pytest.mark.parametrize("writes", [1, 2, 3, 30, 31])
+def test_a_kill_in_the_middle_of_a_write(script, monkeypatch, writes):
+    left, save = iter(range(writes - 1, -1, -1)), torch.save
+
+    def save_or_die(contents, path):
+        if next(left, None) == 0:
+            path.write_bytes(b"half a file")
+            raise Killed
+        save(contents, path)
+
+    monkeypatch.setattr(torch, "save", save_or_die)
+    with pytest.raises(Killed):
+        script.train("--checkpoint-every 0")
+    script.train()
+    script.train("--run-dir whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_finished_run_reports_again_and_a_larger_budget_continues_it(script, spy, capsys):
+    result = script.train("--total-timesteps 25")
+    steps = len(spy.actions)
+    capsys.readouterr()
+    assert script.train("--total-timesteps 25") == result == script.train("--total-timesteps 10")
+    assert "finished" in capsys.readouterr().err and len(spy.actions) == steps
+
+    script.train()
+    script.train("--run-dir whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_checkpoint_writes_only_new_rows_and_drops_overwritten_ones(script):
+    script.train("--checkpoint-every 0")
+    chunks = [checkpoint(path) for path in Path("run/replay").iterdir()]
+    assert len(chunks) == 40 and all(len(column) == 1 for chunk in chunks for column in chunk.values())
+
+
+def test_metrics_saved_again_by_a_spreadsheet_still_continue(script):
+    script.train("--total-timesteps 25")
+    path = Path("run/metrics.csv")
+    path.write_text(path.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
+    script.train()
+    script.train("--run-dir whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
+    script.train("--total-timesteps 25")
+    saved = checkpoint()
+    del saved["args"]["action_repeat"]
+    common.files.save(saved, Path("run/last.pt"))
+    script.train()
+    script.train("--run-dir whole")
+    assert same_weights("run/last.pt", "whole/last.pt")
