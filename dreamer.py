@@ -7,11 +7,12 @@ Paper: Hafner et al., Dream to Control: Learning Behaviors by Latent Imagination
 https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the reasons):
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, ReLU, and padded convolutions that take any image size. `--preset paper` has the paper's sizes.
+- Dreams start from every second replayed state, which halves their cost.
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
 
 The file reads: world model, behaviour, update, loop. Encoders, replay and environment plumbing follow.
-Shapes: L window length, B windows, H horizon, N = L·B start states, S state, E embedding, A action.
+Shapes: L window length, B windows, H horizon, N dreams, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
 
@@ -49,6 +50,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
 
+    # What the agent sees and does
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
@@ -56,12 +58,14 @@ class Args(common.RunArgs):
     image_size: Count = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # average an image's channels
 
+    # Replay
     prefill: Whole = 500  # steps of random actions before learning starts
     update_every: Positive = 4.0  # environment steps per update
     buffer_size: Count = 500_000  # rows that the replay keeps
     batch_size: Count = 16  # B, windows per update
     batch_length: Count = 16  # L, rows per window
 
+    # Sizes
     deter_size: Count = 64  # size of h, and of the RSSM's hidden layers
     stoch_size: Count = 16  # size of z
     units: Count = 64  # width of every other hidden layer
@@ -71,6 +75,7 @@ class Args(common.RunArgs):
     actor_layers: Whole = 2  # hidden layers of the actor
     critic_layers: Whole = 2  # hidden layers of a critic
 
+    # Learning the world model
     model_lr: Positive = 2e-3  # Adam's rate for the world model
     vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
     image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
@@ -81,6 +86,7 @@ class Args(common.RunArgs):
     free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
     max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
 
+    # Learning behaviour
     horizon: Count = 10  # H, imagined steps
     dream_every: Count = 2  # dream from every Nth state of a window
     gamma: Discount = 0.98  # γ, the discount per decision
@@ -187,8 +193,6 @@ class RSSM(nn.Module):
 class WorldModel(nn.Module):
     """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
 
-    seen_terminal: Tensor
-
     def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
         super().__init__()
         self.state_size = args.deter_size + args.stoch_size
@@ -197,7 +201,7 @@ class WorldModel(nn.Module):
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
         self.reward_moments = Moments(())
-        self.register_buffer("seen_terminal", torch.tensor(False))
+        self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
         """Add a new row to the statistics that standardise observations and rewards."""
@@ -335,22 +339,20 @@ def one_hot_max(scores: Tensor) -> Tensor:
 class Critic(nn.Module):
     """One or two value networks, with frozen copies if the targets are to come from those."""
 
-    updates: Tensor
-
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
         count = 2 if args.twin_critics else 1
         self.live = nn.ModuleList(mlp(state_size, args.units, args.critic_layers, 1) for _ in range(count))
         self.period = args.target_critic_every
         self.frozen = copy.deepcopy(self.live).requires_grad_(False) if self.period else nn.ModuleList()
-        self.register_buffer("updates", torch.tensor(0))
+        self.updates = nn.Buffer(torch.tensor(0))
 
     def forward(self, state: Tensor, frozen: bool = False) -> Tensor:
         """(..., S) -> (critics, ...)"""
         return torch.stack([net(state).squeeze(-1) for net in (self.frozen if frozen else self.live)])
 
     def count_update(self) -> None:
-        self.updates += 1
+        self.updates.add_(1)
         if self.period and self.updates % self.period == 0:
             self.frozen.load_state_dict(self.live.state_dict())
 
@@ -379,10 +381,11 @@ def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Te
 
 def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
     """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
-    returns = [next_values[-1]]
+    returns, later = [], next_values[-1]
     for k in reversed(range(len(rewards))):
-        returns.append(rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * returns[-1]))
-    return torch.stack(returns[:0:-1])
+        later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
+        returns.append(later)
+    return torch.stack(returns[::-1])
 
 
 def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
@@ -470,7 +473,7 @@ class Dreamer(nn.Module):
         return losses, metrics | ({"charts/alpha": log_alpha.exp()} if args.soft else {})
 
     def update(self, batch: Tensors) -> Tensors:
-        """Fit the model to replayed windows; then dream from each of their states, and improve on the dreams."""
+        """Fit the model to replayed windows; then dream from their states, and improve on the dreams."""
         loss, states, metrics = model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
 
@@ -522,12 +525,12 @@ class Policy(nn.Module):
         return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
 
 
-def learn(agent: Dreamer, env: gym.Env, run: common.Run, args: Args) -> None:
-    player, replay = Player(agent, env, "training"), make_replay(agent, args)
+def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env), make_replay(agent, args)
     run.start(env, agent, replay, player=player, **agent.optimizers)
 
     while run.step < args.total_timesteps:
-        if player.ended:
+        if env.ended:
             player.reset(seed=int(torch.randint(2**31, ())))
         elif run.step < args.prefill:
             player.step(agent.actions.random())
@@ -536,35 +539,38 @@ def learn(agent: Dreamer, env: gym.Env, run: common.Run, args: Args) -> None:
         replay.add(player.row)
         agent.model.track(player.row)
 
-        catch_up(agent, replay, run, player.total_steps)
+        previous, run.step = run.step, env.total_steps
+        update_from_replay(agent, replay, run, since=previous)
 
-        if player.ended:
-            run.log({"charts/episodic_return": player.episode_return, "charts/episodic_length": player.length})
+        if env.ended:
+            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
 
 
-def catch_up(agent: Dreamer, replay: Replay, run: common.Run, step: int) -> None:
-    """Move the run on to `step`, with one update for every `update_every` steps after the prefill."""
+def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
+    """One update for every `update_every` steps after the prefill, once the replay holds a window."""
     args = agent.args
-    done, owed = (int(max(0, steps - args.prefill) / args.update_every) for steps in (run.step, step))
-    run.step = step
     if replay.count < args.batch_length:
         return
 
+    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
     for _ in range(done, owed):
         batch = replay.sample(args.batch_size, args.batch_length, agent.device)
         metrics = agent.update(batch)
-        common.require_finite(metrics, f"training step {step}")
+        common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
 def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
     with make_env(args, render_mode) as env, common.own_random_state(0):
-        player = Player(agent, env, "evaluation")
-        returns = [sum(player.play(seed=1000 + episode)) for episode in range(args.eval_episodes)]
+        player, returns = Player(agent, env), []
+        for episode in range(args.eval_episodes):
+            for _ in player.play(seed=1000 + episode):
+                pass
+            returns.append(env.episode_return)
     return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
 
 
@@ -574,27 +580,23 @@ def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict
 class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
-    count: Tensor
-    mean: Tensor
-    var: Tensor
-
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()
         self.pooled = pooled
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("var", torch.zeros(shape))
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
         x = x.to(self.mean)
-        self.count += 1
+        self.count.add_(1)
         deviation = x - self.mean
-        self.mean += deviation / self.count
-        self.var += (deviation * (x - self.mean) - self.var) / self.count
+        self.mean.add_(deviation / self.count)
+        self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
 
     def std(self) -> Tensor:
         var = self.var.mean() if self.pooled else self.var
-        return var.sqrt().maximum(1e-4 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
 
     def standardise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std()
@@ -628,7 +630,7 @@ class VectorCodec(nn.Module):
 
 
 class ImageCodec(nn.Module):
-    """An image, kept as uint8 (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+    """An image, kept as (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
@@ -653,8 +655,9 @@ class ImageCodec(nn.Module):
         return x if self.channels_first else torch.atleast_3d(x).permute(2, 0, 1)
 
     def prepare(self, x: Tensor) -> Tensor:
-        x = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
-        return (x.mean(0, keepdim=True) if self.shape[0] == 1 else x).round().to(torch.uint8)
+        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
+        small = small.mean(0, keepdim=True) if self.shape[0] == 1 else small
+        return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
 
     def encode(self, x: Tensor) -> Tensor:
         images = self.moments.standardise(x).reshape(-1, *self.shape)
@@ -669,8 +672,8 @@ class ImageCodec(nn.Module):
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
 
 
-def is_image(space: gym.Space) -> bool:
-    return isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
+def is_image(space: Box) -> bool:
+    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
 
 
 def by_name(obs: Any) -> dict[str, Any]:
@@ -712,10 +715,6 @@ class Observations(nn.Module):
 class BoxActions(nn.Module):
     """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when dreaming alike."""
 
-    low: Tensor
-    high: Tensor
-    free: Tensor
-
     def __init__(self, space: Box, args: Args) -> None:
         super().__init__()
         space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
@@ -729,9 +728,9 @@ class BoxActions(nn.Module):
         require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
         require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
 
-        self.register_buffer("low", low, persistent=False)
-        self.register_buffer("high", high, persistent=False)
-        self.register_buffer("free", (low < high).nonzero().flatten(), persistent=False)
+        self.low = nn.Buffer(low, persistent=False)
+        self.high = nn.Buffer(high, persistent=False)
+        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
         self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
         self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
 
@@ -816,15 +815,16 @@ def make_row(
         row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
-    row["terminal"] = torch.tensor(bool(terminal))
+    row["terminal"] = torch.tensor(terminal)
     return {name: value.to(agent.device) for name, value in row.items()}
 
 
 def as_tensors(obs: Any, space: gym.Space) -> Any:
-    """A copy of an observation: uint8 for images, float32 for the rest."""
+    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
     if isinstance(space, Dict):
         return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
-    return torch.from_numpy(np.array(obs, dtype=np.uint8 if is_image(space) else np.float32))
+    as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
+    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
 
 
 def blank_obs(space: gym.Space) -> Any:
@@ -832,69 +832,47 @@ def blank_obs(space: gym.Space) -> Any:
 
 
 class Player:
-    """Plays episodes one decision at a time. `row` is the latest arrival."""
+    """Plays episodes one decision at a time. `row` is the latest arrival, and `state` the policy's memory."""
 
-    def __init__(self, agent: Dreamer, env: gym.Env, role: str) -> None:
-        self.agent, self.policy, self.env, self.role = agent, Policy(agent), env, role
-        self.total_steps, self.ended = 0, True
+    def __init__(self, agent: Dreamer, env: common.Recorder) -> None:
+        self.agent, self.policy, self.env = agent, Policy(agent), env
+        self.row: Tensors = {}
+        self.state = torch.zeros(sum(self.policy.sizes), device=agent.device)
 
     def reset(self, seed: int) -> None:
-        self.seed, self.ended, self.endless = seed, False, False
-        self.executed: list[Any] = []
-        self.episode_return, self.length = 0.0, 0
-        self.state = torch.zeros(sum(self.policy.sizes), device=self.agent.device)
-
         obs, _ = self.env.reset(seed=seed)
-        self.arrive(make_row(self.agent, obs))
+        self.row, self.state = make_row(self.agent, obs), torch.zeros_like(self.state)
 
     @torch.no_grad()
     def decide(self, explore: bool) -> Tensor:
         action, self.state = self.policy.act(self.row, self.state, explore)
         return action
 
-    def step(self, action: Tensor) -> float:
-        self.executed.append(action.tolist())
-        obs, reward, terminated, truncated, info = self.env.step(self.executed[-1])
-        self.episode_return += float(reward)
-        self.length += info["steps"]
-        self.total_steps += info["steps"]
-        self.ended = bool(terminated or truncated)
-        self.endless = self.endless or (not self.ended and common.warn_if_endless(self.env, self.length))
+    def step(self, action: Tensor) -> None:
+        obs, reward, terminated, _, _ = self.env.step(action.tolist())
+        self.row = make_row(self.agent, obs, action, reward, terminated)  # a time limit is not terminal
 
-        self.arrive(make_row(self.agent, obs, action, float(reward), terminated))  # a time limit is not terminal
-        return float(reward)
-
-    def arrive(self, row: Tensors) -> None:
-        common.require_finite(row, f"{self.role} step {self.total_steps}")
-        self.row = row
-
-    def play(self, seed: int) -> Iterator[float]:
-        """One episode without exploration. Yields each row's reward, starting with the reset's 0."""
+    def play(self, seed: int) -> Iterator[Tensors]:
+        """The rows of one episode without exploration."""
         self.reset(seed)
-        yield 0.0
-        while not self.ended and not self.endless:
-            yield self.step(self.decide(explore=False))
+        yield self.row
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide(explore=False))
+            yield self.row
 
-    def state_dict(self) -> dict[str, Any]:
-        """An environment cannot be saved, so save the way back to it: the reset's seed and the actions since."""
-        episode = {} if self.ended else {"seed": self.seed, "executed": self.executed, "state": self.state}
-        return episode | {"total_steps": self.total_steps}
+    def state_dict(self) -> Tensors:
+        return self.row | {"state": self.state}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if "seed" in saved:
-            self.reset(saved["seed"])
-            for action in saved["executed"]:
-                if not self.ended:  # it ends early only if it ignores its seed
-                    self.step(torch.tensor(action))
-            self.state = saved["state"].to(self.agent.device)
-        self.total_steps = saved["total_steps"]
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.row = {name: value.to(self.agent.device) for name, value in saved.items()}
+        self.state = self.row.pop("state")
 
 
 # ---- The environment, and the command line ----
 
 
 class ActionRepeat(gym.Wrapper):
-    """Holds each action for `repeat` steps or to the episode's end, and sums the rewards."""
+    """Takes an action as a number or a list, holds it for up to `repeat` steps, and sums the rewards."""
 
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -903,7 +881,7 @@ class ActionRepeat(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         space = self.action_space
-        if isinstance(space, Box):  # in the space's own dtype, where float32's bounds may lie a hair outside
+        if isinstance(space, Box):  # into the space's own dtype, where float32's bounds may lie a hair outside
             action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
 
         rewards: list[float] = []
@@ -914,29 +892,32 @@ class ActionRepeat(gym.Wrapper):
         return obs, sum(rewards), terminated, truncated, info | {"steps": len(rewards)}
 
 
-def make_env(args: Args, render_mode: str | None = None) -> gym.Env:
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if args.pixels or not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
     mode = "rgb_array" if args.pixels else render_mode
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
     with common.opening_env(args.env, kwargs):
-        env: gym.Env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
+        env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
         common.require_rendering(env, args.env, mode)
-
-    if args.pixels:
-        env = gym.wrappers.AddRenderObservation(env)
-    return gym.wrappers.HumanRendering(env) if args.pixels and render_mode == "human" else env
+    return common.Recorder(gym.wrappers.AddRenderObservation(env) if args.pixels else env)
 
 
 def film(agent: Dreamer, args: Args, folder: Path) -> None:
-    with make_env(args, "rgb_array") as env:
-        frames = (env.render() for _ in Player(agent, env, "evaluation").play(seed=1000))
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(seed=1000))
         common.write_video(frames, env.metadata["render_fps"], folder)
 
 
-def export(agent: Dreamer, args: Args, folder: Path) -> None:
+def export(agent: Dreamer, args: Args, folder: Path, step: int) -> None:
     policy, space = Policy(agent), agent.observation_space
     latent, action, _ = policy.sizes
     facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
-    facts |= {"action_repeat": args.action_repeat, **agent.actions.facts}
+    facts |= {"step": step, "action_repeat": args.action_repeat, **agent.actions.facts}
     common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
 
 
@@ -958,7 +939,7 @@ def train(args: Args) -> dict[str, float]:
         if args.video:
             film(agent, args, run.dir)
         if args.export:
-            export(agent, args, run.dir)
+            export(agent, args, run.dir, run.step)
         return run.report()
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +11,6 @@ import gymnasium as gym
 import numpy as np
 
 from .errors import UserError, require
-
-LONG_EPISODE = 10_000
 
 
 @contextmanager
@@ -26,7 +23,7 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         os.environ.setdefault("MUJOCO_GL", "egl")
 
     module, _, name = env_id.rpartition(":")
-    hint = "Name a registered id, or your own as my_module:MyEnv-v0."
+    hint = "For your own, call gym.register('MyEnv-v0', ...) in my_module.py, and pass my_module:MyEnv-v0."
     well_formed = env_id == name or all(part.replace("-", "_").isidentifier() for part in module.split("."))
     require(well_formed and gym.envs.registration.ENV_ID_RE.fullmatch(name), f"--env {env_id} is not an id. {hint}")
     limit = kwargs.get("max_episode_steps")
@@ -46,7 +43,7 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         missing = getattr(error.__cause__, "name", None)  # gym.make wraps the import's own error
         if not f"{module}.".startswith(f"{missing}."):
             raise
-        raise UserError(f"--env {env_id}: no module {module}. Run from the folder that holds it.") from None
+        raise UserError(f"--env {env_id}: no module {module} here or installed.\n{hint}") from None
     except ImportError as error:
         if "have been moved to" not in str(error):  # Gymnasium still registers MuJoCo's v2 and v3
             raise
@@ -79,12 +76,3 @@ def cannot_render(env_id: str) -> UserError:
         f"{env_id} cannot render. Drop --video, --render and --pixels, or have it keep a render_mode argument,\n"
         'list "rgb_array" in metadata["render_modes"], and return a frame from render().'
     )
-
-
-def warn_if_endless(env: gym.Env, length: int) -> bool:
-    """Whether an episode has reached LONG_EPISODE steps with no time limit to end it."""
-    endless = length >= LONG_EPISODE and not (env.spec and env.spec.max_episode_steps)
-    if endless:
-        remedy = """Give it a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
-        warnings.warn(f"An episode passed {LONG_EPISODE:,} steps, where evaluation stops. {remedy}", stacklevel=1)
-    return endless

@@ -15,11 +15,10 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def require_finite(values: Mapping[str, Tensor], when: str) -> None:
-    for name, value in values.items():
-        if value.is_floating_point() and not value.isfinite().all():
-            remedy = "Try lower learning rates." if name.startswith("losses/") else "Check the environment."
-            raise UserError(f"Stopped at {when}: {name} is not finite. The last checkpoint is intact. {remedy}")
+def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:
+    for tag, value in metrics.items():
+        problem = f"Stopped at training step {step}: {tag} is not finite."
+        require(value.isfinite(), f"{problem} Try lower learning rates; the checkpoint is intact.")
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

@@ -51,12 +51,13 @@ def read_checkpoint(path: Path, script: str) -> dict[str, Any]:
     return saved
 
 
-def load_weights(agent: nn.Module, path: Path) -> None:
-    """Fill each child network of `agent` from a checkpoint."""
-    networks = load(path)["networks"]
+def load_weights(agent: nn.Module, path: Path) -> dict[str, Any]:
+    """Fill each child network of `agent` from a checkpoint, and return the checkpoint."""
+    saved = load(path)
     for name, network in agent.named_children():
         try:
-            network.load_state_dict(networks[name])
+            network.load_state_dict(saved["networks"][name])
         except (KeyError, RuntimeError) as error:
             detail = str(error).splitlines()[-1].strip()[:200]
             raise UserError(f"{path} does not fit: use the environment and sizes of its run.\n{detail}") from None
+    return saved

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .errors import require
 from .files import load, save
 
 Chunk = tuple[int, int]  # the file replay/START-STOP.pt holds rows START .. STOP - 1
@@ -37,5 +38,6 @@ def save_new_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> list[Chunk
 def load_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> None:
     for chunk in chunks:
         for name, rows in load(chunk_path(folder, chunk)).items():
+            require(name in replay.columns, f"{folder} holds {name}, which the environment lacks. Pass --overwrite.")
             replay.columns[name][torch.arange(*chunk) % replay.capacity] = rows
         replay.count = chunk[1]

@@ -12,16 +12,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium as gym
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from .errors import require
-from .files import FORMAT, load, load_weights, read_checkpoint, save
+from .files import FORMAT, load_weights, read_checkpoint, save
 from .flags import RunArgs, flag, plain, script_of, settings
 from .logger import Logger
 from .outputs import write_json
+from .recorder import Recorder
 from .replay_files import Chunk, Ring, chunk_path, load_rows, save_new_rows
 from .run_dir import claim, default_dir, run_files
 
@@ -42,7 +42,8 @@ def pick_device(name: str) -> torch.device:
 @contextmanager
 def own_random_state(seed: int) -> Iterator[None]:
     """Inside, torch draws from `seed`. Afterwards its generators are as they were."""
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+    kind = "mps" if torch.backends.mps.is_available() else "cuda"
+    with torch.random.fork_rng(range(torch.get_device_module(kind).device_count()), device_type=kind):
         torch.manual_seed(seed)
         yield
 
@@ -81,14 +82,15 @@ class Run:
 
     def load(self, agent: nn.Module, path: Path) -> None:
         """For --evaluate: take the weights alone. A video or export will go beside them."""
-        load_weights(agent, Path(path))
-        saved = load(Path(path))
+        saved = load_weights(agent, Path(path))
         self.step, self.trained_seconds = saved["step"], saved["seconds"]
         self.dir = Path(self.args.run_dir or Path(path).parent)
+        require(not self.dir.is_file(), f"--run-dir {self.dir} is a file. Name a folder.")
 
-    def start(self, env: gym.Env, agent: nn.Module, replay: Ring | None = None, **parts: Any) -> None:
+    def start(self, env: Recorder, agent: nn.Module, replay: Ring | None = None, **parts: Any) -> None:
         """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict()."""
-        self.agent, self.replay, self.parts = agent, replay, parts
+        self.agent, self.replay, self.parts = agent, replay, parts | {"env": env}
+        env.role = "training"
         self.dir = Path(self.args.run_dir or default_dir(self.args, env))
         self.cleanup.enter_context(claim(self.dir, self.args.overwrite))
 
@@ -133,7 +135,9 @@ class Run:
         self.started -= saved["seconds"]
         load_weights(self.agent, path)
         if self.result:
-            say(f"Already finished at step {self.step} in {self.dir}. A larger budget continues it.")
+            say(
+                f"Already finished at step {self.step} in {self.dir}. Raise the budget to go on, or --evaluate."
+            )
             return
 
         say(f"Continuing from step {self.step} in {self.dir}")
@@ -172,7 +176,7 @@ class Run:
         if self.due("keep", self.args.keep_every):
             save(self.weights(), self.dir / f"step-{self.step}.pt")
         stopping = self.stop_signal
-        if stopping or time.monotonic() - self.saved_at >= self.args.checkpoint_every:
+        if stopping or self.step >= self.budget or time.monotonic() - self.saved_at >= self.args.checkpoint_every:
             self.logger.flush()
             self.save()
         if stopping:

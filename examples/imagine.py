@@ -1,11 +1,13 @@
 """Draw what a Dreamer run's model imagines beside what really happened.
 
-    python examples/imagine.py runs/dreamer/Pendulum-v1-*/seed-1/last.pt
+    python dreamer.py --run-dir runs/pendulum
+    python examples/imagine.py runs/pendulum/last.pt
 
 The model watches the start of an evaluation episode. From then on it is given the actions alone.
 """
 
 import sys
+from itertools import islice
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -24,8 +26,7 @@ MOST_TRACES, MOST_FRAMES = 8, 10
 def record(agent: dreamer.Dreamer, args: dreamer.Args, seed: int, length: int) -> dreamer.Tensors:
     """The first rows of one episode, stacked."""
     with dreamer.make_env(args) as env:
-        player = dreamer.Player(agent, env, "evaluation")
-        rows = [player.row for _ in zip(range(length), player.play(seed), strict=False)]
+        rows = list(islice(dreamer.Player(agent, env).play(seed), length))
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -43,11 +44,12 @@ def predict(model: dreamer.WorldModel, episode: dreamer.Tensors, context: int) -
 
 def draw_frames(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, context: int) -> None:
     times = torch.linspace(0, len(real) - 1, min(MOST_FRAMES, len(real))).round().int().tolist()
+    low, high = float(real.min()), float(real.max())
     grid = panel.subplots(2, len(times), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, label, frames in zip(grid, ("real", "model"), (real, imagined), strict=True):
         row[0].set_ylabel(label)
         for axes, t in zip(row, times, strict=True):
-            image = frames[t].clamp(0, 255).permute(1, 2, 0).numpy() / 255
+            image = ((frames[t] - low) / (high - low or 1)).clamp(0, 1).permute(1, 2, 0).numpy()
             axes.imshow(image if image.shape[-1] == 3 else image.mean(-1), cmap="gray", vmin=0, vmax=1)
     for axes, t in zip(grid[0], times, strict=True):
         axes.set_title(f"{t}, seen" if t < context else t, fontsize=9)
@@ -85,7 +87,7 @@ def main(checkpoint: Path, /, context: int = 5, horizon: int = 40, seed: int = 1
     context = min(context, len(real["first"]) - 1)  # a short episode still leaves one step to imagine
     imagined = predict(agent.model, real, context)
 
-    images = [name for name in imagined if real[name].dtype == torch.uint8]
+    images = [name for name in imagined if real[name].ndim == 4]
     vectors = [name for name in agent.model.observations.codecs if name not in images]
     traces = [(name, i) for name in vectors for i in range(real[name].shape[1])][:MOST_TRACES]
 

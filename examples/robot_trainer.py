@@ -5,7 +5,7 @@
 
 Give both the same flags; they are dreamer.py's. The robot runs policy.pt2 with exploration noise and writes one
 episodes/episode-N.npz per episode. The trainer takes each file once, updates, and publishes a new policy.pt2.
-Either may be stopped and started again.
+Either may be stopped and started again. The episodes are the robot's, so --overwrite keeps them and learns them anew.
 
 An episode of T decisions holds, in the environment's units: `observation` (T + 1, ...), or one `observation.KEY`
 per Dict entry; `action` (T, ...) as executed; `reward` (T,); `terminated`; and `steps`, counting action repeats.
@@ -14,7 +14,6 @@ per Dict entry; `action` (T, ...) as executed; `reward` (T,); `terminated`; and 
 import json
 import sys
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -51,50 +50,52 @@ def perturb(action: Tensor, facts: dict[str, Any], noise: float, at_random: bool
     return (action + noise * (high - low) / 2 * torch.randn_like(action)).clamp(low, high)
 
 
-def play(env: gym.Env, policy: Any, facts: dict[str, Any], noise: float, at_random: bool) -> dict[str, Any]:
+def play(env: common.Recorder, policy: Any, facts: dict[str, Any], noise: float, at_random: bool) -> dict[str, Any]:
     obs, _ = env.reset(seed=int(torch.randint(2**31, ())))
     seen, actions, rewards = [dreamer.as_tensors(obs, env.observation_space)], [], []
-    state, steps = torch.zeros(facts["state_size"]), 0
+    state = torch.zeros(facts["state_size"])
 
-    terminated = truncated = False
-    while not (terminated or truncated or common.warn_if_endless(env, steps)):
+    while not env.ended and not env.endless:
         action, state = policy(seen[-1], state)
         action = perturb(action, facts, noise, at_random)
         state[slice(*facts["last_action"])] = action.flatten()  # tell the policy what was really done
 
-        obs, reward, terminated, truncated, info = env.step(action.tolist())
+        obs, reward, terminated, _, _ = env.step(action.tolist())
         seen.append(dreamer.as_tensors(obs, env.observation_space))
         actions.append(action)
         rewards.append(reward)
-        steps += info["steps"]
 
     named = [dreamer.by_name(obs) for obs in seen]
     episode = {name: np.stack([obs[name] for obs in named]) for name in named[0]}
-    return episode | {"action": np.stack(actions), "reward": rewards, "terminated": terminated, "steps": steps}
+    episode |= {"action": np.stack(actions), "reward": np.array(rewards)}
+    return episode | {"terminated": terminated, "steps": env.episode_length}
 
 
 def robot(args: dreamer.Args, folder: Path) -> None:
     torch.set_num_threads(args.threads)
-    lengths = [int(np.load(path)["steps"]) for path in episode_files(folder)]
-    program, version, played = folder / "policy.pt2", 0, STEPS_PER_POLICY
-    print(f"The robot starts at step {sum(lengths)} and takes its policy from {program}", file=sys.stderr)
+    program, version = folder / "policy.pt2", 0
+    number = 1 + max((int(path.stem.removeprefix("episode-")) for path in episode_files(folder)), default=-1)
+    print(f"The robot starts at episode {number} and waits for {program}", file=sys.stderr)
 
     with dreamer.make_env(args) as env:
-        while sum(lengths) < args.total_timesteps:
-            if played >= STEPS_PER_POLICY:
-                while not program.exists() or program.stat().st_mtime_ns == version:
-                    time.sleep(POLL_SECONDS)
-                version, played = program.stat().st_mtime_ns, 0
-                with program.open("rb") as file:
-                    policy = torch.export.load(file).module()
-                facts = json.loads((folder / "policy.json").read_text())
+        env.role = "robot"
+        while True:
+            while not program.exists() or program.stat().st_mtime_ns == version:
+                time.sleep(POLL_SECONDS)
+            version = program.stat().st_mtime_ns
+            with program.open("rb") as file:
+                policy = torch.export.load(file).module()
+            facts = json.loads((folder / "policy.json").read_text())
 
-            torch.manual_seed(args.seed * 1_000_003 + len(lengths))
-            episode = play(env, policy, facts, args.action_noise, at_random=sum(lengths) < args.prefill)
-            with common.write_atomically(folder / "episodes" / f"episode-{len(lengths):06d}.npz") as partial:
-                np.savez_compressed(partial, **episode)
-            lengths.append(episode["steps"])
-            played += episode["steps"]
+            step = facts["step"]
+            if step >= args.total_timesteps:
+                return
+            while step < min(facts["step"] + STEPS_PER_POLICY, args.total_timesteps):
+                torch.manual_seed(args.seed * 1_000_003 + number)
+                episode = play(env, policy, facts, args.action_noise, at_random=step < args.prefill)
+                with common.write_atomically(folder / "episodes" / f"episode-{number:06d}.npz") as partial:
+                    np.savez_compressed(partial, **episode)
+                number, step = number + 1, step + episode["steps"]
 
 
 # ---- The trainer: it opens an environment only for its spaces and the final score. ----
@@ -118,7 +119,7 @@ class Inbox:
 
 
 def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tensors], int]:
-    """The file's replay rows and its count of steps. Raises ValueError or KeyError if it does not fit the agent."""
+    """The file's replay rows and its count of steps. Raises if it is damaged or does not fit the agent."""
     with np.load(path) as file:
         episode = dict(file)
     space, decisions = agent.observation_space, len(episode["action"])
@@ -136,10 +137,10 @@ def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tenso
             return {key: episode[f"observation.{key}"][t] for key in space}
         return episode["observation"][t]
 
-    rows = [dreamer.make_row(agent, obs(0))]
+    rows, terminated = [dreamer.make_row(agent, obs(0))], bool(episode["terminated"])
     actions = torch.tensor(episode["action"].reshape(decisions, agent.actions.env_size)).float()
     for t, (action, reward) in enumerate(zip(actions, episode["reward"], strict=True), start=1):
-        rows.append(dreamer.make_row(agent, obs(t), action, float(reward), t == decisions and episode["terminated"]))
+        rows.append(dreamer.make_row(agent, obs(t), action, float(reward), t == decisions and terminated))
     return rows, int(episode["steps"])
 
 
@@ -155,7 +156,7 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
             waiting = inbox.waiting()
             if not waiting:
                 if not published:
-                    dreamer.export(agent, args, folder)
+                    dreamer.export(agent, args, folder, run.step)
                 published = True
                 run.checkpoint()
                 time.sleep(POLL_SECONDS)
@@ -165,18 +166,19 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
             inbox.taken.add(path.name)
             try:
                 rows, steps = read_episode(agent, path)
-            except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            except Exception as error:  # a damaged archive can raise almost anything
                 print(f"Skipped {path}: {error!r}", file=sys.stderr)
                 continue
 
             for row in rows:
                 replay.add(row)
                 agent.model.track(row)
-            dreamer.catch_up(agent, replay, run, run.step + steps)
+            run.step += steps
+            dreamer.update_from_replay(agent, replay, run, since=run.step - steps)
             run.log({"charts/episodic_return": sum(float(row["reward"]) for row in rows)})
             run.checkpoint()
 
-        dreamer.export(agent, args, folder)
+        dreamer.export(agent, args, folder, run.step)
         run.finish(dreamer.evaluate(agent, args))
         run.report()
 

@@ -34,7 +34,7 @@ OBSERVATIONS = {
     "integer": Box(0, 1000, (2, 2), np.int32),
     "image": Box(0, 255, (9, 40, 3), np.uint8),
     "grey": Box(0, 255, (5, 3), np.uint8),
-    "stack": Box(0, 255, (4, 12, 12), np.uint8),
+    "stack": Box(0, 255, (4, 12, 12), np.float32),
     "dict": Dict({"a.b/c": Box(0, 255, (5, 7, 1), np.uint8), "reward": VECTOR}),
     "discrete": Discrete(100),
 }

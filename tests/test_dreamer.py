@@ -21,9 +21,9 @@ def build(flags="", rows=30, **env_kwargs):
     args = DREAMER.args(flags, **env_kwargs)
     env = dreamer.make_env(args)
     agent = dreamer.Dreamer(env, args)
-    player, replay = dreamer.Player(agent, env, "test"), dreamer.make_replay(agent, args)
+    player, replay = dreamer.Player(agent, env), dreamer.make_replay(agent, args)
     for seed in range(rows):
-        player.reset(seed) if player.ended else player.step(agent.actions.random())
+        player.reset(seed) if env.ended else player.step(agent.actions.random())
         replay.add(player.row)
         agent.model.track(player.row)
     return agent, replay
@@ -107,7 +107,7 @@ def test_running_moments():
     for x in data:
         moments.track(x)
     close(moments.mean, data.mean(0))
-    close(moments.std(), torch.cat([data.std(0, correction=0)[:2], torch.ones(1)]), rtol=1e-3, atol=0)
+    close(moments.std(), torch.cat([data.std(0, correction=0)[:2], torch.tensor([0.01])]), rtol=1e-3, atol=0)
 
 
 # ---- The world model ----
@@ -141,7 +141,7 @@ def test_nothing_crosses_a_reset_and_nothing_flows_backwards():
 def test_acting_filters_as_training_does(monkeypatch, env_kwargs, explore):
     monkeypatch.setattr(Gaussian, "sample", lambda self: self.mean + 0.7 * self.std)
     agent, _ = build(**env_kwargs)
-    player, rows, acted = dreamer.Player(agent, dreamer.make_env(agent.args), "test"), [], []
+    player, rows, acted = dreamer.Player(agent, dreamer.make_env(agent.args)), [], []
     for seed in range(2):
         player.reset(seed)
         for _ in range(5):
@@ -417,7 +417,7 @@ def test_impossible_settings_are_refused(flags, actions, phrase):
 
 def test_training_leaves_an_export_alone_and_exporting_leaves_training_alone(tmp_path):
     agent, replay = build()
-    dreamer.export(agent, agent.args, tmp_path)
+    dreamer.export(agent, agent.args, tmp_path, step=0)
     inputs = (torch.ones(2), torch.zeros(14))
     before = dreamer.Policy(agent)(*inputs)[0]
     agent.update(replay.sample(3, 4))

@@ -163,11 +163,16 @@ def test_a_checkpoint_that_does_not_fit_the_environment(script):
 
 @pytest.mark.filterwarnings("ignore:.*(NaN|inf)")
 @pytest.mark.parametrize(
-    "outcome, name", [({"obs": np.array([0, np.nan])}, "observation"), ({"reward": np.inf}, "reward")]
+    "outcome, phrase",
+    [
+        ({"obs": np.array([0, np.nan])}, "observation is not finite"),
+        ({"obs": np.zeros(1)}, "observation has shape (1,)"),
+        ({"reward": np.inf}, "reward is not finite"),
+    ],
 )
-def test_a_non_finite_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, name):
+def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, phrase):
     spy.at_step[18] = lambda: outcome
-    with refused(f"{name} is not finite", "step 18"):
+    with refused(phrase, "training step 18"):
         script.train("--checkpoint-every 0")
     assert checkpoint()["step"] == 17
     assert script.train()["steps"] == 60

@@ -21,10 +21,11 @@ def test_imagine_draws_a_picture(env_kwargs):
 
 
 @pytest.mark.parametrize("env_kwargs", KINDS)
-def test_the_robots_files_become_aligned_rows(spy, tmp_path, env_kwargs):
+def test_the_robots_files_become_aligned_rows(spy, tmp_path, monkeypatch, env_kwargs):
     args = DREAMER.args("--total-timesteps 21 --prefill 7", **env_kwargs)
     agent = dreamer.Dreamer(dreamer.make_env(args), args)
-    dreamer.export(agent, args, tmp_path)
+    dreamer.export(agent, args, tmp_path, step=0)
+    monkeypatch.setattr(robot_trainer.time, "sleep", lambda _: dreamer.export(agent, args, tmp_path, step=21))
     robot_trainer.robot(args, tmp_path)
 
     files = robot_trainer.episode_files(tmp_path)
@@ -40,7 +41,7 @@ def test_the_robots_files_become_aligned_rows(spy, tmp_path, env_kwargs):
 def test_the_robot_tells_the_policy_what_it_really_did(spy, tmp_path):
     args = DREAMER.args()
     env, told = dreamer.make_env(args), []
-    dreamer.export(dreamer.Dreamer(env, args), args, tmp_path)
+    dreamer.export(dreamer.Dreamer(env, args), args, tmp_path, step=0)
     facts = json.loads(Path("policy.json").read_text())
 
     def policy(obs, state):

@@ -110,3 +110,13 @@ def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
     script.train()
     script.train("--run-dir whole")
     assert same_weights("run/last.pt", "whole/last.pt")
+
+
+def test_a_crash_in_the_final_evaluation_loses_no_training(script, spy):
+    spy.at_step[62] = die
+    with pytest.raises(Killed):
+        script.train("--eval-every 0")
+    assert checkpoint()["step"] == 60
+    script.train("--eval-every 0")
+    script.train("--eval-every 0 --run-dir whole")
+    assert_same_run("run", "whole")

@@ -146,7 +146,7 @@ def as_input(obs):
         ("", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
         ("--grayscale --image-size 8", {"observations": "image"}),
         ("", {"observations": "grey"}),
-        ("", {"observations": "stack"}),
+        ("--image-size 8", {"observations": "stack"}),
         ("--pixels --image-size 8", {"observations": "discrete"}),
     ],
 )
@@ -182,10 +182,18 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
 
 
 def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypatch, spy):
-    monkeypatch.setattr(common.env_checks, "LONG_EPISODE", 20)
+    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 20)
     with pytest.warns(UserWarning, match="max_episode_steps"):
         script.train("--eval-every 0", length=-1)
     assert len(spy.actions) == 60 + 2 * 20
 
     script.train("--eval-every 0 --overwrite", length=-1, max_episode_steps=30)
     assert len(spy.actions) == 100 + 60 + 2 * 30
+
+
+@pytest.mark.parametrize("flags", ["--env awkward_envs:Signpost-v0", "--pixels --image-size 8"])
+def test_render_opens_a_window_for_an_environment_that_only_returns_frames(script, monkeypatch, flags):
+    shown = []
+    monkeypatch.setattr(gym.wrappers.HumanRendering, "_render_frame", lambda self: shown.append(self.env.render()))
+    script.train(f"{flags} --render --total-timesteps 5 --eval-episodes 1")
+    assert len(shown) >= 8 and all(frame.ndim == 3 for frame in shown)

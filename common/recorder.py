@@ -1,0 +1,71 @@
+"""Keeping count of an environment's episodes, and finding the way back into the open one."""
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from .errors import require
+
+LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning, and evaluation stops
+
+
+class Recorder(gym.Wrapper):
+    """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.role = "evaluation"  # until a run starts on it
+        self.total_steps, self.ended = 0, True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.episode_seed, self.ended, self.endless = seed, False, False
+        self.episode_return, self.episode_length = 0.0, 0
+        self.actions: list[Any] = []
+
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.check("observation", obs, self.observation_space)
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """`action` is a plain number or list. An inner wrapper that repeats it reports info["steps"]."""
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.actions.append(action)
+        self.episode_return += float(reward)
+        self.episode_length += info.get("steps", 1)
+        self.total_steps += info.get("steps", 1)
+        self.ended = bool(terminated or truncated)
+
+        self.check("observation", obs, self.observation_space)
+        self.check("reward", reward)
+        limited = self.ended or (self.env.spec and self.env.spec.max_episode_steps)
+        if self.episode_length >= LONG_EPISODE and not limited and not self.endless:
+            self.endless = True
+            remedy = """Give it a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
+            warnings.warn(f"An episode passed {LONG_EPISODE:,} steps, where evaluation stops. {remedy}", stacklevel=1)
+        return obs, float(reward), bool(terminated), bool(truncated), info
+
+    def check(self, name: str, value: Any, space: gym.Space | None = None) -> None:
+        if isinstance(space, gym.spaces.Dict):
+            for key, entry in space.items():
+                self.check(f"{name}.{key}", value[key], entry)
+            return
+        where, shape = f"Stopped at {self.role} step {self.total_steps}: {name}", np.shape(value)
+        require(space is None or shape == space.shape, f"{where} has shape {shape}, unlike its space. Make them agree.")
+        require(np.isfinite(value).all(), f"{where} is not finite. Check the environment; the checkpoint is intact.")
+
+    def episode_metrics(self) -> dict[str, float]:
+        return {"charts/episodic_return": self.episode_return, "charts/episodic_length": self.episode_length}
+
+    def state_dict(self) -> dict[str, Any]:
+        episode = {} if self.ended else {"seed": self.episode_seed, "actions": self.actions}
+        return episode | {"total_steps": self.total_steps}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if "seed" in saved:
+            self.reset(seed=saved["seed"])
+            for action in saved["actions"]:
+                if not self.ended:  # it ends early only if it ignores its seed
+                    self.step(action)
+        self.total_steps = saved["total_steps"]
