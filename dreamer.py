@@ -438,8 +438,8 @@ class Dreamer(nn.Module):
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
             "temperature": torch.optim.Adam(self.temperature.parameters(), args.critic_lr, fused=True),
         }
-        if args.compile:
-            self.update = torch.compile(self.update)  # type: ignore[method-assign]
+        self.model_loss = torch.compile(model_loss, disable=not args.compile)
+        self.imagine = torch.compile(imagine, disable=not args.compile)
 
     def values(self, states: Tensor, frozen: bool = False) -> Tensor:
         """Each critic's v(s): the worth of the mean reward for ever, plus a learned difference."""
@@ -449,7 +449,7 @@ class Dreamer(nn.Module):
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor, critic and temperature on one dream from each start state, and metrics."""
         args, log_alpha = self.args, self.temperature["log_alpha"]
-        dream = imagine(self.model, self.actor, start, args)
+        dream = self.imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
 
         rewards, bonus = dream.rewards, args.entropy_bonus
@@ -474,7 +474,7 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """Fit the model to replayed windows; then dream from their states, and improve on the dreams."""
-        loss, states, metrics = model_loss(self.model, batch, self.args)
+        loss, states, metrics = self.model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
 
         rows = list(range(len(states) - 1, -1, -self.args.dream_every))
@@ -713,7 +713,7 @@ class Observations(nn.Module):
 
 
 class BoxActions(nn.Module):
-    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when dreaming alike."""
+    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when imagining alike."""
 
     def __init__(self, space: Box, args: Args) -> None:
         super().__init__()

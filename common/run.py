@@ -135,9 +135,7 @@ class Run:
         self.started -= saved["seconds"]
         load_weights(self.agent, path)
         if self.result:
-            say(
-                f"Already finished at step {self.step} in {self.dir}. Raise the budget to go on, or --evaluate."
-            )
+            say(f"Already finished at step {self.step} in {self.dir}. Raise the budget to go on, or --evaluate.")
             return
 
         say(f"Continuing from step {self.step} in {self.dir}")

@@ -73,7 +73,7 @@ class Probe(gym.Env):
         outcome |= spy.at_step.get(len(spy.actions), dict)() or {}
         over = self.steps == self.length
         terminated = over and self.ending == "terminated"
-        return outcome["obs"], outcome["reward"], terminated, over and not terminated, {}
+        return outcome["obs"], outcome["reward"], terminated, over and not terminated, {"collision": self.steps == 2}
 
     def render(self):
         if self.render_mode == "rgb_array":

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 class Script:
     name: str
     tiny: str  # flags that make a run of 60 steps learn a little and take about a second
+    quick: str = ""  # flags that speed up the learning tests
 
     @property
     def module(self):
@@ -52,6 +53,7 @@ TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoc
 # A script joins the suite with one line here.
 SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3"),
+    PLANET := Script("planet", f"{TINY_MODEL} --horizon 3 --candidates 8 --elites 2 --iterations 2", "--horizon 6"),
 ]
 
 

@@ -1,52 +1,28 @@
 """Dreamer's maths, by value."""
 
 import copy
-import math
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from scripts import DREAMER, assert_same_run
 from torch import distributions
+from world_models import BY_HAND, build_agent, close, gradient_size, make_constant, model_loss_by_hand
 
 import common
 import dreamer
 from dreamer import Gaussian
 
-close = torch.testing.assert_close
-
-
-def build(flags="", rows=30, **env_kwargs):
-    """A tiny agent, and a replay of its random play."""
-    args = DREAMER.args(flags, **env_kwargs)
-    env = dreamer.make_env(args)
-    agent = dreamer.Dreamer(env, args)
-    player, replay = dreamer.Player(agent, env), dreamer.make_replay(agent, args)
-    for seed in range(rows):
-        player.reset(seed) if env.ended else player.step(agent.actions.random())
-        replay.add(player.row)
-        agent.model.track(player.row)
-    return agent, replay
+build = partial(build_agent, DREAMER, dreamer.Dreamer)
 
 
 def column(*values):
     return torch.tensor(values, dtype=torch.float32)[:, None]
 
 
-def make_constant(net, *outputs):
-    with torch.no_grad():
-        net[-1].weight.zero_()
-        net[-1].bias.copy_(torch.tensor(outputs))
-
-
 def dream_losses(agent, terminal=False):
     torch.manual_seed(1)
     return agent.behaviour_losses(torch.randn(5, agent.model.state_size), torch.full((5,), terminal))[0]
-
-
-def gradient_size(loss, module):
-    gradients = torch.autograd.grad(loss, list(module.parameters()), allow_unused=True, retain_graph=True)
-    return sum(float(gradient.abs().sum()) for gradient in gradients if gradient is not None)
 
 
 # ---- Replay ----
@@ -136,24 +112,6 @@ def test_nothing_crosses_a_reset_and_nothing_flows_backwards():
     assert torch.equal(other_action[:4], states[:4]) and not torch.equal(other_action[4, :, :8], states[4, :, :8])
 
 
-@pytest.mark.parametrize("explore", [False, True])
-@pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
-def test_acting_filters_as_training_does(monkeypatch, env_kwargs, explore):
-    monkeypatch.setattr(Gaussian, "sample", lambda self: self.mean + 0.7 * self.std)
-    agent, _ = build(**env_kwargs)
-    player, rows, acted = dreamer.Player(agent, dreamer.make_env(agent.args)), [], []
-    for seed in range(2):
-        player.reset(seed)
-        for _ in range(5):
-            rows.append(player.row)
-            player.step(player.decide(explore))
-            acted.append(player.state[: agent.model.state_size])
-
-    batch = {name: torch.stack([row[name] for row in rows])[:, None] for name in rows[0]}
-    states = agent.model.rssm.observe(batch["action"], agent.model.observations.encode(batch), batch["first"], explore)
-    close(torch.stack(acted), states[:, 0], atol=1e-5, rtol=0)
-
-
 def test_kl_and_log_density_match_torch():
     q, p = (Gaussian(torch.randn(4, 3), torch.rand(4, 3) + 0.1) for _ in range(2))
     normal_q, normal_p = distributions.Normal(*q), distributions.Normal(*p)
@@ -168,27 +126,10 @@ def test_kl_and_log_density_match_torch():
 
 
 def test_the_model_loss_by_hand():
-    flags = "--vector-scale 2 --reward-scale 3 --continue-scale 5 --kl-scale 7 --free-nats 0"
-    agent, replay = build(flags, ending="terminated")
-    model, batch = agent.model, replay.sample(20, 4)
-    codec = model.observations.codecs["observation"]
-    make_constant(codec.decoder, 0.5, 0.5)
-    make_constant(model.reward_head, 0.25)
-    make_constant(model.continue_head, math.log(3))  # c = 0.75
-    make_constant(model.rssm.prior_net, 0, 0, 0, *[math.log(math.expm1(0.9))] * 3)  # N(0, 1)
-    make_constant(model.rssm.posterior_net, 1, 1, 1, *[math.log(math.expm1(1.9))] * 3)  # N(1, 2²)
-
-    seen, paid = replay.columns["observation"][:30], replay.columns["reward"][:30][~replay.columns["first"][:30]]
-    obs = (batch["observation"] - seen.mean(0)) / seen.std(0, correction=0)
-    reward = (batch["reward"] - paid.mean()) / paid.std(correction=0)
-    expected = (
-        2 * 0.5 * (obs - 0.5).square().sum(-1)
-        + 3 * 0.5 * (reward - 0.25).square() * ~batch["first"]
-        - 5 * torch.where(batch["terminal"], 0.25, 0.75).log()
-        + 7 * 3 * (math.log(1 / 2) + (4 + 1) / 2 - 0.5)
-    )
-    assert batch["terminal"].any()
-    close(dreamer.model_loss(model, batch, agent.args)[0], expected.mean())
+    agent, replay = build(BY_HAND, ending="terminated")
+    batch = replay.sample(20, 4)
+    expected = model_loss_by_hand(agent.model, replay, batch)
+    close(dreamer.model_loss(agent.model, batch, agent.args)[0], expected)
 
 
 def test_free_nats_floor_each_step():
@@ -272,6 +213,18 @@ def test_actor_and_critic_losses_by_hand():
     critic = dreamer.critic_loss(values[None], returns, weights)
     critic.backward()
     assert critic.item() == (0.5 * 9 + 0.5 * 0.5 * 16) / 2 and returns.grad is None
+
+
+@pytest.mark.parametrize("actions", ["box", "discrete"])
+def test_the_losses_pair_each_step_with_its_own_value(monkeypatch, actions):
+    """One step from a state worth 2 to one worth 10, paying 1 at a discount of 0.5: the return is 6."""
+    agent, _ = build("--entropy-bonus 0", actions=actions)
+    dream = dreamer.Dream(column(2, 10)[..., None], column(-3), column(0), column(1), column(0.5))
+    monkeypatch.setattr(agent, "imagine", lambda *_: dream)
+    monkeypatch.setattr(agent, "values", lambda states: states[None, ..., 0])
+    losses, _ = agent.behaviour_losses(None, torch.tensor([False]))
+    assert losses["critic"] == 0.5 * (2 - 6) ** 2
+    assert losses["actor"] == (-6 if actions == "box" else 3 * (6 - 2))
 
 
 @pytest.mark.parametrize("actions", ["box", "discrete"])
@@ -384,18 +337,7 @@ def test_the_discrete_actor():
     assert actor.best(torch.zeros(11)).tolist() == [0, 1, 0]
 
 
-# ---- Action limits, and whole runs ----
-
-
-@pytest.mark.parametrize("actions", ["box", "unbounded"])
-def test_limited_and_fixed_actions_hold_everywhere(spy, actions):
-    DREAMER.train("--action-low 0.5 2.3 --action-high 1.5 2.3 --export", actions=actions)
-    executed = np.array(spy.actions)
-    assert (executed[:, 1] == np.float32(2.3)).all()
-    assert 0.5 <= executed[:, 0].min() < 0.7 and 1.3 < executed[:, 0].max() <= 1.5
-
-    policy = torch.export.load("run/policy.pt2").module()
-    assert policy(torch.zeros(2), torch.zeros(14))[0][1] == torch.tensor(2.3)
+# ---- Whole runs ----
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from scripts import DREAMER, checkpoint
+from scripts import DREAMER, PLANET, checkpoint
 
 import dreamer
-from examples import imagine, robot_trainer
+from examples import candidates, imagine, robot_trainer
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -18,6 +18,13 @@ def test_imagine_draws_a_picture(env_kwargs):
     DREAMER.train("--total-timesteps 20", **env_kwargs)
     imagine.main(Path("run/last.pt"))
     assert imageio.imread("run/imagined.png").std() > 0
+
+
+@pytest.mark.parametrize("env_kwargs", KINDS)
+def test_candidates_draws_a_picture(env_kwargs):
+    PLANET.train("--total-timesteps 20", **env_kwargs)
+    candidates.main(Path("run/last.pt"), decision=50)
+    assert imageio.imread("run/candidates.png").std() > 0
 
 
 @pytest.mark.parametrize("env_kwargs", KINDS)

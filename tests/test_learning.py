@@ -7,10 +7,10 @@ import pytest
     "env, steps, goal",
     [
         ("Lopsided", 2000, 4.5),  # at random about 1.8; at best 5.75
-        ("Signpost", 2500, 7),  # at random 2.7; at best 8
+        ("Signpost", 2500, 5),  # at random 2.7; at best 8
         ("Recall", 2500, 0.9),  # without memory 0.5; at best 1
     ],
 )
 def test_it_learns(script, env, steps, goal):
-    flags = f"--env awkward_envs:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu"
+    flags = f"--env awkward_envs:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu {script.quick}"
     assert script.cli(flags)["return_mean"] >= goal

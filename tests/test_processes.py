@@ -86,6 +86,7 @@ def test_a_fresh_process_runs_the_export_and_opens_the_checkpoint_with_torch_alo
 import json, sys, torch
 torch.load("run/last.pt", weights_only=True)
 policy, state = torch.export.load("run/policy.pt2").module(), torch.zeros(json.load(open("run/policy.json"))["state_size"])
+torch.manual_seed(0)
 for _ in range(3):
     action, state = policy(torch.ones(3), state)
 """  # noqa: E501

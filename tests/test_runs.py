@@ -155,6 +155,7 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
     evaluated = spy.actions[-env_kwargs.get("length", 7) :]
     policy, facts = torch.export.load("run/policy.pt2").module(), json.loads(Path("run/policy.json").read_text())
 
+    torch.manual_seed(0)  # as evaluation does, for a policy that draws random numbers
     env = gym.make("Probe-v0", render_mode="rgb_array", **env_kwargs)
     obs, state = env.reset(seed=1000)[0], torch.zeros(facts["state_size"])
     for step, expected in enumerate(evaluated):

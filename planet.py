@@ -1,0 +1,912 @@
+"""PlaNet: learn a model of the world, then choose each action by searching over futures imagined by it.
+
+    python planet.py --action-repeat 4                         # Pendulum, on a laptop's CPU
+    python planet.py --env folio_envs:Navigation-v0 --collision-head --total-timesteps 8000
+
+Paper: Hafner et al., Learning Latent Dynamics for Planning from Pixels, ICML 2019,
+https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the reasons):
+- Observations and rewards are standardised, so that no setting depends on their units.
+- Small networks, a small search, and padded convolutions. `--preset paper` has the paper's sizes.
+- Planning follows the model's means, unless `--sample-states`, and discounts a little.
+- A continue head lets the planner see termination, and a categorical search takes discrete actions.
+
+The file reads: world model, planner, update, loop. Encoders, replay and environment plumbing follow.
+Shapes: L window length, B windows, H horizon, J candidates, K elites, S state, E embedding, A action.
+`sg` is stop-gradient.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Dict, Discrete
+from torch import Tensor, nn
+
+import common
+from common import Count, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """PlaNet. Rerun a command to continue its run."""
+
+    env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 6000  # the budget, in environment steps
+    preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
+    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
+
+    # What the agent sees and does
+    action_repeat: Count = 1  # environment steps per decision
+    action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
+    action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
+    pixels: bool = False  # learn from rendered frames instead of the observation
+    image_size: Count = 32  # longer image sides are shrunk to this
+    grayscale: bool = False  # average an image's channels
+    bit_depth: Count = 8  # bits kept of a uint8 image; noise replaces the rest
+
+    # Replay
+    prefill: Whole = 500  # steps of random actions before learning starts
+    update_every: Positive = 4.0  # environment steps per update
+    buffer_size: Count = 500_000  # rows that the replay keeps
+    batch_size: Count = 16  # B, windows per update
+    batch_length: Count = 16  # L, rows per window
+
+    # Sizes
+    deter_size: Count = 64  # size of h, and of the RSSM's hidden layers
+    stoch_size: Count = 16  # size of z
+    units: Count = 64  # width of every other hidden layer
+    cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
+    reward_layers: Whole = 2  # hidden layers of the reward and collision heads
+    continue_layers: Whole = 2  # hidden layers of the continue head
+
+    # Learning the world model
+    model_lr: Positive = 2e-3  # Adam's rate for the world model
+    vector_scale: NonNegative = 100.0  # weight of a vector's squared error, summed over its entries
+    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
+    reward_scale: NonNegative = 10.0  # weight of the reward's squared error
+    continue_head: bool = True  # predict termination; without it, imagined episodes never end
+    continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
+    kl_scale: NonNegative = 1.0  # weight of the KL from posterior to prior
+    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
+    max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
+    global_kl_beta: NonNegative = 0.0  # weight of the KL from the posterior to N(0, I)
+    overshooting_distance: Count = 1  # D: also train the prior's predictions 2 .. D steps ahead; 1 is off
+    overshooting_kl_beta: NonNegative = 1.0  # weight of their KL
+    overshooting_reward_scale: NonNegative = 0.0  # weight of the reward's squared error on them
+    collision_head: bool = False  # also predict info["collision"], and plan to avoid it
+    detach_reward: bool = False  # reward and collision heads get their own optimiser, and do not shape the state
+
+    # Planning
+    horizon: Whole = 0  # H, decisions in a plan; 0 is 16 / --action-repeat, but at least 6
+    gamma: Fraction = 0.95  # γ, the discount per decision; the far end of a plan is the least sure
+    candidates: Count = 100  # J, plans tried in an iteration
+    elites: Count = 10  # K, the best of them, to which the search is refitted
+    iterations: Count = 3  # refits per decision
+    sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
+    collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
+    action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
+
+
+PAPER: dict[str, Any] = {
+    "action_repeat": 4, "image_size": 64, "bit_depth": 5,
+    "prefill": 5000, "update_every": 10.0, "batch_size": 50, "batch_length": 50,
+    "deter_size": 200, "stoch_size": 30, "units": 300, "cnn_depth": 32, "reward_layers": 3, "continue_layers": 3,
+    "model_lr": 1e-3, "vector_scale": 1.0, "reward_scale": 10.0, "free_nats": 3.0, "max_grad_norm": 1000.0,
+    "horizon": 12, "gamma": 1.0, "candidates": 1000, "elites": 100, "iterations": 10, "sample_states": True,
+}  # fmt: skip
+
+
+# ---- The world model ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    std: Tensor
+
+    def sample(self) -> Tensor:
+        """Reparameterised, so gradients reach the mean and the std."""
+        return self.mean + self.std * torch.randn_like(self.mean)
+
+
+def kl_divergence(q: Gaussian, p: Gaussian) -> Tensor:
+    """KL(q ‖ p) = Σ log(σ_p / σ_q) + (σ_q² + (μ_q - μ_p)²) / 2σ_p² - ½, over the last axis."""
+    spread = (q.std.square() + (q.mean - p.mean).square()) / (2 * p.std.square())
+    return ((p.std / q.std).log() + spread - 0.5).sum(-1)
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+
+    def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        h, z = self.sizes = [args.deter_size, args.stoch_size]
+        self.input = nn.Linear(z + action_size, h)
+        self.gru = nn.GRUCell(h, h)
+        self.prior_net = mlp(h, h, 1, 2 * z)
+        self.posterior_net = mlp(h + embed_size, h, 1, 2 * z)
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        """h_t = GRU([z_{t-1}, a_{t-1}], h_{t-1})"""
+        h, z = state.split(self.sizes, -1)
+        return self.gru(F.relu(self.input(torch.cat([z, action], -1))), h)
+
+    def prior(self, h: Tensor) -> Gaussian:
+        """p(z_t | h_t): the guess before o_t is seen."""
+        mean, raw_std = self.prior_net(h).chunk(2, -1)
+        return Gaussian(mean, F.softplus(raw_std) + 0.1)
+
+    def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
+        """q(z_t | h_t, o_t): the belief once it is."""
+        mean, raw_std = self.posterior_net(torch.cat([h, embed], -1)).chunk(2, -1)
+        return Gaussian(mean, F.softplus(raw_std) + 0.1)
+
+    def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
+        h = self.advance(state, action)
+        prior = self.prior(h)
+        return torch.cat([h, prior.sample() if sample else prior.mean], -1)
+
+    def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
+        carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
+        h = self.advance(state * carry, action * carry)
+        posterior = self.posterior(h, embed)
+        return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
+
+    def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
+        """Filter a batch of windows. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
+        states = []
+        for action, embed, first in zip(actions, embeds, firsts, strict=True):
+            state = self.observe_step(state, action, embed, first, sample)
+            states.append(state)
+        return torch.stack(states)
+
+
+class WorldModel(nn.Module):
+    """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
+
+    def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.state_size = args.deter_size + args.stoch_size
+        self.observations = Observations(observation_space, self.state_size, args)
+        self.rssm = RSSM(self.observations.embed_size, action_size, args)
+        self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
+        self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
+        self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
+        self.reward_moments = Moments(())
+        self.seen_terminal = nn.Buffer(torch.tensor(False))
+
+    def track(self, row: Tensors) -> None:
+        """Add a new row to the statistics that standardise observations and rewards."""
+        self.observations.track(row)
+        if not row["first"]:
+            self.reward_moments.track(row["reward"])
+        if row["terminal"] and self.continue_head is not None:
+            self.seen_terminal.fill_(True)
+
+    def reward_units(self) -> tuple[Tensor, Tensor]:
+        """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
+
+        The mean matters only where episodes can end; elsewhere it would bury the signal under a constant.
+        """
+        std, mean = self.reward_moments.std(), self.reward_moments.mean * self.seen_terminal
+        rms = torch.hypot(std, mean)
+        return std / rms, mean / rms
+
+    def reward(self, state: Tensor) -> Tensor:
+        scale, offset = self.reward_units()
+        return scale * self.reward_head(state).squeeze(-1) + offset
+
+    def continues(self, state: Tensor) -> Tensor:
+        """c, the probability that the episode does not terminate on arrival at this state."""
+        if self.continue_head is None:
+            return state.new_ones(state.shape[:-1])
+        return self.continue_head(state).squeeze(-1).sigmoid()
+
+    def collides(self, state: Tensor) -> Tensor:
+        """The probability of a collision on the way to this state."""
+        if self.collision_head is None:
+            return state.new_zeros(state.shape[:-1])
+        return self.collision_head(state).squeeze(-1).sigmoid()
+
+
+def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+    """β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats), mean over (L, B).
+
+    Returns it in two parts, the rest and the reward heads', and metrics. The options add their terms.
+    """
+    embeds = model.observations.encode(batch)
+    states = model.rssm.observe(batch["action"], embeds, batch["first"])
+    h = states[..., : args.deter_size]
+    posterior = model.rssm.posterior(h, embeds)
+
+    terms = {"observation": model.observations.loss(states, batch), "kl": kl_divergence(posterior, model.rssm.prior(h))}
+    loss = terms["observation"] + args.kl_scale * terms["kl"].clamp(min=args.free_nats)
+
+    if model.continue_head is not None:
+        terms["continue"] = cross_entropy(model.continue_head(states), ~batch["terminal"])
+        loss = loss + args.continue_scale * terms["continue"]
+
+    if args.global_kl_beta:
+        terms["global_kl"] = kl_divergence(posterior, Gaussian(h.new_zeros(()), h.new_ones(())))
+        loss = loss + args.global_kl_beta * terms["global_kl"]
+
+    read = states.detach() if args.detach_reward else states
+    seen = ~batch["first"]  # a first row's action is unseen
+    terms["reward"] = reward_error(model, read, batch["reward"]) * seen
+    reward_loss = args.reward_scale * terms["reward"]
+
+    if model.collision_head is not None:
+        terms["collision"] = cross_entropy(model.collision_head(read), batch["collision"]) * seen
+        reward_loss = reward_loss + args.reward_scale * terms["collision"]
+
+    if args.overshooting_distance > 1:
+        terms["overshooting_kl"], terms["overshooting_reward"] = overshoot(model, states, posterior, batch, args)
+        loss = loss + args.overshooting_kl_beta * terms["overshooting_kl"]
+        reward_loss = reward_loss + args.overshooting_reward_scale * terms["overshooting_reward"]
+
+    return loss.mean(), reward_loss.mean(), {f"losses/{name}": term.mean() for name, term in terms.items()}
+
+
+def reward_error(model: WorldModel, states: Tensor, rewards: Tensor) -> Tensor:
+    return 0.5 * (model.reward_head(states).squeeze(-1) - model.reward_moments.standardise(rewards)).square()
+
+
+def cross_entropy(logits: Tensor, flags: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits.squeeze(-1), flags.float(), reduction="none")
+
+
+def overshoot(
+    model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Latent overshooting: roll the prior from each posterior s_t along the recorded actions, to p_{t+d|t}.
+
+    Returns max(KL(sg q_{t+d} ‖ p_{t+d|t}), free nats) and the reward's error, each averaged over the pairs (t, d)
+    with 2 ≤ d ≤ D and no reset between t and t + d. All t move together, so this takes D steps.
+    """
+    valid = torch.ones_like(batch["first"])
+    kl_sum = reward_sum = pairs = states.new_zeros(())
+
+    for d in range(1, min(args.overshooting_distance, len(states) - 1) + 1):
+        valid = valid[:-1] & ~batch["first"][d:]  # (L - d, B): the last start has left the window
+        h = model.rssm.advance(states[:-1].flatten(0, 1), batch["action"][d:].flatten(0, 1)).unflatten(0, valid.shape)
+        prior = model.rssm.prior(h)
+        states = torch.cat([h, prior.sample()], -1)
+
+        if d >= 2:
+            kl = kl_divergence(Gaussian(posterior.mean[d:].detach(), posterior.std[d:].detach()), prior)
+            error = reward_error(model, states.detach() if args.detach_reward else states, batch["reward"][d:])
+            kl_sum = kl_sum + (kl.clamp(min=args.free_nats) * valid).sum()
+            reward_sum = reward_sum + (error * valid).sum()
+            pairs = pairs + valid.sum()
+
+    return kl_sum / pairs.clamp(min=1), reward_sum / pairs.clamp(min=1)
+
+
+def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
+    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
+    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    for action in batch["action"][context:]:
+        states.append(model.rssm.imagine_step(states[-1], action, sample=False))
+    return torch.stack(states)
+
+
+@torch.no_grad()
+def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
+    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    half = len(batch["first"]) // 2
+    errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
+    same_episode = batch["first"][half:].cumsum(0) == 0
+    return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
+
+
+# ---- The planner: the cross-entropy method ----
+
+
+class ContinuousSearch(NamedTuple):
+    """N(μ, σ²) over plans. Both are (H, B, 1, A)."""
+
+    mean: Tensor
+    std: Tensor
+
+    def sample(self, count: int) -> Tensor:
+        noise = torch.randn_like(self.mean.repeat(1, 1, count, 1))
+        return (self.mean + self.std * noise).clamp(-1, 1)
+
+    def refit(self, elites: Tensor) -> ContinuousSearch:
+        variance = elites.var(2, correction=0, keepdim=True)
+        return ContinuousSearch(elites.mean(2, keepdim=True), (variance + 1e-6).sqrt())
+
+    def first_action(self, noise: float) -> Tensor:
+        action = self.mean[0, :, 0]
+        return (action + noise * torch.randn_like(action)).clamp(-1, 1)
+
+
+class DiscreteSearch(NamedTuple):
+    """One categorical per step of a plan. (H, B, 1, A)"""
+
+    probs: Tensor
+
+    def sample(self, count: int) -> Tensor:
+        gumbel_noise = -(-torch.rand_like(self.probs.repeat(1, 1, count, 1)).log()).log()
+        return one_hot_max(self.probs.log() + gumbel_noise)
+
+    def refit(self, elites: Tensor) -> DiscreteSearch:
+        return DiscreteSearch(0.99 * elites.mean(2, keepdim=True) + 0.01 / elites.shape[-1])
+
+    def first_action(self, noise: float) -> Tensor:
+        probs = self.probs[0, :, 0]
+        at_random = torch.rand_like(probs[:, :1]) < noise
+        return one_hot_max(torch.where(at_random, torch.rand_like(probs), probs))
+
+
+Search = ContinuousSearch | DiscreteSearch
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+
+
+def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args) -> Tensor:
+    """(r̂_k - κ P(collision_k)) Π_{j<k} γ c_j along the prior. (B, S), (H, B, J, A) -> (H, B, J)"""
+    states = [start.repeat_interleave(plans.shape[2], 0)]
+    for actions in plans.flatten(1, 2):
+        states.append(model.rssm.imagine_step(states[-1], actions, args.sample_states))
+
+    path = torch.stack(states[1:])
+    rewards = model.reward(path) - args.collision_weight * model.collides(path)
+    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * model.continues(path[:-1])]).cumprod(0)
+    return (alive * rewards).unflatten(1, plans.shape[1:3])
+
+
+def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions, args: Args) -> list[Search]:
+    """From each state (B, S): draw plans, score them, refit to the best, repeat. Returns every iteration's search."""
+    horizon = args.horizon or max(6, 16 // args.action_repeat)
+    ones = start.new_ones(horizon, len(start), 1, actions.size)
+    search: Search = (
+        ContinuousSearch(0 * ones, ones) if isinstance(actions, BoxActions) else DiscreteSearch(ones / actions.size)
+    )
+
+    searches = [search]
+    for _ in range(args.iterations):
+        plans = search.sample(args.candidates)
+        scores = expected_rewards(model, start, plans, args).sum(0)
+        best = scores.topk(args.elites).indices  # (B, K)
+        search = search.refit(plans.take_along_dim(best[None, :, :, None], 2))
+        searches.append(search)
+    return searches
+
+
+# ---- One update ----
+
+
+class PlaNet(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.observation_space = env.observation_space
+        self.actions = make_actions(env.action_space, args)
+        require(args.elites <= args.candidates, "--elites must be at most --candidates.")
+        require(args.bit_depth <= 8, "--bit-depth must be at most 8.")
+
+        self.model = WorldModel(env.observation_space, self.actions.size, args)
+        self.to(device)
+
+        groups: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in self.model.named_parameters():
+            apart = args.detach_reward and name.startswith(("reward_head", "collision_head"))
+            groups.setdefault("reward_heads" if apart else "model", []).append(parameter)
+        self.optimizers = {name: torch.optim.Adam(group, args.model_lr, fused=True) for name, group in groups.items()}
+        self.model_losses = torch.compile(model_losses, disable=not args.compile)
+
+    def update(self, batch: Tensors) -> Tensors:
+        """Fit the model to replayed windows. There is nothing else to learn."""
+        loss, reward_loss, metrics = self.model_losses(self.model, batch, self.args)
+        metrics["losses/model"] = loss + reward_loss
+        self.model.zero_grad()
+        metrics["losses/model"].backward()
+
+        for name, optimizer in self.optimizers.items():
+            parameters = optimizer.param_groups[0]["params"]
+            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+            optimizer.step()
+            metrics[f"losses/{name}_grad_norm"] = norm
+
+        return {tag: value.detach() for tag, value in metrics.items()}
+
+
+# ---- Acting, and the loop ----
+
+
+class Policy(nn.Module):
+    """`action, state = policy(obs, state)` in the environment's units. This is what --export writes.
+
+    The state is [s, last action, 1], and zeros after a reset.
+    """
+
+    def __init__(self, agent: PlaNet) -> None:
+        super().__init__()
+        self.model, self.actions, self.args = agent.model, agent.actions, agent.args
+        self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
+
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.act(self.model.observations.prepare(obs), state, explore=False)
+
+    def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        """Filter one observation, plan from there, and take the plan's first action."""
+        model, args = self.model, self.args
+        latent, last_action, started = state.split(self.sizes)
+        last_action, embed = self.actions.from_env(last_action), model.observations.encode(row)
+        latent = model.rssm.observe_step(latent, last_action, embed, first=started[0] == 0, sample=args.sample_states)
+
+        search = plan(model, latent[None], self.actions, args)[-1]
+        action = self.actions.to_env(search.first_action(args.action_noise if explore else 0)[0])
+        return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
+
+
+def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env), make_replay(agent, args)
+    run.start(env, agent, replay, player=player, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+        elif run.step < args.prefill:
+            player.step(agent.actions.random())
+        else:
+            player.step(player.decide(explore=True))
+        replay.add(player.row)
+        agent.model.track(player.row)
+
+        previous, run.step = run.step, env.total_steps
+        update_from_replay(agent, replay, run, since=previous)
+
+        if env.ended:
+            run.log(env.episode_metrics())
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: int) -> None:
+    """One update for every `update_every` steps after the prefill, once the replay holds a window."""
+    args = agent.args
+    if replay.count < args.batch_length:
+        return
+
+    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
+    for _ in range(done, owed):
+        batch = replay.sample(args.batch_size, args.batch_length, agent.device)
+        metrics = agent.update(batch)
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
+
+
+def evaluate(agent: PlaNet, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        player, episodes = Player(agent, env), []
+        for episode in range(args.eval_episodes):
+            collisions = sum(int(row["collision"]) for row in player.play(seed=1000 + episode))
+            episodes.append((env.episode_return, player.info.get("is_success", False), collisions))
+
+    returns, successes, collision_counts = np.array(episodes, dtype=float).T
+    scores = {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
+    if "is_success" in player.info:
+        scores["success_rate"] = float(successes.mean())
+    if "collision" in player.info:
+        scores["collisions"] = float(collision_counts.mean())
+    return scores
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Moments(nn.Module):
+    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+
+    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+        super().__init__()
+        self.pooled = pooled
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+
+    def track(self, x: Tensor) -> None:
+        x = x.to(self.mean)
+        self.count.add_(1)
+        deviation = x - self.mean
+        self.mean.add_(deviation / self.count)
+        self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
+
+    def std(self) -> Tensor:
+        var = self.var.mean() if self.pooled else self.var
+        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
+
+
+class VectorCodec(nn.Module):
+    """A Box, flattened, with an MLP each way."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        size = math.prod(space.shape)
+        self.moments = Moments((size,))
+        self.weight = args.vector_scale
+        self.encoder = mlp(size, args.units, 1, args.units)
+        self.decoder = mlp(state_size, args.units, 2, size)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return x.flatten()
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return self.moments.standardise(x).clamp(-10, 10)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.encoder(self.standardise(x))
+
+    def decode(self, state: Tensor) -> Tensor:
+        return self.decoder(state)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        return self.weight * 0.5 * (self.decode(state) - self.standardise(x)).square().sum(-1)
+
+
+class ImageCodec(nn.Module):
+    """An image, kept as (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.channels_first = len(space.shape) == 3 and space.shape[-1] > max(4, space.shape[0])
+        channels, height, width = self.to_chw(torch.empty(space.shape)).shape
+        self.shape = (1 if args.grayscale else channels, min(height, args.image_size), min(width, args.image_size))
+        self.moments = Moments(self.shape, pooled=True)
+        self.weight = args.image_scale
+        self.grain = 2 ** (8 - args.bit_depth) if space.dtype == np.uint8 else 1
+
+        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
+        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
+        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
+        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+
+        # Without the two norms, the image loss inflates z until it saturates the GRU.
+        size = math.prod(smallest)
+        self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
+        self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
+
+    def to_chw(self, x: Tensor) -> Tensor:
+        return x if self.channels_first else torch.atleast_3d(x).permute(2, 0, 1)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
+        small = small.mean(0, keepdim=True) if self.shape[0] == 1 else small
+        return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
+
+    def standardise(self, x: Tensor) -> Tensor:
+        if self.grain > 1:
+            x = self.grain * (x // self.grain + torch.rand(x.shape, device=x.device))
+        return self.moments.standardise(x)
+
+    def encode(self, x: Tensor) -> Tensor:
+        images = self.standardise(x).reshape(-1, *self.shape)
+        return self.encoder(images).reshape(*x.shape[:-3], -1)
+
+    def decode(self, state: Tensor) -> Tensor:
+        images = self.decoder(state.reshape(-1, state.shape[-1]))
+        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        errors = F.mse_loss(self.decode(state), self.standardise(x), reduction="none")
+        return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def is_image(space: Box) -> bool:
+    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
+
+
+def by_name(obs: Any) -> dict[str, Any]:
+    """An observation, or its space, under the names of the replay's columns."""
+    if isinstance(obs, dict | Dict):
+        return {f"observation.{key}": value for key, value in obs.items()}
+    return {"observation": obs}
+
+
+class Observations(nn.Module):
+    """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
+
+    def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.codecs: dict[str, VectorCodec | ImageCodec] = {}
+        for name, entry in by_name(space).items():
+            remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
+            require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
+            self.codecs[name] = (ImageCodec if is_image(entry) else VectorCodec)(entry, state_size, args)
+        self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
+        self.embed_size = args.units * len(self.codecs)
+
+    def prepare(self, obs: Tensor | Tensors) -> Tensors:
+        """One raw observation, as the replay stores it."""
+        entries = by_name(obs)
+        return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
+
+    def track(self, row: Tensors) -> None:
+        for name, codec in self.codecs.items():
+            codec.moments.track(row[name])
+
+    def encode(self, rows: Tensors) -> Tensor:
+        return torch.cat([codec.encode(rows[name]) for name, codec in self.codecs.items()], -1)
+
+    def loss(self, states: Tensor, rows: Tensors) -> Tensor:
+        return torch.stack([codec.loss(states, rows[name]) for name, codec in self.codecs.items()]).sum(0)
+
+
+class BoxActions(nn.Module):
+    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when imagining alike."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
+        low = torch.tensor(args.action_low).float() if len(args.action_low) else space_low
+        high = torch.tensor(args.action_high).float() if len(args.action_high) else space_high
+
+        flags = "--action-low and --action-high"
+        require(low.shape == high.shape == space_low.shape, f"{flags} take {len(space_low)} number(s) each here.")
+        require((high - low).isfinite().all(), f"The action space {space} is unbounded. Bound it with {flags}.")
+        ordered = (space_low <= low) & (low <= high) & (high <= space_high)
+        require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
+        require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
+
+        self.low = nn.Buffer(low, persistent=False)
+        self.high = nn.Buffer(high, persistent=False)
+        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
+        self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
+        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = torch.zeros_like(self.low).index_copy(0, self.free, (action + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
+
+    def random(self) -> Tensor:
+        return self.to_env(2 * torch.rand(self.size).to(self.low) - 1)
+
+
+class DiscreteActions(nn.Module):
+    """The agent sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+    def random(self) -> Tensor:
+        return self.start + torch.randint(self.size, ())
+
+
+def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxActions(space, args)
+    if isinstance(space, Discrete):
+        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
+        return DiscreteActions(space)
+    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+
+
+# ---- Experience ----
+
+
+class Replay:
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t)."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
+        oldest = max(0, self.count - self.capacity)
+        starts = torch.randint(oldest, self.count - length + 1, (windows,))
+        index = (starts + torch.arange(length)[:, None]) % self.capacity
+
+        batch = {name: column[index].to(device) for name, column in self.columns.items()}
+        batch["first"][0] = True  # a window knows nothing of its past
+        return batch
+
+
+def make_replay(agent: PlaNet, args: Args) -> Replay:
+    require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
+    return Replay(args.buffer_size, example=make_row(agent, blank_obs(agent.observation_space)))
+
+
+def make_row(
+    agent: PlaNet,
+    obs: Any,
+    action: Tensor | None = None,
+    reward: float = 0,
+    terminal: bool = False,
+    collision: bool = False,
+) -> Tensors:
+    """A replay row from the environment's own values. With no action, `obs` came from a reset."""
+    row = agent.model.observations.prepare(as_tensors(obs, agent.observation_space))
+    row["action"] = torch.zeros(agent.actions.size)
+    if action is not None:
+        row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
+    row["reward"] = torch.tensor(reward, dtype=torch.float32)
+    row["first"] = torch.tensor(action is None)
+    row["terminal"] = torch.tensor(terminal)
+    row["collision"] = torch.tensor(collision)
+    return {name: value.to(agent.device) for name, value in row.items()}
+
+
+def as_tensors(obs: Any, space: gym.Space) -> Any:
+    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
+    if isinstance(space, Dict):
+        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
+    as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
+    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
+
+
+def blank_obs(space: gym.Space) -> Any:
+    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
+
+
+class Player:
+    """Plays episodes one decision at a time. `row` is the latest arrival, and `state` the policy's memory."""
+
+    def __init__(self, agent: PlaNet, env: common.Recorder) -> None:
+        self.agent, self.policy, self.env = agent, Policy(agent), env
+        self.row: Tensors = {}
+        self.info: dict[str, Any] = {}
+        self.state = torch.zeros(sum(self.policy.sizes), device=agent.device)
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.row, self.state = make_row(self.agent, obs), torch.zeros_like(self.state)
+
+    @torch.no_grad()
+    def decide(self, explore: bool) -> Tensor:
+        action, self.state = self.policy.act(self.row, self.state, explore)
+        return action
+
+    def step(self, action: Tensor) -> None:
+        obs, reward, terminated, _, self.info = self.env.step(action.tolist())
+        labelled = "collision" in self.info or not self.agent.args.collision_head
+        require(labelled, '--collision-head needs info["collision"], true or false, from every step.')
+        collision = self.info.get("collision", False)
+        self.row = make_row(self.agent, obs, action, reward, terminated, collision)  # a time limit is not terminal
+
+    def play(self, seed: int) -> Iterator[Tensors]:
+        """The rows of one episode without exploration."""
+        self.reset(seed)
+        yield self.row
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide(explore=False))
+            yield self.row
+
+    def state_dict(self) -> Tensors:
+        return self.row | {"state": self.state}
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.row = {name: value.to(self.agent.device) for name, value in saved.items()}
+        self.state = self.row.pop("state")
+
+
+# ---- The environment, and the command line ----
+
+
+class ActionRepeat(gym.Wrapper):
+    """Takes an action as a number or a list, holds it for up to `repeat` steps, and sums the rewards."""
+
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+        self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        space = self.action_space
+        if isinstance(space, Box):  # into the space's own dtype, where float32's bounds may lie a hair outside
+            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
+
+        rewards: list[float] = []
+        terminated = truncated = collided = False
+        while len(rewards) < self.repeat and not (terminated or truncated):
+            obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            rewards.append(np.asarray(reward).item())
+            if "collision" in info:
+                collided = collided or bool(np.any(info["collision"]))
+                info = info | {"collision": collided}
+        return obs, sum(rewards), terminated, truncated, info | {"steps": len(rewards)}
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if args.pixels or not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    mode = "rgb_array" if args.pixels else render_mode
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
+        common.require_rendering(env, args.env, mode)
+    return common.Recorder(gym.wrappers.AddRenderObservation(env) if args.pixels else env)
+
+
+def film(agent: PlaNet, args: Args, folder: Path) -> None:
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(seed=1000))
+        common.write_video(frames, env.metadata["render_fps"], folder)
+
+
+def export(agent: PlaNet, args: Args, folder: Path, step: int) -> None:
+    policy, space = Policy(agent), agent.observation_space
+    latent, action, _ = policy.sizes
+    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
+    facts |= {"step": step, "action_repeat": args.action_repeat, **agent.actions.facts}
+    common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, paper=PAPER)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = PlaNet(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, args, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, paper=PAPER))
