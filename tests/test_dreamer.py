@@ -217,14 +217,14 @@ def test_actor_and_critic_losses_by_hand():
 
 @pytest.mark.parametrize("actions", ["box", "discrete"])
 def test_the_losses_pair_each_step_with_its_own_value(monkeypatch, actions):
-    """One step from a state worth 2 to one worth 10, paying 1 at a discount of 0.5: the return is 6."""
+    """One step from a state worth 3 to one worth 10, paying 1 at a discount of 0.5: the return is 6."""
     agent, _ = build("--entropy-bonus 0", actions=actions)
-    dream = dreamer.Dream(column(2, 10)[..., None], column(-3), column(0), column(1), column(0.5))
+    dream = dreamer.Dream(column(3, 10)[..., None], column(-3), column(0), column(1), column(0.5))
     monkeypatch.setattr(agent, "imagine", lambda *_: dream)
     monkeypatch.setattr(agent, "values", lambda states: states[None, ..., 0])
     losses, _ = agent.behaviour_losses(None, torch.tensor([False]))
-    assert losses["critic"] == 0.5 * (2 - 6) ** 2
-    assert losses["actor"] == (-6 if actions == "box" else 3 * (6 - 2))
+    assert losses["critic"] == 0.5 * (3 - 6) ** 2
+    assert losses["actor"] == (-6 if actions == "box" else 3 * (6 - 3))
 
 
 @pytest.mark.parametrize("actions", ["box", "discrete"])
