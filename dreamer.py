@@ -908,8 +908,9 @@ def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
 
 
 def film(agent: Dreamer, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
     with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(seed=1000))
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
         common.write_video(frames, env.metadata["render_fps"], folder)
 
 

@@ -384,9 +384,11 @@ def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions
     """From each state (B, S): draw plans, score them, refit to the best, repeat. Returns every iteration's search."""
     horizon = args.horizon or max(6, 16 // args.action_repeat)
     ones = start.new_ones(horizon, len(start), 1, actions.size)
-    search: Search = (
-        ContinuousSearch(0 * ones, ones) if isinstance(actions, BoxActions) else DiscreteSearch(ones / actions.size)
-    )
+    search: Search
+    if isinstance(actions, BoxActions):
+        search = ContinuousSearch(mean=0 * ones, std=ones)
+    else:
+        search = DiscreteSearch(probs=ones / actions.size)
 
     searches = [search]
     for _ in range(args.iterations):
@@ -873,8 +875,9 @@ def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
 
 
 def film(agent: PlaNet, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
     with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(seed=1000))
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
         common.write_video(frames, env.metadata["render_fps"], folder)
 
 

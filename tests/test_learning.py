@@ -6,7 +6,7 @@ import pytest
 @pytest.mark.parametrize(
     "env, steps, goal",
     [
-        ("Lopsided", 2000, 4.5),  # at random about 1.8; at best 5.75
+        ("Lopsided", 2000, 4.5),  # at random about 2; at best 5.85
         ("Signpost", 2500, 5),  # at random 2.7; at best 8
         ("Recall", 2500, 0.9),  # without memory 0.5; at best 1
     ],
