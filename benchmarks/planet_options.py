@@ -1,8 +1,8 @@
 """Measure PlaNet's options on finished benchmark runs, and write benchmarks/results/planet-PART.csv.
 
-    python benchmarks/planet_options.py speed         # after the pendulum task, on an idle machine
-    python benchmarks/planet_options.py open-loop     # after pendulum and pendulum-overshooting
-    python benchmarks/planet_options.py collisions    # after navigation
+python benchmarks/planet_options.py speed         # after the pendulum task, on an idle machine
+python benchmarks/planet_options.py open-loop     # after pendulum and pendulum-overshooting
+python benchmarks/planet_options.py collisions    # after navigation
 """
 
 import csv
