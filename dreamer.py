@@ -171,8 +171,8 @@ class RSSM(nn.Module):
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        prior = self.prior(h)
-        return torch.cat([h, prior.sample() if sample else prior.mean], -1)
+        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, with no time spent on σ
+        return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
         carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
@@ -872,7 +872,7 @@ class Player:
 
 
 class ActionRepeat(gym.Wrapper):
-    """Takes an action as a number or a list, holds it for up to `repeat` steps, and sums the rewards."""
+    """Holds an action for up to `repeat` steps, and sums the rewards."""
 
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -880,16 +880,12 @@ class ActionRepeat(gym.Wrapper):
         self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        space = self.action_space
-        if isinstance(space, Box):  # into the space's own dtype, where float32's bounds may lie a hair outside
-            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
-
         rewards: list[float] = []
         terminated = truncated = False
         while len(rewards) < self.repeat and not (terminated or truncated):
             obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
             rewards.append(np.asarray(reward).item())
-        return obs, sum(rewards), terminated, truncated, info | {"steps": len(rewards)}
+        return obs, sum(rewards), terminated, truncated, info | {"repeated_steps": len(rewards)}
 
 
 def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:

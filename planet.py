@@ -8,7 +8,8 @@ https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the rea
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, a small search, and padded convolutions. `--preset paper` has the paper's sizes.
 - Planning follows the model's means, unless `--sample-states`, and discounts a little.
-- A continue head lets the planner see termination, and a categorical search takes discrete actions.
+- A continue head lets the planner see termination, and an ending head lets it feel one beyond its horizon.
+- A categorical search takes discrete actions.
 
 The file reads: world model, planner, update, loop. Encoders, replay and environment plumbing follow.
 Shapes: L window length, B windows, H horizon, J candidates, K elites, S state, E embedding, A action.
@@ -34,7 +35,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -81,6 +82,7 @@ class Args(common.RunArgs):
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
+    foresight: Discount = 0.97  # λ: plans also feel a termination about 1 / (1 - λ) decisions ahead; 0 is off
     kl_scale: NonNegative = 1.0  # weight of the KL from posterior to prior
     free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
     max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
@@ -163,8 +165,8 @@ class RSSM(nn.Module):
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        prior = self.prior(h)
-        return torch.cat([h, prior.sample() if sample else prior.mean], -1)
+        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, with no time spent on σ
+        return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
         carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
@@ -192,6 +194,7 @@ class WorldModel(nn.Module):
         self.rssm = RSSM(self.observations.embed_size, action_size, args)
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
+        self.ending_head = copy.deepcopy(self.continue_head) if args.foresight else None
         self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
         self.reward_moments = Moments(())
         self.seen_terminal = nn.Buffer(torch.tensor(False))
@@ -223,6 +226,12 @@ class WorldModel(nn.Module):
             return state.new_ones(state.shape[:-1])
         return self.continue_head(state).squeeze(-1).sigmoid()
 
+    def ends_soon(self, state: Tensor) -> Tensor:
+        """e = E[λ^n], where the episode terminates n decisions after this state."""
+        if self.ending_head is None:
+            return state.new_zeros(state.shape[:-1])
+        return self.ending_head(state).squeeze(-1).sigmoid() * self.seen_terminal
+
     def collides(self, state: Tensor) -> Tensor:
         """The probability of a collision on the way to this state."""
         if self.collision_head is None:
@@ -246,6 +255,10 @@ def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor,
     if model.continue_head is not None:
         terms["continue"] = cross_entropy(model.continue_head(states), ~batch["terminal"])
         loss = loss + args.continue_scale * terms["continue"]
+
+    if model.ending_head is not None:
+        terms["ending"] = ending_error(model.ending_head(states.detach()), batch, args.foresight)
+        loss = loss + terms["ending"]
 
     if args.global_kl_beta:
         terms["global_kl"] = kl_divergence(posterior, Gaussian(h.new_zeros(()), h.new_ones(())))
@@ -274,6 +287,13 @@ def reward_error(model: WorldModel, states: Tensor, rewards: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, flags: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits.squeeze(-1), flags.float(), reduction="none")
+
+
+def ending_error(logits: Tensor, batch: Tensors, foresight: float) -> Tensor:
+    """BCE(ê_t, λ sg ê_{t+1}), where a terminal row has e = 1. (L, B, 1) -> (L, B)"""
+    ending = torch.where(batch["terminal"], 1, logits.squeeze(-1).detach().sigmoid())
+    has_next = ~batch["first"].roll(-1, 0)  # false in the last row too, since a window's first row is `first`
+    return cross_entropy(logits, foresight * ending.roll(-1, 0)) * has_next
 
 
 def overshoot(
@@ -369,14 +389,18 @@ def one_hot_max(scores: Tensor) -> Tensor:
 
 
 def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args) -> Tensor:
-    """(r̂_k - κ P(collision_k)) Π_{j<k} γ c_j along the prior. (B, S), (H, B, J, A) -> (H, B, J)"""
+    """(r̂_k - κ P(collision_k)) Π_{j<k} γ c_j (1 - (1 - λ) e_j) along the prior. (B, S), (H, B, J, A) -> (H, B, J)
+
+    The last factor spreads a termination over the states that lead to it, so it counts before a plan can reach it.
+    """
     states = [start.repeat_interleave(plans.shape[2], 0)]
     for actions in plans.flatten(1, 2):
         states.append(model.rssm.imagine_step(states[-1], actions, args.sample_states))
 
     path = torch.stack(states[1:])
     rewards = model.reward(path) - args.collision_weight * model.collides(path)
-    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * model.continues(path[:-1])]).cumprod(0)
+    survives = model.continues(path[:-1]) * (1 - (1 - args.foresight) * model.ends_soon(path[:-1]))
+    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * survives]).cumprod(0)
     return (alive * rewards).unflatten(1, plans.shape[1:3])
 
 
@@ -836,7 +860,7 @@ class Player:
 
 
 class ActionRepeat(gym.Wrapper):
-    """Takes an action as a number or a list, holds it for up to `repeat` steps, and sums the rewards."""
+    """Holds an action for up to `repeat` steps, and sums the rewards."""
 
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -844,10 +868,6 @@ class ActionRepeat(gym.Wrapper):
         self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        space = self.action_space
-        if isinstance(space, Box):  # into the space's own dtype, where float32's bounds may lie a hair outside
-            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
-
         rewards: list[float] = []
         terminated = truncated = collided = False
         while len(rewards) < self.repeat and not (terminated or truncated):
@@ -856,7 +876,7 @@ class ActionRepeat(gym.Wrapper):
             if "collision" in info:
                 collided = collided or bool(np.any(info["collision"]))
                 info = info | {"collision": collided}
-        return obs, sum(rewards), terminated, truncated, info | {"steps": len(rewards)}
+        return obs, sum(rewards), terminated, truncated, info | {"repeated_steps": len(rewards)}
 
 
 def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:

@@ -25,6 +25,8 @@ import tyro
 
 import common
 
+RESULTS = ROOT / "benchmarks" / "results"
+
 
 def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
     name, task, flags, seed = job
@@ -40,7 +42,7 @@ def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
         costs.append((time.time() - began, written))
 
     common.Run.save = timed_save  # type: ignore[method-assign, assignment]
-    result = script.train(common.parse_args(script.Args, argv, paper=script.PAPER))
+    result = script.train(common.parse_args(script.Args, argv, paper=getattr(script, "PAPER", {})))
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"task": task, "seed": seed, **{key: round(value, 3) for key, value in result.items()}} | {
@@ -76,7 +78,7 @@ def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:
     work = [(script, task, known[task]["flags"], seed) for task in tasks or known for seed in known[task]["seeds"]]
     with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=1) as pool:
         for row in pool.imap_unordered(measure, work):
-            record(row, ROOT / "benchmarks" / "results" / f"{script}.csv")
+            record(row, RESULTS / f"{script}.csv")
 
 
 if __name__ == "__main__":

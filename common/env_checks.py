@@ -34,6 +34,8 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         yield
     except gym.error.DependencyNotInstalled as error:
         raise UserError(f"{env_id} needs a package that is missing: {error}") from None
+    except gym.error.InvalidBound as error:
+        raise UserError(f"{env_id}: {error} Check --env-kwargs.") from None
     except gym.error.Error as error:
         unknown = isinstance(error, gym.error.UnregisteredEnv | gym.error.DeprecatedEnv)
         if not unknown and not str(error).startswith("No registered env"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from .errors import UserError, require
 
@@ -27,16 +28,22 @@ def write_atomically(path: Path) -> Iterator[Path]:
 
 
 def save(contents: dict[str, Any], path: Path) -> None:
+    """Tensors move to the CPU first, so that a plain torch.load works on a machine without a GPU."""
     with write_atomically(path) as partial:
-        torch.save(contents, partial)
+        torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, contents), partial)
+
+
+def check_archive(path: Path) -> None:
+    """Torch's files are zip archives, but it does not compare their checksums."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile
 
 
 def load(path: Path) -> Any:
     require(path.is_file(), f"{path} is missing or not a file. Name a checkpoint, or restore the run's folder.")
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not compare checksums
-                raise zipfile.BadZipFile
+        check_archive(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception:
         raise UserError(f"{path} is damaged or not a checkpoint. Restore it, or retrain with --overwrite.") from None

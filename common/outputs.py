@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
 import torch
 from torch import nn
 
-from .files import write_atomically
+from .errors import UserError, require
+from .files import check_archive, write_atomically
 
 
 def write_json(contents: dict[str, Any], path: Path) -> None:
@@ -28,6 +30,28 @@ def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Pa
     with write_atomically(folder / "policy.pt2") as partial:
         torch.export.save(program, partial)
     print(f"Policy: {folder / 'policy.pt2'}", file=sys.stderr)
+
+
+def load_policy(path: Path, space: gym.Space) -> tuple[nn.Module, dict[str, Any]]:
+    """An exported policy that takes float32 observations from `space`, and the facts beside it."""
+    facts_path = path.with_suffix(".json")
+    for needed in (path, facts_path):
+        require(needed.is_file(), f"{needed} is missing. --export writes a policy.pt2 and a policy.json; keep both.")
+    try:
+        facts = {"action_repeat": 1} | json.loads(facts_path.read_bytes())
+        torch.zeros(facts["state_size"])
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{facts_path} is damaged or has no state_size. Export the policy again.") from None
+    try:
+        check_archive(path)
+        program = torch.export.load(path)
+    except Exception:
+        raise UserError(f"{path} is damaged or not an exported policy. Export it again.") from None
+
+    example = program.example_inputs[0][0]
+    takes = f"shape {tuple(example.shape)}" if isinstance(example, torch.Tensor) else "a dict"
+    require(takes == f"shape {space.shape}", f"{path} takes observations of {takes}, not of shape {space.shape}.")
+    return program.module().requires_grad_(False), facts
 
 
 def write_video(frames: Iterable[Any], fps: float, folder: Path) -> None:

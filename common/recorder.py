@@ -12,7 +12,10 @@ LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning
 
 
 class Recorder(gym.Wrapper):
-    """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since."""
+    """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since.
+
+    `obs` and `info` are those of the latest reset or step.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -26,15 +29,21 @@ class Recorder(gym.Wrapper):
 
         obs, info = self.env.reset(seed=seed, options=options)
         self.check("observation", obs, self.observation_space)
+        self.obs, self.info = obs, info
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """`action` is a plain number or list. An inner wrapper that repeats it reports info["steps"]."""
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        """`action` is a plain number or list. An inner wrapper that repeats it reports info["repeated_steps"]."""
         self.actions.append(action)
-        self.episode_return += float(reward)
-        self.episode_length += info.get("steps", 1)
-        self.total_steps += info.get("steps", 1)
+        space = self.action_space
+        if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
+            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
+
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.obs, self.info, reward = obs, info, np.asarray(reward).item()
+        self.episode_return += reward
+        self.episode_length += info.get("repeated_steps", 1)
+        self.total_steps += info.get("repeated_steps", 1)
         self.ended = bool(terminated or truncated)
 
         self.check("observation", obs, self.observation_space)
@@ -51,6 +60,8 @@ class Recorder(gym.Wrapper):
             for key, entry in space.items():
                 self.check(f"{name}.{key}", value[key], entry)
             return
+        if isinstance(space, gym.spaces.Graph):
+            value, space = value.nodes, None
         where, shape = f"Stopped at {self.role} step {self.total_steps}: {name}", np.shape(value)
         require(space is None or shape == space.shape, f"{where} has shape {shape}, unlike its space. Make them agree.")
         require(np.isfinite(value).all(), f"{where} is not finite. Check the environment; the checkpoint is intact.")

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -87,11 +87,16 @@ class Run:
         self.dir = Path(self.args.run_dir or Path(path).parent)
         require(not self.dir.is_file(), f"--run-dir {self.dir} is a file. Name a folder.")
 
-    def start(self, env: Recorder, agent: nn.Module, replay: Ring | None = None, **parts: Any) -> None:
-        """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict()."""
+    def start(
+        self, env: Recorder, agent: nn.Module, replay: Ring | None = None, sources: Iterable[Path] = (), **parts: Any
+    ) -> None:
+        """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict().
+
+        `sources` are data files whose bytes, like the script's, decide the default directory.
+        """
         self.agent, self.replay, self.parts = agent, replay, parts | {"env": env}
         env.role = "training"
-        self.dir = Path(self.args.run_dir or default_dir(self.args, env))
+        self.dir = Path(self.args.run_dir or default_dir(self.args, env, sources))
         self.cleanup.enter_context(claim(self.dir, self.args.overwrite))
 
         if (self.dir / "last.pt").exists():

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,14 +20,15 @@ RUN_FILE = re.compile(
 )
 
 
-def default_dir(args: RunArgs, env: gym.Env) -> Path:
-    """runs/SCRIPT/ENV-HASH/seed-N. The hash covers the settings, the script and the environment's module."""
+def default_dir(args: RunArgs, env: gym.Env, sources: Iterable[Path] = ()) -> Path:
+    """runs/SCRIPT/ENV-HASH/seed-N. The hash covers settings, script, the environment's module and `sources`."""
     text = json.dumps(settings(plain(args)) | {"seed": None}, sort_keys=True)
     digest = hashlib.sha256(repr(json.loads(text, parse_int=float)).encode())  # 4 and 4.0 are one setting
     modules = [sys.modules.get(name) for name in (args.env.partition(":")[0], type(env.unwrapped).__module__)]
-    for source in [script_of(args), *(getattr(module, "__file__", None) for module in modules)]:
+    for source in [script_of(args), *(getattr(module, "__file__", None) for module in modules), *sources]:
         if source and Path(source).is_file():
-            digest.update(Path(source).read_bytes())
+            with Path(source).open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
 
     name = re.sub(r"[^\w-]", "_", args.env)[:60]
     return Path("runs", script_of(args).stem, f"{name}-{digest.hexdigest()[:8]}", f"seed-{args.seed}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiDiscrete
 
 
 @dataclass
@@ -26,6 +26,7 @@ ACTIONS = {
     "float64": Box(-0.1, 0.1, (2, 1), np.float64),
     "discrete": Discrete(3, start=1),
     "unbounded": Box(-np.inf, np.inf, (2,)),
+    "nodes": Box(-2, 4, (3, 2)),
     "multi": MultiDiscrete([2, 2]),
 }
 VECTOR = Box(-np.inf, np.inf, (2,), np.float64)
@@ -37,11 +38,22 @@ OBSERVATIONS = {
     "stack": Box(0, 255, (4, 12, 12), np.float32),
     "dict": Dict({"a.b/c": Box(0, 255, (5, 7, 1), np.uint8), "reward": VECTOR}),
     "discrete": Discrete(100),
+    "graph": Graph(VECTOR, Box(0, 1, (1,))),
 }
 
 
+def expert_action(space, steps):
+    if not isinstance(space, Box):
+        return 1 + steps % 3
+    low, high = space.low.clip(min=-9), space.high.clip(max=9)
+    return low + (high - low) * (steps % 8) / 8
+
+
 class Probe(gym.Env):
-    """The observation counts steps, beside seeded noise; the reward is the action's first entry."""
+    """The observation counts steps, beside seeded noise; the reward is the action's first entry.
+
+    The expert's action depends on that count alone.
+    """
 
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 10}
 
@@ -55,25 +67,32 @@ class Probe(gym.Env):
     def observe(self, space):
         if isinstance(space, Dict):
             return {key: self.observe(entry) for key, entry in space.items()}
+        if isinstance(space, Graph):  # a chain 0 - 1 - 2
+            nodes, weights = np.stack([self.observe(VECTOR) for _ in range(3)]), np.float32([[1], [0.5], [0.5], [1]])
+            return GraphInstance(nodes, weights, np.array([[0, 1], [1, 0], [1, 2], [2, 1]]))
         if space is VECTOR:
             return np.array([self.steps, self.np_random.normal()])
         return self.np_random.integers(0, 100, space.shape).astype(space.dtype)[()]
+
+    def info(self):
+        return {"collision": self.steps == 2, "expert_action": expert_action(self.action_space, self.steps)}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         spy.seeds.append(seed)
         self.steps = 0
-        return self.observe(self.observation_space), {}
+        return self.observe(self.observation_space), self.info()
 
     def step(self, action):
         assert self.action_space.contains(action), action
         spy.actions.append(action)
         self.steps += 1
         outcome = {"obs": self.observe(self.observation_space), "reward": float(np.ravel(action)[0]) + self.bonus}
+        outcome["info"] = self.info()
         outcome |= spy.at_step.get(len(spy.actions), dict)() or {}
         over = self.steps == self.length
         terminated = over and self.ending == "terminated"
-        return outcome["obs"], outcome["reward"], terminated, over and not terminated, {"collision": self.steps == 2}
+        return outcome["obs"], outcome["reward"], terminated, over and not terminated, outcome["info"]
 
     def render(self):
         if self.render_mode == "rgb_array":
@@ -96,5 +115,6 @@ class Broken(Probe):
 
 
 gym.register("Probe-v0", Probe)
+gym.register("GraphProbe-v0", Probe, kwargs={"observations": "graph", "actions": "nodes"})
 gym.register("Blind-v0", Blind)
 gym.register("Broken-v0", Broken)

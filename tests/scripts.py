@@ -5,9 +5,11 @@ import importlib
 import json
 import shlex
 import sys
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 import torch
 
 import common
@@ -20,18 +22,25 @@ class Script:
     name: str
     tiny: str  # flags that make a run of 60 steps learn a little and take about a second
     quick: str = ""  # flags that speed up the learning tests
+    env: str = "probe_envs:Probe-v0"
+    awkward: dict = field(default_factory=dict)  # the probe's least ordinary spaces that the script takes
+    diverging: str = "--lr 1e30"  # flags that make a loss overflow
 
     @property
     def module(self):
         return importlib.import_module(self.name)
 
+    @property
+    def presets(self):
+        return {"paper": self.module.PAPER} if hasattr(self.module, "PAPER") else {}
+
     def argv(self, flags="", **env_kwargs):
-        shared = "--env probe_envs:Probe-v0 --total-timesteps 60 --eval-every 25 --eval-episodes 2 --log-every 10"
+        shared = f"--env {self.env} --total-timesteps 60 --eval-every 25 --eval-episodes 2 --log-every 10"
         kwargs = ["--env-kwargs", json.dumps(env_kwargs)] if env_kwargs else []
         return shlex.split(f"{shared} --device cpu {self.tiny} {flags}") + kwargs
 
     def parse(self, argv):
-        return common.parse_args(self.module.Args, argv, paper=self.module.PAPER)
+        return common.parse_args(self.module.Args, argv, **self.presets)
 
     def args(self, flags="", **env_kwargs):
         return self.parse(self.argv(flags, **env_kwargs))
@@ -49,12 +58,51 @@ class Script:
 
 
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
+TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
+TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
+DISCRETE = {"actions": "discrete", "ending": "terminated"}
+WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
 
 # A script joins the suite with one line here.
 SCRIPTS = [
-    DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3"),
-    PLANET := Script("planet", f"{TINY_MODEL} --horizon 3 --candidates 8 --elites 2 --iterations 2", "--horizon 6"),
+    DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
+    PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
+    DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "integer"}),
+    CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
 ]
+WORLD_MODELS = [DREAMER, PLANET]
+FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box
+
+
+def only(scripts):
+    """Narrows a test's `script` from all of them to these."""
+    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.name)
+
+
+def cases(table):
+    """[(scripts, *values), ...] as one parameter set per script."""
+    return [
+        pytest.param(script, *values, id=f"{script.name}-{row}")
+        for row, (scripts, *values) in enumerate(table)
+        for script in scripts
+    ]
+
+
+@contextmanager
+def refused(*phrases):
+    with pytest.raises(common.UserError) as caught:
+        yield
+    message = str(caught.value)
+    assert all(phrase in message for phrase in phrases), message
+    assert len(message.splitlines()) <= 2
+
+
+def shared_file(name):
+    """Other people's data, which is not in the repository. A test that needs it is skipped without it."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs {name}")
+    return path
 
 
 def checkpoint(path="run/last.pt"):

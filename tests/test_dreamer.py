@@ -56,7 +56,7 @@ def test_action_repeat_sums_rewards_and_stops_at_the_end():
     env = dreamer.make_env(DREAMER.args("--action-repeat 3"))
     env.reset()
     outcomes = [env.step([2.0, 3.0]) for _ in range(3)]
-    assert [(reward, truncated, info["steps"]) for _, reward, _, truncated, info in outcomes] == [
+    assert [(reward, truncated, info["repeated_steps"]) for _, reward, _, truncated, info in outcomes] == [
         (6, False, 3),
         (6, False, 3),
         (2, True, 1),

@@ -1,24 +1,12 @@
 """A user's mistake stops every script in a line or two. A bug in their environment keeps its traceback."""
 
-from contextlib import contextmanager
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from scripts import checkpoint, weights
-
-import common
-
-
-@contextmanager
-def refused(*phrases):
-    with pytest.raises(common.UserError) as caught:
-        yield
-    message = str(caught.value)
-    assert all(phrase in message for phrase in phrases), message
-    assert len(message.splitlines()) <= 2
+from scripts import CTDAGGER, DAGGER, FLAT, SCRIPTS, WORLD_MODELS, cases, checkpoint, only, refused, weights
 
 
 @pytest.mark.parametrize(
@@ -36,17 +24,11 @@ def refused(*phrases):
         ("--env awkward_envs:RescaledPendulum-v0", {"gravity": 1}, ["gravity", "--env-kwargs"]),
         ("--env Hopper-v3", {}, ["Hopper-v3", "gymnasium-robotics"]),
         ("", {"max_episode_steps": 0}, ["max_episode_steps"]),
-        ("", {"actions": "unbounded"}, ["unbounded", "--action-low"]),
-        ("", {"actions": "multi"}, ["MultiDiscrete", "Box"]),
-        ("", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
         ("--env probe_envs:Blind-v0 --video", {}, ["Blind-v0 cannot render"]),
         ("--env probe_envs:Blind-v0 --render", {}, ["Blind-v0 cannot render"]),
-        ("--env probe_envs:Blind-v0 --pixels", {}, ["Blind-v0 cannot render"]),
         ("--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
         ("--seed -1", {}, ["--seed", "at least 0"]),
         ("--checkpoint-every nan", {}, ["--checkpoint-every", "nan"]),
-        ("--buffer-size 2", {}, ["--buffer-size"]),
-        ("--buffer-size 1000000000000", {}, ["GB", "--buffer-size"]),
         ("--device cuda:99", {}, ["cuda:99", "cpu"]),
         ("--evaluate nothing.pt", {}, ["nothing.pt", "missing"]),
     ],
@@ -55,6 +37,26 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
     with refused(*phrases):
         script.train(flags, **env_kwargs)
     assert not spy.actions and not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "script, flags, env_kwargs, phrases",
+    cases(
+        [
+            (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
+            (SCRIPTS, "", {"actions": "multi"}, ["Box"]),
+            (FLAT, "", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
+            ([DAGGER], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
+            ([CTDAGGER], "", {"observations": "vector"}, ["Graph", "dagger.py"]),
+            ([CTDAGGER], "--online", {}, ["--no-online"]),
+            (WORLD_MODELS, "--env probe_envs:Blind-v0 --pixels", {}, ["Blind-v0 cannot render"]),
+            (WORLD_MODELS, "--buffer-size 2", {}, ["--buffer-size"]),
+            (SCRIPTS, f"--buffer-size {10**12} --total-timesteps {10**12}", {}, ["GB", "--buffer-size"]),
+        ]
+    ),
+)
+def test_what_a_script_cannot_take_is_refused_likewise(script, spy, flags, env_kwargs, phrases):
+    test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env_kwargs, phrases)
 
 
 def test_a_missing_extra_names_its_install_command(script):
@@ -86,8 +88,8 @@ def test_a_changed_setting_is_named_and_the_run_is_kept(script):
         script.train("--seed 2")
     with refused("--env-kwargs"):
         script.train(length=3)
-    with refused("unbounded"):
-        script.train("--overwrite", actions="unbounded")
+    with refused("Box"):
+        script.train("--overwrite", actions="multi")
     assert Path("run/last.pt").read_bytes() == before
 
 
@@ -158,7 +160,7 @@ def test_a_missing_part_of_a_run_is_named(script, pattern):
 def test_a_checkpoint_that_does_not_fit_the_environment(script):
     script.train("--total-timesteps 5")
     with refused("last.pt does not fit"):
-        script.cli("--evaluate run/last.pt --env Pendulum-v1")
+        script.cli(f"--evaluate run/last.pt --env {'folio_envs:Flocking-v0' if script is CTDAGGER else 'Pendulum-v1'}")
 
 
 @pytest.mark.filterwarnings("ignore:.*(NaN|inf)")
@@ -170,6 +172,7 @@ def test_a_checkpoint_that_does_not_fit_the_environment(script):
         ({"reward": np.inf}, "reward is not finite"),
     ],
 )
+@only(FLAT)
 def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, phrase):
     spy.at_step[18] = lambda: outcome
     with refused(phrase, "training step 18"):
@@ -180,5 +183,5 @@ def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(script):
     with refused("losses/", "not finite", "step"):
-        script.train("--checkpoint-every 0 --model-lr 1e30")
+        script.train(f"--checkpoint-every 0 {script.diverging}")
     assert all(value.isfinite().all() for value in weights().values())

@@ -1,6 +1,7 @@
 """Short real runs on the awkward environments, with default networks and rates."""
 
 import pytest
+from scripts import WORLD_MODELS, only
 
 
 @pytest.mark.parametrize(
@@ -11,6 +12,7 @@ import pytest
         ("Recall", 2500, 0.9),  # without memory 0.5; at best 1
     ],
 )
+@only(WORLD_MODELS)
 def test_it_learns(script, env, steps, goal):
     flags = f"--env awkward_envs:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu {script.quick}"
     assert script.cli(flags)["return_mean"] >= goal

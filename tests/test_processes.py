@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scripts import DREAMER, ROOT, assert_same_run, checkpoint
+from scripts import DREAMER, FLAT, ROOT, assert_same_run, checkpoint, only, weights
 
 pytestmark = pytest.mark.slow
 
@@ -72,35 +72,38 @@ def test_a_script_copied_with_common_trains_on_an_environment_beside_it(script, 
     monkeypatch.delenv("PYTHONPATH")
     shutil.copy(ROOT / f"{script.name}.py", ".")
     shutil.copytree(ROOT / "common", "common")
-    shutil.copy(ROOT / "tests/awkward_envs.py", "mine.py")
+    shutil.copy(ROOT / "tests/probe_envs.py", "mine.py")
 
     imported = run([sys.executable, "-c", f"import {script.name}"])
     assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "") and not Path("runs").exists()
-    trained = run([sys.executable, f"{script.name}.py", *script.argv("--env mine:Lopsided-v0")])
+    trained = run(
+        [sys.executable, f"{script.name}.py", *script.argv(f"--env {script.env.replace('probe_envs', 'mine')}")]
+    )
     assert json.loads(trained.stdout)["steps"] == 60, trained.stderr
 
 
+@only(FLAT)
 def test_a_fresh_process_runs_the_export_and_opens_the_checkpoint_with_torch_alone(script, spy):
-    script.train("--env Pendulum-v1 --export --video --eval-episodes 1")
+    script.train("--export --video --eval-episodes 1")
     program = """
 import json, sys, torch
 torch.load("run/last.pt", weights_only=True)
 policy, state = torch.export.load("run/policy.pt2").module(), torch.zeros(json.load(open("run/policy.json"))["state_size"])
 torch.manual_seed(0)
 for _ in range(3):
-    action, state = policy(torch.ones(3), state)
+    action, state = policy(torch.ones(2), state)
 """  # noqa: E501
-    fresh = run([sys.executable, "-I", "-c", program + "print(action.item(), 'common' in sys.modules)"])
+    fresh = run([sys.executable, "-I", "-c", program + "print(action[0].item(), 'common' in sys.modules)"])
     here = {}
     exec(program, here)
-    assert fresh.stdout.split() == [str(here["action"].item()), "False"], fresh.stderr
+    assert fresh.stdout.split() == [str(here["action"][0].item()), "False"], fresh.stderr
 
 
 def test_the_compiled_update_trains_and_saves_ordinary_weights(script):
     script.train("--run-dir eager")
     result = script.train("--compile")
     torch.compiler.reset()
-    assert checkpoint()["networks"]["model"].keys() == checkpoint("eager/last.pt")["networks"]["model"].keys()
+    assert weights().keys() == weights("eager/last.pt").keys()
     assert script.cli("--evaluate run/last.pt")["return_mean"] == pytest.approx(result["return_mean"])
 
 

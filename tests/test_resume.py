@@ -38,8 +38,9 @@ def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, ste
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}])
-def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, env_kwargs):
+@pytest.mark.parametrize("awkward", [False, True])
+def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, awkward):
+    env_kwargs = script.awkward if awkward else {}
     spy.at_step = {20: lambda: signal.raise_signal(signal.SIGTERM), 85: die}
     with pytest.raises(SystemExit):
         script.train(**env_kwargs)
@@ -105,7 +106,7 @@ def test_metrics_saved_again_by_a_spreadsheet_still_continue(script):
 def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
     script.train("--total-timesteps 25")
     saved = checkpoint()
-    del saved["args"]["action_repeat"]
+    del saved["args"]["seed"]
     common.files.save(saved, Path("run/last.pt"))
     script.train()
     script.train("--run-dir whole")

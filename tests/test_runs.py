@@ -9,9 +9,10 @@ from pathlib import Path
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
+import probe_envs
 import pytest
 import torch
-from scripts import ROOT, SCRIPTS, checkpoint, metrics, same_weights, weights
+from scripts import DAGGER, FLAT, ROOT, SCRIPTS, WORLD_MODELS, cases, checkpoint, metrics, only, same_weights, weights
 
 import common
 
@@ -39,6 +40,7 @@ def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
         assert field.name == "resolved" or "--" + field.name.replace("_", "-") in text
 
 
+@only([script for script in SCRIPTS if script.presets])
 def test_flags_override_the_preset_even_when_they_equal_the_default(script):
     Args, paper = script.module.Args, script.module.PAPER
     name, other = [key for key in paper if type(paper[key]) is int and paper[key] != getattr(Args, key)][:2]
@@ -54,7 +56,7 @@ def test_a_run_writes_its_files(script, capsys):
     assert json.loads(capsys.readouterr().out) == result == json.loads(Path("run/result.json").read_text())
     assert result.keys() >= {"return_mean", "return_std", "steps", "seconds"} and result["steps"] == 60
     stored = json.loads(Path("run/args.json").read_text())
-    assert stored["env"] == "probe_envs:Probe-v0" and stored["versions"].keys() >= {"python", "torch", "gymnasium"}
+    assert stored["env"] == script.env and stored["versions"].keys() >= {"python", "torch", "gymnasium"}
 
     assert Path("run/metrics.csv").read_text().startswith("step,seconds,tag,value\n")
     assert ",charts/SPS," in Path("run/metrics.csv").read_text()
@@ -88,7 +90,8 @@ def test_evaluation_seeds_and_a_single_environment_at_a_time(script, spy):
 
 
 def test_the_default_directory_follows_settings_and_code_but_not_the_budget(script, tmp_path):
-    source = "import gymnasium, probe_envs\ngymnasium.register('a/..-v0', probe_envs.Probe)\n"
+    kwargs = gym.spec(script.env.partition(":")[2]).kwargs
+    source = f"import gymnasium, probe_envs\ngymnasium.register('a/..-v0', probe_envs.Probe, kwargs={kwargs})\n"
     module = tmp_path / f"my_{script.name}_env.py"
     module.write_text(source)
 
@@ -139,16 +142,20 @@ def as_input(obs):
 
 
 @pytest.mark.parametrize(
-    "flags, env_kwargs",
-    [
-        ("", {}),
-        ("--action-repeat 2", {"actions": "float64", "observations": "integer"}),
-        ("", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
-        ("--grayscale --image-size 8", {"observations": "image"}),
-        ("", {"observations": "grey"}),
-        ("--image-size 8", {"observations": "stack"}),
-        ("--pixels --image-size 8", {"observations": "discrete"}),
-    ],
+    "script, flags, env_kwargs",
+    cases(
+        [
+            (FLAT, "", {}),
+            ([DAGGER], "", {"actions": "float64", "observations": "integer"}),
+            ([DAGGER], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
+            (WORLD_MODELS, "--action-repeat 2", {"actions": "float64", "observations": "integer"}),
+            (WORLD_MODELS, "", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
+            (WORLD_MODELS, "--grayscale --image-size 8", {"observations": "image"}),
+            (WORLD_MODELS, "", {"observations": "grey"}),
+            (WORLD_MODELS, "--image-size 8", {"observations": "stack"}),
+            (WORLD_MODELS, "--pixels --image-size 8", {"observations": "discrete"}),
+        ]
+    ),
 )
 def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwargs):
     script.train(f"--export --eval-episodes 1 --total-timesteps 30 {flags}", **env_kwargs)
@@ -161,12 +168,14 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
     for step, expected in enumerate(evaluated):
         if step % facts["action_repeat"] == 0:
             action, state = policy(as_input(env.render() if "--pixels" in shlex.split(flags) else obs), state)
+        if script in WORLD_MODELS:
             assert state[slice(*facts["last_action"])].tolist() == action.flatten().tolist()
         assert action.shape == env.action_space.shape
         np.testing.assert_allclose(action.numpy(), expected, atol=1e-5)
         obs = env.step(expected)[0]
 
 
+@only(FLAT)
 def test_units_of_observations_and_rewards_do_not_matter(script):
     """Scaling by a power of two is exact in floating point, so the runs agree closely."""
 
@@ -192,9 +201,10 @@ def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypa
     assert len(spy.actions) == 100 + 60 + 2 * 30
 
 
-@pytest.mark.parametrize("flags", ["--env awkward_envs:Signpost-v0", "--pixels --image-size 8"])
+@pytest.mark.parametrize("script, flags", cases([(SCRIPTS, ""), (WORLD_MODELS, "--pixels --image-size 8")]))
 def test_render_opens_a_window_for_an_environment_that_only_returns_frames(script, monkeypatch, flags):
     shown = []
+    monkeypatch.setitem(probe_envs.Probe.metadata, "render_modes", ["rgb_array"])
     monkeypatch.setattr(gym.wrappers.HumanRendering, "_render_frame", lambda self: shown.append(self.env.render()))
     script.train(f"{flags} --render --total-timesteps 5 --eval-episodes 1")
     assert len(shown) >= 8 and all(frame.ndim == 3 for frame in shown)

@@ -1,0 +1,68 @@
+"""Time a world model's update at the paper's size, with and without --compile, on pixel Pendulum.
+
+python benchmarks/update_time.py dreamer planet --device cuda    # prints the rows of results/update-time.csv
+"""
+
+import importlib
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+import tyro
+
+AGENTS = {"dreamer": "Dreamer", "planet": "PlaNet"}
+
+
+def seconds(work: Callable[[], Any], repeats: int) -> float:
+    """The median. Reading a result back waits for the GPU."""
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work().tolist()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def measure(name: str, compiled: bool, device: str, all_warm: Any, turn: Any) -> None:
+    script = importlib.import_module(name)
+    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled)
+    torch.set_num_threads(args.threads)
+    with script.make_env(args) as env:
+        agent = getattr(script, AGENTS[name])(env, args, device)
+        player, replay = script.Player(agent, env), script.make_replay(agent, args)
+        for seed in range(4):
+            player.reset(seed)
+            while not env.ended:
+                player.step(agent.actions.random())
+                replay.add(player.row)
+                agent.model.track(player.row)
+
+    def update() -> torch.Tensor:
+        return agent.update(replay.sample(args.batch_size, args.batch_length, device))["losses/model"]
+
+    first = seconds(update, 1)
+    seconds(update, 3)
+    all_warm.wait()  # the processes compile side by side, and are then timed one at a time
+    with turn:
+        update_ms, decision_ms = 1e3 * seconds(update, 30), 1e3 * seconds(lambda: player.decide(explore=True), 30)
+        print(f"{name},{compiled},{first:.0f},{update_ms:.1f},{decision_ms:.1f}", flush=True)
+
+
+def main(scripts: tuple[str, ...], /, device: str = "cuda") -> None:
+    cases = [(name, compiled) for name in scripts for compiled in (False, True)]
+    print("script,compile,first_update_seconds,update_ms,decision_ms", flush=True)
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(len(cases)) as pool:
+        shared = (device, manager.Barrier(len(cases), timeout=1800), manager.Lock())
+        pool.starmap(measure, [case + shared for case in cases], chunksize=1)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

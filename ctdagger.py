@@ -1,0 +1,470 @@
+"""DAgger with a convexified GNN: a swarm policy whose fit is a convex problem, and which goes on adapting in flight.
+
+    python ctdagger.py                  # 100 robots learn to flock; scores the frozen and the online policy
+    python ctdagger.py --half-convex
+
+Papers: Cohen and Agmon, Convexified Graph Neural Networks for Distributed Control in Robotic Swarms, IJCAI 2021;
+Zhang, Liang and Wainwright, Convexified Convolutional Neural Networks, ICML 2017, https://arxiv.org/abs/1609.01000.
+The first gives the idea. The kernel, the projection and the online step here are this project's own: the second
+paper's relaxation, applied to the taps of dagger.py. docs/ctdagger.md says what is convex and what is not.
+
+The file reads: aggregation, policy, update, online step, loop. Replay and environment plumbing follow.
+Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel features, C action components.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Graph, GraphInstance
+from torch import Tensor, nn
+
+import common
+from common import Count, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """DAgger with a convexified GNN. Rerun a command to continue its run."""
+
+    env: str = "folio_envs:Flocking-v0"  # Gymnasium id, with Graph observations and info["expert_action"]
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
+    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
+
+    # Collecting
+    round_steps: Count = 200  # steps between fits
+    expert_decay: Fraction = 0.9  # the expert's share of the steps is multiplied by this each round; 1 is cloning
+    min_expert_share: Fraction = 0.5  # and falls no lower than this
+    buffer_size: Count = 100_000  # time steps that the data set keeps
+
+    # Fitting
+    updates: Count = 100  # Adam steps per round
+    batch_size: Count = 20  # B, time steps per update
+    lr: Positive = 1e-3  # Adam's rate
+
+    # The policy
+    taps: Count = 3  # K: a robot hears from K - 1 hops away
+    random_features: Whole = 64  # m, the cosines that approximate the Gaussian kernel
+    kernel_gamma: Positive = 0.02  # γ in that kernel, exp(-γ |s - s'|²)
+    radius: Positive = 5.0  # ρ, the bound on the nuclear norm of A
+    half_convex: bool = False  # add an MLP's output to the convex model's
+    layers: Whole = 2  # that MLP's hidden layers
+    units: Count = 32  # and their width
+
+    # At test time
+    online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
+    online_lr: NonNegative = 0.01  # η, the size of their steps
+
+
+# ---- Delayed aggregation: what a robot knows of the others ----
+
+
+def shift(graph: GraphInstance, values: Tensor) -> Tensor:
+    """(S Y)_i = Σ_j S_ij Y_j: one exchange of messages, at the cost of the links. (N, any) -> (N, any)"""
+    if graph.edge_links is None:
+        return torch.zeros_like(values)
+    receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
+    messages = torch.from_numpy(np.array(graph.edges, dtype=np.float32)) * values.index_select(0, senders)
+    return torch.zeros_like(values).index_add(0, receivers, messages)
+
+
+def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
+    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: news from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
+    features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
+    heard = shift(graph, taps[:, :-1].flatten(1))
+    return torch.cat([features, heard], 1).view_as(taps)
+
+
+# ---- The policy ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Policy(nn.Module):
+    """u[c] = Σ_k φ(Yᵏ) · A[:, C k + c]: a one-layer GNN whose filters have become the low-rank structure of A."""
+
+    def __init__(self, features: int, actions: BoxActions, args: Args) -> None:
+        super().__init__()
+        self.actions, self.taps, m = actions, args.taps, args.random_features
+        self.frequencies = nn.Buffer(math.sqrt(2 * args.kernel_gamma) * torch.randn(features, m))  # Ω, never trained
+        self.phases = nn.Buffer(2 * math.pi * torch.rand(m))  # ψ, likewise
+        self.matrix = nn.Parameter(torch.zeros(features + m, args.taps * actions.size))  # A
+        self.net = mlp(args.taps * features, args.units, args.layers, actions.size) if args.half_convex else None
+
+    def kernel_features(self, inputs: Tensor) -> Tensor:
+        """φ(y) = [s, √(2/m) cos(Ωᵀs + ψ)] with s = asinh(y), for each tap. (..., K F) -> (..., K, D)
+
+        φ(y) · φ(y') approximates the kernel s · s' + exp(-γ |s - s'|²).
+        """
+        s = inputs.unflatten(-1, (self.taps, -1)).asinh()
+        cosines = F.linear(s, self.frequencies.T, self.phases).cos()
+        return torch.cat([s, math.sqrt(2) * cosines / math.sqrt(len(self.phases))], -1)
+
+    def predict(self, inputs: Tensor, copies: Tensor | None = None) -> Tensor:
+        """Unclipped actions, from A or from each robot's copy of it (N, D, K C). (..., K F) -> (..., C)"""
+        matrix = (self.matrix if copies is None else copies).unflatten(-1, (self.taps, -1))
+        action = torch.einsum("...kd,...dkc->...c", self.kernel_features(inputs), matrix)
+        return action if self.net is None else action + self.net(inputs)
+
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What --export writes: one robot's taps to its frozen action, in the environment's units."""
+        return self.actions.to_env(self.predict(obs.flatten())), state
+
+
+def project(matrix: Tensor, radius: float) -> Tensor:
+    """Π(A), the nearest matrix whose singular values sum to at most ρ. Leading axes are a batch.
+
+    Each σ falls by θ = max(0, max_j (σ_1 + ... + σ_j - ρ) / j) and stops at 0, which is what lowers the rank.
+    """
+    u, sigma, vh = torch.linalg.svd(matrix, full_matrices=False)
+    excess = (sigma.cumsum(-1) - radius) / torch.ones_like(sigma).cumsum(-1)
+    theta = excess.amax(-1, keepdim=True).clamp(min=0)
+    return (u * (sigma - theta).clamp(min=0)[..., None, :]) @ vh
+
+
+# ---- One update ----
+
+
+def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
+    """The squared error, averaged over steps, robots and components. It is convex in A."""
+    return F.mse_loss(policy.predict(batch["inputs"]), batch["label"])
+
+
+def expert_share(step: int, args: Args) -> float:
+    """q = max(decay^n, floor) in round n = 1, 2, ..."""
+    return max(args.expert_decay ** (1 + step // args.round_steps), args.min_expert_share)
+
+
+class DAgger(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.input_shape = input_shape(env, args)
+
+        self.policy = Policy(self.input_shape[-1] // args.taps, make_actions(env), args).to(device)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
+        self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    def update(self, batch: Tensors) -> Tensors:
+        loss = self.imitation_loss(self.policy, batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+
+        matrix = self.policy.matrix.detach()
+        matrix.copy_(project(matrix.nan_to_num(), self.args.radius))  # on NaN the SVD would raise before the loop can
+        return {"losses/imitation": loss.detach()}
+
+
+# ---- The online step: no expert, and nothing but what neighbours say ----
+
+SLIP = [0, 3]  # where Flocking's features hold α = Σ_j (v_i - v_j)
+
+
+def online_gradients(policy: Policy, inputs: Tensor, actions: Tensor, degrees: Tensor, push: float) -> Tensor:
+    """G_i, the gradient of |e_i|² / 2 in robot i's copy of A. (N, K F), (N, C), (N,) -> (N, D, K C)
+
+    e_i = α_i / d_i + g dt u_i is its next velocity less its neighbours' mean, or 0 if it has none. `push` is g dt.
+    """
+    degrees = degrees[:, None]
+    errors = (inputs[:, SLIP] / degrees.clamp(min=1) + push * actions) * (degrees > 0)
+    return torch.einsum("nkd,nc->ndkc", policy.kernel_features(inputs), push * errors).flatten(2)
+
+
+def mix(copies: Tensor, links: Tensor, degrees: Tensor) -> Tensor:
+    """Σ_j M_ij A_j, with M_ij = 1 / (1 + max(d_i, d_j)) on each link (i, j), and the rest of a row on M_ii."""
+    i, j = links.T
+    weights = 1 / (1 + degrees[i].maximum(degrees[j]))
+    neighbours = torch.sparse_coo_tensor(links.T, weights, (len(copies),) * 2, check_invariants=False)
+    own = 1 - weights.new_zeros(len(copies)).index_add(0, i, weights)
+    return own[:, None, None] * copies + (neighbours @ copies.flatten(1)).view_as(copies)
+
+
+def online_step(
+    policy: Policy, copies: Tensor, inputs: Tensor, links: Tensor, push: float, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Each robot acts on its own A_i, and then A_i ← Π(Σ_j M_ij A_j - η G_i). Returns the actions and new copies."""
+    degrees = links[:, 0].bincount(minlength=len(copies))
+    actions = policy.predict(inputs, copies)
+    gradients = online_gradients(policy, inputs, actions, degrees, push)
+    return actions, project(mix(copies, links, degrees) - args.online_lr * gradients, args.radius)
+
+
+# ---- The loop ----
+
+
+def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env), make_replay(agent, args)
+    run.start(env, agent, replay, player=player, optimizer=agent.optimizer)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+
+        # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
+        label = expert_label(env)
+        replay.add({"inputs": player.inputs, "label": agent.policy.actions.from_env(label)})
+        expert_acts = torch.rand(()) < expert_share(run.step, args)
+        player.step(label if expert_acts else player.decide())
+        run.step = env.total_steps
+
+        if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
+            fit(agent, replay, run)
+        if env.ended:
+            run.log(env.episode_metrics() | {f"charts/{name}": value for name, value in player.flock.items()})
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
+    """A round's updates, on all the labels so far."""
+    for _ in range(agent.args.updates):
+        metrics = agent.update(replay.sample(agent.args.batch_size, agent.device))
+        common.require_finite(metrics, run.step)
+    if run.due("losses", agent.args.log_every):
+        sigmas = torch.linalg.svdvals(agent.policy.matrix.detach())
+        metrics |= {f"charts/singular_value_{index}": sigma for index, sigma in enumerate(sigmas, 1)}
+        run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
+
+
+def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        return score(Player(agent, env), args.eval_episodes)
+
+
+def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
+    with make_env(args) as env, common.own_random_state(0):
+        scores = score(OnlinePlayer(agent, env), args.eval_episodes)
+    return {f"online_{name}": value for name, value in scores.items()}
+
+
+def score(player: Player, episodes: int) -> dict[str, float]:
+    """The learner alone. No expert is asked."""
+    returns, flocks = [], []
+    for episode in range(episodes):
+        for _ in player.play(seed=1000 + episode):
+            pass
+        returns.append(player.env.episode_return)
+        flocks.append(player.flock)
+
+    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    return scores | {name: float(np.mean([flock[name] for flock in flocks])) for name in flocks[0]}
+
+
+class Player:
+    """Plays episodes one step at a time. `inputs` is what the policy sees now: the taps, (N, K F)."""
+
+    def __init__(self, agent: DAgger, env: common.Recorder) -> None:
+        self.agent, self.env = agent, env
+        self.inputs = torch.zeros(agent.input_shape)
+        self.flock: dict[str, float] = {}  # the last velocity difference and the episode's smallest distance, if any
+
+    def reset(self, seed: int) -> None:
+        self.inputs, self.flock = torch.zeros_like(self.inputs), {}
+        self.observe(*self.env.reset(seed=seed))
+
+    def step(self, action: Tensor) -> None:
+        obs, _, _, _, info = self.env.step(action.tolist())
+        self.observe(obs, info)
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> None:
+        require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
+        self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
+
+        if "velocity_difference" in info and "min_distance" in info:
+            closest = min(info["min_distance"], self.flock.get("min_distance", math.inf))
+            self.flock = {"velocity_difference": float(info["velocity_difference"]), "min_distance": float(closest)}
+
+    @torch.no_grad()
+    def decide(self) -> Tensor:
+        policy = self.agent.policy
+        return policy.actions.to_env(policy.predict(self.inputs.to(self.agent.device)))
+
+    def play(self, seed: int) -> Iterator[None]:
+        """One episode of the learner's, pausing at each state."""
+        self.reset(seed)
+        yield
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide())
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "flock": self.flock}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.inputs, self.flock = saved["inputs"], saved["flock"]
+
+
+class OnlinePlayer(Player):
+    """At each reset every robot takes a fresh copy of A. The trained A is never written to."""
+
+    def reset(self, seed: int) -> None:
+        super().reset(seed)
+        self.copies = self.agent.policy.matrix.detach().repeat(len(self.inputs), 1, 1)
+
+    @torch.no_grad()
+    def decide(self) -> Tensor:
+        agent, push = self.agent, self.env.get_wrapper_attr("gain") * self.env.get_wrapper_attr("dt")
+        inputs, links = self.inputs.to(agent.device), torch.tensor(self.env.obs.edge_links, device=agent.device)
+        actions, self.copies = online_step(agent.policy, self.copies, inputs, links, push, agent.args)
+        return agent.policy.actions.to_env(actions)
+
+
+# ---- Labels, observations and actions: between the environment's units and the model's ----
+
+
+def expert_label(env: common.Recorder) -> Tensor:
+    stop, shape = f'Stopped at step {env.total_steps}: info["expert_action"]', env.action_space.shape
+    require("expert_action" in env.info, f"{stop} is missing. Set it in every reset and step.")
+    label = np.array(env.info["expert_action"], dtype=float)
+    require(label.shape == shape, f"{stop} has shape {label.shape}, but actions have shape {shape}.")
+    require(np.isfinite(label).all(), f"{stop} is not finite. Check the expert.")
+    return torch.from_numpy(label)
+
+
+def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
+    space, actions = env.observation_space, env.action_space
+    require(
+        isinstance(space, Graph), f"Unsupported observations: a {type(space).__name__}, not a Graph. Use dagger.py."
+    )
+    nodes, edges = space.node_space, space.edge_space
+    fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
+    require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
+    require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
+
+    flocks = nodes.shape == (6,) and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
+    require(flocks or not args.online, "The online step needs Flocking's six features, gain and dt. Pass --no-online.")
+    return actions.shape[0], args.taps * nodes.shape[0]
+
+
+class BoxActions(nn.Module):
+    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        super().__init__()
+        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
+        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
+        self.shape, self.size = low.shape, low.size
+        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = (action.clamp(-1, 1) + 1) / 2
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Beyond a bound counts as at it."""
+        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
+
+
+def make_actions(env: gym.Env) -> BoxActions:
+    space = env.action_space
+    alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
+    require(alike, "All nodes share one policy, so every row of the action needs the same bounds.")
+    return BoxActions(space.low[0], space.high[0])
+
+
+# ---- The data set ----
+
+
+class Replay:
+    """A ring of rows, one per time step. It holds taps and labels, and no graphs."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, rows: int, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.randint(min(self.count, self.capacity), (rows,))
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+
+def make_replay(agent: DAgger, args: Args) -> Replay:
+    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(
+        min(args.buffer_size, args.total_timesteps), {"inputs": torch.zeros(agent.input_shape), "label": label}
+    )
+
+
+# ---- The environment, and the command line ----
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = gym.make(args.env, **kwargs)
+        common.require_rendering(env, args.env, render_mode)
+    return common.Recorder(env)
+
+
+def film(agent: DAgger, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
+        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+
+
+def export(agent: DAgger, folder: Path, step: int) -> None:
+    obs = torch.zeros(agent.input_shape[-1]).view(agent.args.taps, -1)
+    facts = {"state_size": 0, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
+    common.export_policy(agent.policy, obs, facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = DAgger(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            scores = evaluate(agent, args, "human" if args.render else None)
+            run.finish(scores | (evaluate_online(agent, args) if args.online else {}))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args))

@@ -1,0 +1,513 @@
+"""DAgger: fit a policy to an expert's labels on the states that the policy itself reaches.
+
+    python dagger.py                                         # 100 robots learn to flock, in under a minute
+    python dagger.py --env Pendulum-v1 --expert my_module:my_controller
+
+Papers: Ross, Gordon and Bagnell, A Reduction of Imitation Learning and Structured Prediction to No-Regret Online
+Learning, AISTATS 2011, https://arxiv.org/abs/1011.0686; and for graphs, Tolstaya et al., Learning Decentralized
+Controllers for Robot Swarms with Graph Neural Networks, CoRL 2019, https://arxiv.org/abs/1903.10527.
+Departures from them (docs/dagger.md has the reasons):
+- A round is a fixed number of steps, and continues from the last round's weights.
+- Actions are clipped to their bounds when acting, and flat observations are standardised.
+- A short schedule. `--preset paper` has the swarm paper's.
+
+The file reads: aggregation, policy, update, loop. Experts, replay and environment plumbing follow.
+Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat observation has no N.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Discrete, Graph, GraphInstance
+from torch import Tensor, nn
+
+import common
+from common import Count, Fraction, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """DAgger. Rerun a command to continue its run."""
+
+    env: str = "folio_envs:Flocking-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
+    preset: Literal["paper"] | None = None  # the swarm paper's schedule and rates; other flags override it
+    eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, one environment at a time
+    expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
+
+    # Collecting
+    round_steps: Count = 200  # steps between fits
+    expert_decay: Fraction = 0.9  # the expert's share of the steps is multiplied by this each round; 1 is cloning
+    min_expert_share: Fraction = 0.5  # and falls no lower than this
+    buffer_size: Count = 100_000  # time steps that the data set keeps
+
+    # Fitting
+    updates: Count = 100  # Adam steps per round
+    batch_size: Whole = 0  # B, time steps per update; 0 is 20 for a graph, and 256 otherwise
+    lr: Positive = 1e-3  # Adam's rate
+
+    # The policy
+    taps: Count = 3  # K, for a graph: a robot hears from K - 1 hops away
+    layers: Whole = 2  # hidden layers
+    units: Whole = 0  # their width; 0 is 32 for a graph, and 128 otherwise
+
+
+PAPER: dict[str, Any] = {
+    "env_kwargs": '{"max_episode_steps": 1000}', "total_timesteps": 400_000, "round_steps": 1000,
+    "expert_decay": 0.993, "buffer_size": 10_000, "updates": 200, "lr": 5e-5, "eval_every": 40_000,
+}  # fmt: skip
+
+
+# ---- Delayed aggregation: what a robot knows of the others ----
+
+
+def shift(graph: GraphInstance, values: Tensor) -> Tensor:
+    """(S Y)_i = Σ_j S_ij Y_j: one exchange of messages, at the cost of the links. (N, any) -> (N, any)"""
+    if graph.edge_links is None:
+        return torch.zeros_like(values)
+    receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
+    messages = torch.from_numpy(np.array(graph.edges, dtype=np.float32)) * values.index_select(0, senders)
+    return torch.zeros_like(values).index_add(0, receivers, messages)
+
+
+def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
+    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: news from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
+    features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
+    heard = shift(graph, taps[:, :-1].flatten(1))
+    return torch.cat([features, heard], 1).view_as(taps)
+
+
+# ---- The policy ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Policy(nn.Module):
+    """One MLP, on a flat observation or on each robot's own taps. Aggregation has no weights, so that is the GNN."""
+
+    def __init__(self, input_size: int, actions: BoxActions | DiscreteActions, on_graph: bool, args: Args) -> None:
+        super().__init__()
+        self.actions = actions
+        self.moments = None if on_graph else Moments((input_size,))  # a robot's features are too heavy-tailed for it
+        self.net = mlp(input_size, args.units or (32 if on_graph else 128), args.layers, actions.size)
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Unclipped actions, where the bounds are ±1, or logits. (..., inputs) -> (..., A)"""
+        if self.moments is not None:
+            inputs = self.moments.standardise(inputs).clamp(-10, 10)
+        return self.net(inputs)
+
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What --export writes: an observation, or one robot's taps, to an action in the environment's units."""
+        return self.actions.to_env(self.predict(obs.flatten())), state
+
+
+# ---- One update ----
+
+
+def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
+    """The squared error, or for discrete actions the cross-entropy, averaged over steps, robots and dimensions."""
+    error = F.mse_loss if isinstance(policy.actions, BoxActions) else F.cross_entropy
+    return error(policy.predict(batch["inputs"]), batch["label"])
+
+
+def expert_share(step: int, args: Args) -> float:
+    """q = max(decay^n, floor) in round n = 1, 2, ..."""
+    return max(args.expert_decay ** (1 + step // args.round_steps), args.min_expert_share)
+
+
+class DAgger(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.on_graph = isinstance(env.observation_space, Graph)
+        self.input_shape = input_shape(env, args)
+        self.batch_size = args.batch_size or (20 if self.on_graph else 256)
+
+        self.policy = Policy(self.input_shape[-1], make_actions(env), self.on_graph, args).to(device)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
+        self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    def update(self, batch: Tensors) -> Tensors:
+        loss = self.imitation_loss(self.policy, batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"losses/imitation": loss.detach()}
+
+
+# ---- The loop ----
+
+
+def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
+    expert, player, replay = Expert(args.expert, env), Player(agent, env), make_replay(agent, args)
+    run.start(env, agent, replay, expert.files, expert=expert, player=player, optimizer=agent.optimizer)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+
+        # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
+        label = expert.label()
+        replay.add({"inputs": player.inputs, "label": agent.policy.actions.from_env(label)})
+        expert_acts = torch.rand(()) < expert_share(run.step, args)
+        player.step(label if expert_acts else player.decide())
+        run.step = env.total_steps
+
+        if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
+            fit(agent, replay, run)
+        if env.ended:
+            run.log(env.episode_metrics() | {f"charts/{name}": value for name, value in player.flock.items()})
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
+    """A round's updates, on all the labels so far."""
+    if agent.policy.moments is not None:
+        agent.policy.moments.fit(replay.columns["inputs"][: replay.count])
+
+    for _ in range(agent.args.updates):
+        metrics = agent.update(replay.sample(agent.batch_size, agent.device))
+        common.require_finite(metrics, run.step)
+    if run.due("losses", agent.args.log_every):
+        run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
+
+
+def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        return score(Player(agent, env), args.eval_episodes)
+
+
+def score(player: Player, episodes: int) -> dict[str, float]:
+    """The learner alone. No expert is asked."""
+    returns, flocks = [], []
+    for episode in range(episodes):
+        for _ in player.play(seed=1000 + episode):
+            pass
+        returns.append(player.env.episode_return)
+        flocks.append(player.flock)
+
+    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    return scores | {name: float(np.mean([flock[name] for flock in flocks])) for name in flocks[0]}
+
+
+class Player:
+    """Plays episodes one step at a time. `inputs` is what the policy sees now: (N, K F) taps, or the observation."""
+
+    def __init__(self, agent: DAgger, env: common.Recorder) -> None:
+        self.agent, self.env = agent, env
+        self.inputs = torch.zeros(agent.input_shape)
+        self.flock: dict[str, float] = {}  # the last velocity difference and the episode's smallest distance, if any
+
+    def reset(self, seed: int) -> None:
+        self.inputs, self.flock = torch.zeros_like(self.inputs), {}
+        self.observe(*self.env.reset(seed=seed))
+
+    def step(self, action: Tensor) -> None:
+        obs, _, _, _, info = self.env.step(action.tolist())
+        self.observe(obs, info)
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> None:
+        if isinstance(obs, GraphInstance):
+            require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
+            self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
+        else:
+            self.inputs = torch.from_numpy(np.array(obs, dtype=np.float32)).flatten()
+
+        if "velocity_difference" in info and "min_distance" in info:
+            closest = min(info["min_distance"], self.flock.get("min_distance", math.inf))
+            self.flock = {"velocity_difference": float(info["velocity_difference"]), "min_distance": float(closest)}
+
+    @torch.no_grad()
+    def decide(self) -> Tensor:
+        policy = self.agent.policy
+        return policy.actions.to_env(policy.predict(self.inputs.to(self.agent.device)))
+
+    def play(self, seed: int) -> Iterator[None]:
+        """One episode of the learner's, pausing at each state."""
+        self.reset(seed)
+        yield
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide())
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "flock": self.flock}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.inputs, self.flock = saved["inputs"], saved["flock"]
+
+
+# ---- The expert ----
+
+
+class Expert:
+    """Labels the state that `env` is in now. `files` are the ones that it was read from."""
+
+    def __init__(self, name: str, env: common.Recorder) -> None:
+        self.env, self.name = env, f"--expert {name}" if name else 'info["expert_action"]'
+        self.files: list[Path] = []
+        self.memory: Tensors = {}
+        if name.endswith(".pt2"):
+            self.load_program(Path(name))
+        elif name:
+            self.import_function(name)
+        else:
+            self.ask = self.ask_info
+
+        env.reset(seed=0)  # a trial, so that a wrong expert is refused before a run begins
+        self.label()
+        env.ended = True
+
+    def label(self) -> Tensor:
+        """A checked action, in the environment's units."""
+        answer, space = self.ask(), self.env.action_space
+        stop = f"Stopped at step {self.env.total_steps}: the label from {self.name}"
+        try:
+            label = np.array(answer.tolist() if isinstance(answer, Tensor) else answer, dtype=float)
+        except (TypeError, ValueError):
+            raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
+
+        fits = label.squeeze().shape == np.empty(space.shape).squeeze().shape
+        require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
+        require(np.isfinite(label).all(), f"{stop} is None or not finite. Check the expert.")
+        if isinstance(space, Discrete):
+            require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
+            return torch.tensor(int(label.item()))
+        return torch.from_numpy(label).reshape(space.shape)
+
+    def ask_info(self) -> Any:
+        remedy = "Pass --expert module:function or --expert FILE.pt2, or set it in every reset and step."
+        require("expert_action" in self.env.info, f"There is no expert: {self.name} is missing.\n{remedy}")
+        return self.env.info["expert_action"]
+
+    def import_function(self, name: str) -> None:
+        module_name, _, function_name = name.partition(":")
+        well_formed = all(part.isidentifier() for part in [*module_name.split("."), function_name])
+        require(well_formed, f"{self.name} must be module:function, with no path and no .py, or FILE.pt2.")
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            require(not f"{module_name}.".startswith(f"{error.name}."), f"{self.name}: no module {module_name} here.")
+            raise
+
+        function: Any = getattr(module, function_name, None)
+        require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
+        self.ask = lambda: function(copy.deepcopy(self.env.obs))
+        self.files = [Path(module.__file__)] if getattr(module, "__file__", None) else []
+
+    def load_program(self, path: Path) -> None:
+        self.program, self.facts = common.load_policy(path, self.env.observation_space)
+        self.ask, self.files = self.ask_program, [path, path.with_suffix(".json")]
+
+    def ask_program(self) -> Tensor:
+        """A policy with memory is told the action that was really taken, which may be the learner's."""
+        env, facts, memory = self.env, self.facts, self.memory
+        if env.episode_length == 0:
+            memory["state"] = torch.zeros(facts["state_size"])
+        elif "last_action" in facts:
+            memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
+
+        if env.episode_length % facts["action_repeat"] == 0:
+            obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))
+            memory["action"], memory["state"] = self.program(obs, memory["state"])
+        return memory["action"]
+
+    def state_dict(self) -> Tensors:
+        return self.memory
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.memory = saved
+
+
+# ---- Observations and actions: between the environment's units and the network's ----
+
+
+class Moments(nn.Module):
+    """The mean and standard deviation of some rows."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.std = nn.Buffer(torch.full(shape, 1e30))  # until it is fitted, everything maps to 0, whatever the units
+
+    def fit(self, rows: Tensor) -> None:
+        std, mean = torch.std_mean(rows, 0, correction=0)
+        self.mean.copy_(mean)
+        self.std.copy_(std.maximum(1e-6 * mean.abs()).clamp(min=1e-12))  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
+    space, actions = env.observation_space, env.action_space
+    if isinstance(space, Graph):
+        nodes, edges = space.node_space, space.edge_space
+        fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
+        require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
+        require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
+        return actions.shape[0], args.taps * nodes.shape[0]
+
+    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
+    flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
+    require(flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
+    return (math.prod(space.shape),)
+
+
+class BoxActions(nn.Module):
+    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        super().__init__()
+        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
+        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
+        self.shape, self.size = low.shape, low.size
+        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = (action.clamp(-1, 1) + 1) / 2
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Beyond a bound counts as at it."""
+        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
+
+
+class DiscreteActions(nn.Module):
+    """The network sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.size = int(space.start), int(space.n)
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return F.one_hot(action.long() - self.start, self.size).float()
+
+
+def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
+    space = env.action_space
+    if isinstance(space, Discrete):
+        return DiscreteActions(space)
+    floats = isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
+    require(floats, f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+    if not isinstance(env.observation_space, Graph):
+        return BoxActions(space.low, space.high)
+
+    alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
+    require(alike, "All nodes share one policy, so every row of the action needs the same bounds.")
+    return BoxActions(space.low[0], space.high[0])
+
+
+# ---- The data set ----
+
+
+class Replay:
+    """A ring of rows, one per time step. It holds taps and labels, and no graphs."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, rows: int, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.randint(min(self.count, self.capacity), (rows,))
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+
+def make_replay(agent: DAgger, args: Args) -> Replay:
+    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(
+        min(args.buffer_size, args.total_timesteps), {"inputs": torch.zeros(agent.input_shape), "label": label}
+    )
+
+
+# ---- The environment, and the command line ----
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = gym.make(args.env, **kwargs)
+        common.require_rendering(env, args.env, render_mode)
+    return common.Recorder(env)
+
+
+def film(agent: DAgger, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
+        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+
+
+def export(agent: DAgger, space: gym.Space, folder: Path, step: int) -> None:
+    obs = torch.zeros(agent.input_shape[-1]).view(agent.args.taps, -1) if agent.on_graph else torch.zeros(space.shape)
+    facts = {"state_size": 0, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
+    common.export_policy(agent.policy, obs, facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, paper=PAPER)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = DAgger(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, env.observation_space, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, paper=PAPER))

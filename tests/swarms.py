@@ -1,0 +1,23 @@
+"""Helpers for the tests of flocking and of the two scripts that learn it."""
+
+import numpy as np
+
+from folio_envs.flocking import Flocking as flock
+
+
+def placed(positions, velocities, **kwargs):
+    env = flock(n_agents=len(positions), **kwargs)
+    return env, *env.reset(seed=0, options={"positions": positions, "velocities": velocities})
+
+
+def shift_matrix(graph):
+    matrix = np.zeros((len(graph.nodes),) * 2)
+    matrix[tuple(graph.edge_links.T)] = graph.edges[:, 0]
+    return matrix
+
+
+def small_swarm(script, flags="", **env_kwargs):
+    """An untrained agent and its environment, with 12 robots unless told otherwise."""
+    args = script.args(f"--env folio_envs:Flocking-v0 {flags}", **{"n_agents": 12} | env_kwargs)
+    env = script.module.make_env(args)
+    return script.module.DAgger(env, args), env
