@@ -45,7 +45,12 @@ def main(weights: Path, env_id: str, /) -> None:
 
     facts = {"state_size": 0, "action_repeat": 1}
     common.export_policy(expert, torch.tensor(env.obs).float(), facts, Path("runs", "experts", env_id))
-    row = {"task": env_id, "seed": 1000, "return_mean": np.mean(returns).round(1), "return_std": np.std(returns).round(1)}
+    row = {
+        "task": env_id,
+        "seed": 1000,
+        "return_mean": np.mean(returns).round(1),
+        "return_std": np.std(returns).round(1),
+    }
     record(row, RESULTS / "experts.csv")
 
 

@@ -55,11 +55,15 @@ def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
 def record(row: dict[str, Any], path: Path) -> None:
     old = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
     rows = {(entry["task"], int(entry["seed"])): entry for entry in [*old, row]}
-    columns = list(dict.fromkeys(column for entry in rows.values() for column in entry))
+    write_rows([rows[key] for key in sorted(rows)], path)
+
+
+def write_rows(rows: list[dict[str, Any]], path: Path) -> None:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
     with common.write_atomically(path) as partial, partial.open("w", newline="") as file:
         writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
-        writer.writerows(rows[key] for key in sorted(rows))
+        writer.writerows(rows)
 
 
 def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:

@@ -6,4 +6,4 @@ from .files import load_weights, write_atomically
 from .flags import Count, Discount, Fraction, NonNegative, Positive, RunArgs, Whole, parse_args, resolve
 from .outputs import export_policy, load_policy, write_video
 from .recorder import Recorder
-from .run import Run, own_random_state
+from .run import Run, own_random_state, say

@@ -1,12 +1,13 @@
 """Keeping count of an environment's episodes, and finding the way back into the open one."""
 
+import math
 import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from .errors import require
+from .errors import UserError
 
 LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning, and evaluation stops
 
@@ -19,6 +20,7 @@ class Recorder(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space  # not looked up each step
         self.role = "evaluation"  # until a run starts on it
         self.total_steps, self.ended = 0, True
 
@@ -37,7 +39,7 @@ class Recorder(gym.Wrapper):
         self.actions.append(action)
         space = self.action_space
         if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
-            action = np.array(np.clip(action, space.low, space.high), dtype=space.dtype)
+            action = np.array(np.minimum(np.maximum(action, space.low), space.high), dtype=space.dtype)
 
         obs, reward, terminated, truncated, info = self.env.step(action)
         self.obs, self.info, reward = obs, info, np.asarray(reward).item()
@@ -47,24 +49,28 @@ class Recorder(gym.Wrapper):
         self.ended = bool(terminated or truncated)
 
         self.check("observation", obs, self.observation_space)
-        self.check("reward", reward)
-        limited = self.ended or (self.env.spec and self.env.spec.max_episode_steps)
-        if self.episode_length >= LONG_EPISODE and not limited and not self.endless:
+        if not math.isfinite(reward):
+            self.stop("reward is not finite. Check the environment; the checkpoint is intact.")
+        too_long = self.episode_length >= LONG_EPISODE and not self.ended and not self.endless
+        if too_long and not (self.env.spec and self.env.spec.max_episode_steps):
             self.endless = True
             remedy = """Give it a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
             warnings.warn(f"An episode passed {LONG_EPISODE:,} steps, where evaluation stops. {remedy}", stacklevel=1)
         return obs, float(reward), bool(terminated), bool(truncated), info
 
-    def check(self, name: str, value: Any, space: gym.Space | None = None) -> None:
+    def check(self, name: str, value: Any, space: gym.Space) -> None:
         if isinstance(space, gym.spaces.Dict):
             for key, entry in space.items():
                 self.check(f"{name}.{key}", value[key], entry)
             return
-        if isinstance(space, gym.spaces.Graph):
-            value, space = value.nodes, None
-        where, shape = f"Stopped at {self.role} step {self.total_steps}: {name}", np.shape(value)
-        require(space is None or shape == space.shape, f"{where} has shape {shape}, unlike its space. Make them agree.")
-        require(np.isfinite(value).all(), f"{where} is not finite. Check the environment; the checkpoint is intact.")
+        array = np.asarray(value.nodes if isinstance(value, gym.spaces.GraphInstance) else value)
+        if space.shape is not None and array.shape != space.shape:
+            self.stop(f"{name} has shape {array.shape}, unlike its space. Make them agree.")
+        if not np.isfinite(array).all():
+            self.stop(f"{name} is not finite. Check the environment; the checkpoint is intact.")
+
+    def stop(self, problem: str) -> None:
+        raise UserError(f"Stopped at {self.role} step {self.total_steps}: {problem}")
 
     def episode_metrics(self) -> dict[str, float]:
         return {"charts/episodic_return": self.episode_return, "charts/episodic_length": self.episode_length}

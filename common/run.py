@@ -157,6 +157,10 @@ class Run:
         origin = {"format": FORMAT, "script": self.script, "args": plain(self.args)}
         return origin | {"step": self.step, "seconds": self.seconds, "networks": networks}
 
+    def keep(self, name: str) -> None:
+        """A copy of the weights and settings, under one of the names in RUN_FILE."""
+        save(self.weights(), self.dir / name)
+
     def save(self) -> None:
         if self.replay is not None:
             self.chunks = save_new_rows(self.replay, self.chunks, self.dir)
@@ -177,7 +181,7 @@ class Run:
         """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
         self.bar.update(self.step - self.bar.n)
         if self.due("keep", self.args.keep_every):
-            save(self.weights(), self.dir / f"step-{self.step}.pt")
+            self.keep(f"step-{self.step}.pt")
         stopping = self.stop_signal
         if stopping or self.step >= self.budget or time.monotonic() - self.saved_at >= self.args.checkpoint_every:
             self.logger.flush()
@@ -208,7 +212,7 @@ class Run:
         say(f"Step {self.step}: evaluation return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}")
         if scores["return_mean"] > self.best:
             self.best = scores["return_mean"]
-            save(self.weights(), self.dir / "best.pt")
+            self.keep("best.pt")
 
     def finish(self, scores: dict[str, float]) -> None:
         """Record the final evaluation, unless the run had finished before."""

@@ -15,7 +15,7 @@ from .errors import UserError
 from .flags import RunArgs, plain, script_of, settings
 
 RUN_FILE = re.compile(
-    r"(args|result|policy)\.json|(last|best|step-\d+|replay/\d+-\d+)\.pt|policy\.pt2"
+    r"(args|result|policy)\.json|(last|best|bc|step-\d+|replay/\d+-\d+)\.pt|policy\.pt2"
     r"|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
 

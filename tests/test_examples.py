@@ -5,10 +5,10 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from scripts import DREAMER, PLANET, checkpoint
+from scripts import CTDAGGER, DAGGER, DREAMER, PLANET, checkpoint, only
 
 import dreamer
-from examples import candidates, imagine, robot_trainer
+from examples import candidates, flock, imagine, robot_trainer
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -25,6 +25,13 @@ def test_candidates_draws_a_picture(env_kwargs):
     PLANET.train("--total-timesteps 20", **env_kwargs)
     candidates.main(Path("run/last.pt"), decision=50)
     assert imageio.imread("run/candidates.png").std() > 0
+
+
+@only([DAGGER, CTDAGGER])
+def test_flock_draws_a_picture(script):
+    script.train("--env folio_envs:Flocking-v0 --total-timesteps 5", n_agents=10, max_episode_steps=5)
+    flock.main(Path("run/last.pt"))
+    assert imageio.imread("run/flock.png").std() > 0
 
 
 @pytest.mark.parametrize("env_kwargs", KINDS)

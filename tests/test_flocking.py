@@ -98,9 +98,7 @@ def test_an_impossible_start_raises(n):
         flock(n_agents=n, comm_radius=0.05).reset(seed=0)
 
 
-@pytest.mark.parametrize(
-    "kwargs", [{"n_agents": 2}, {"n_agents": 10**9}, {"variant": "ring"}, {"link_failure": 2}]
-)
+@pytest.mark.parametrize("kwargs", [{"n_agents": 2}, {"n_agents": 10**9}, {"variant": "ring"}, {"link_failure": 2}])
 def test_a_script_names_a_bad_setting(kwargs):
     with refused(*kwargs, "--env-kwargs"):
         DAGGER.train("--env folio_envs:Flocking-v0", **kwargs)
