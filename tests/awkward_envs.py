@@ -34,6 +34,10 @@ class Lopsided(gym.Env):
         return np.float32(self.action_space.low + self.target * (self.action_space.high - self.action_space.low))
 
 
+def lopsided_expert(obs):
+    return [2 + 8 * (obs[0] - 1000) / 50, -0.3 + 400 * obs[1]]
+
+
 class Signpost(gym.Env):
     """A 6 x 10 image lights one of three stripes, and a vector says whether to shift by one. Actions are 1, 2, 3.
 

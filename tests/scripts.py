@@ -25,6 +25,8 @@ class Script:
     env: str = "probe_envs:Probe-v0"
     awkward: dict = field(default_factory=dict)  # the probe's least ordinary spaces that the script takes
     diverging: str = "--lr 1e30"  # flags that make a loss overflow
+    prelude: int = 0  # environment steps that a tiny run takes before training step 1
+    stride: int = 1  # training steps between the points at which a tiny run can save
 
     @property
     def module(self):
@@ -33,6 +35,10 @@ class Script:
     @property
     def presets(self):
         return {"paper": self.module.PAPER} if hasattr(self.module, "PAPER") else {}
+
+    def saved_after(self, step):
+        """The first step from `step` on at which it can save."""
+        return step + -step % self.stride
 
     def argv(self, flags="", **env_kwargs):
         shared = f"--env {self.env} --total-timesteps 60 --eval-every 25 --eval-episodes 2 --log-every 10"
@@ -60,17 +66,23 @@ class Script:
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
 TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
+TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminator-steps 2 --no-anneal-lr"
+TINY_DEMOS = "--num-demos 1 --random-steps 7"
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
 
-# A script joins the suite with one line here.
+# A script joins the suite with one entry here.
 SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
     DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "integer"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
+    GAIL := Script(
+        "gail", f"{TINY_PPO} {TINY_DEMOS}", awkward=DISCRETE, diverging="--critic-lr 1e30", prelude=14, stride=5
+    ),
 ]
 WORLD_MODELS = [DREAMER, PLANET]
+WITH_REPLAY = [script for script in SCRIPTS if script is not GAIL]
 FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box
 
 

@@ -261,8 +261,8 @@ def test_an_export_that_does_not_fit_or_is_damaged_is_named():
 # ---- Learning ----
 
 
-def test_it_learns_in_odd_units_from_short_episodes(write_expert):
-    expert = write_expert("return [2 + 8 * (obs[0] - 1000) / 50, -0.3 + 400 * obs[1]]")
+def test_it_learns_in_odd_units_from_short_episodes():
+    expert = "--expert awkward_envs:lopsided_expert"
     assert DAGGER.cli(f"--env awkward_envs:Lopsided-v0 {expert} --total-timesteps 600")["return_mean"] > 5.5  # of 5.85
 
 

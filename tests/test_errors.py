@@ -6,7 +6,20 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from scripts import CTDAGGER, DAGGER, FLAT, SCRIPTS, WORLD_MODELS, cases, checkpoint, only, refused, weights
+from scripts import (
+    CTDAGGER,
+    DAGGER,
+    FLAT,
+    GAIL,
+    SCRIPTS,
+    WITH_REPLAY,
+    WORLD_MODELS,
+    cases,
+    checkpoint,
+    only,
+    refused,
+    weights,
+)
 
 
 @pytest.mark.parametrize(
@@ -46,12 +59,12 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
             (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
             (SCRIPTS, "", {"actions": "multi"}, ["Box"]),
             (FLAT, "", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
-            ([DAGGER], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
+            ([DAGGER, GAIL], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
             ([CTDAGGER], "", {"observations": "vector"}, ["Graph", "dagger.py"]),
             ([CTDAGGER], "--online", {}, ["--no-online"]),
             (WORLD_MODELS, "--env probe_envs:Blind-v0 --pixels", {}, ["Blind-v0 cannot render"]),
             (WORLD_MODELS, "--buffer-size 2", {}, ["--buffer-size"]),
-            (SCRIPTS, f"--buffer-size {10**12} --total-timesteps {10**12}", {}, ["GB", "--buffer-size"]),
+            (WITH_REPLAY, f"--buffer-size {10**12} --total-timesteps {10**12}", {}, ["GB", "--buffer-size"]),
         ]
     ),
 )
@@ -147,7 +160,7 @@ def test_a_bad_checkpoint_is_named(script, damage, phrase):
     assert not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize("pattern", ["replay/*.pt", "metrics.csv"])
+@pytest.mark.parametrize("script, pattern", cases([(WITH_REPLAY, "replay/*.pt"), (SCRIPTS, "metrics.csv")]))
 def test_a_missing_part_of_a_run_is_named(script, pattern):
     script.train("--total-timesteps 20")
     lost = next(Path("run").glob(pattern))
@@ -174,10 +187,10 @@ def test_a_checkpoint_that_does_not_fit_the_environment(script):
 )
 @only(FLAT)
 def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, phrase):
-    spy.at_step[18] = lambda: outcome
+    spy.at_step[script.prelude + 18] = lambda: outcome
     with refused(phrase, "training step 18"):
         script.train("--checkpoint-every 0")
-    assert checkpoint()["step"] == 17
+    assert checkpoint()["step"] == script.saved_after(18) - script.stride
     assert script.train()["steps"] == 60
 
 

@@ -32,7 +32,7 @@ def losses(agent, batch):
 
 
 def test_the_model_loss_by_hand():
-    agent, replay = build(f"{BY_HAND} --global-kl-beta 11 --collision-head", ending="terminated")
+    agent, replay = build(f"{BY_HAND} --global-kl-beta 11 --collision-head --foresight 0", ending="terminated")
     batch = replay.sample(20, 4)
     make_constant(agent.model.collision_head, -math.log(4))  # a probability of 0.2
     collision = -(torch.where(batch["collision"], 0.2, 0.8).log() * ~batch["first"]).mean()
@@ -40,6 +40,27 @@ def test_the_model_loss_by_hand():
     loss, reward_loss, _ = losses(agent, batch)
     assert batch["collision"].any()
     close(loss + reward_loss, expected)
+
+
+def test_the_ending_head_learns_lambda_to_the_steps_left():
+    first, terminal = torch.tensor([[1, 0, 0, 0, 1, 0], [0, 0, 0, 1, 0, 0]]).bool()[..., None]
+    logits = torch.zeros(6, 1, 1, requires_grad=True)
+    optimizer = torch.optim.SGD([logits], 3)
+    for _ in range(100):
+        optimizer.zero_grad()
+        planet.ending_error(logits, {"first": first, "terminal": terminal}, 0.8).sum().backward()
+        optimizer.step()
+    expected = [0.8**3, 0.8**2, 0.8, 0.5, 0.8 * 0.5, 0.5]  # a row with no successor in the window is not trained
+    assert logits.sigmoid().flatten().tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_the_ending_head_shapes_nothing_else_and_counts_only_after_a_termination(ending):
+    agent, replay = build("--vector-scale 0 --continue-scale 0 --kl-scale 0", ending=ending)
+    model, batch = agent.model, replay.sample(5, 6)
+    loss = losses(agent, batch)[0]
+    assert batch["first"][0].all() and gradient_size(loss, model.rssm) == 0 < gradient_size(loss, model.ending_head)
+    assert (model.ends_soon(torch.zeros(11)) > 0) == (ending == "terminated")
 
 
 def test_the_floor_stops_the_priors_gradient_but_not_the_global_kls():
@@ -138,12 +159,13 @@ def test_a_collision_in_any_repeated_step_is_labelled():
 # ---- The planner ----
 
 
-def stub(reward, continues=None, collides=None):
+def stub(reward, continues=None, collides=None, ends_soon=None):
     """A model whose state is [target, last action, the one before, the one before that]."""
     return SimpleNamespace(
         rssm=SimpleNamespace(imagine_step=lambda s, a, _: torch.cat([s[:, :1], a[:, :1], s[:, 1:3]], -1)),
         reward=reward,
         continues=continues or (lambda s: torch.ones_like(s[..., 0])),
+        ends_soon=ends_soon or (lambda s: torch.zeros_like(s[..., 0])),
         collides=collides or (lambda s: torch.zeros_like(s[..., 0])),
     )
 
@@ -183,6 +205,14 @@ def test_the_planner_stays_alive_and_avoids_collisions():
     risky = stub(lambda s: s[..., 1], collides=lambda s: (s[..., 1] > 0.5).float())
     assert decide(risky, horizon=1, collision_weight=0).item() == pytest.approx(1)
     assert decide(risky, horizon=1, collision_weight=2).item() == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_planner_feels_an_ending_beyond_its_horizon():
+    model = stub(lambda s: torch.ones_like(s[..., 0]), ends_soon=lambda s: 1 - s[..., 1])
+    assert decide(model, space=Discrete(3), horizon=2).tolist() == [[1, 0, 0]]
+    args = planet.Args(gamma=0.5, foresight=0.8)
+    rewards = planet.expected_rewards(model, torch.zeros(1, 4), torch.full((2, 1, 1, 1), 0.5), args)
+    assert rewards.flatten().tolist() == pytest.approx([1, 0.5 * (1 - 0.2 * 0.5)])
 
 
 def test_refitting_and_exploration_noise():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripts import assert_same_run, checkpoint, metrics, same_weights
+from scripts import WITH_REPLAY, assert_same_run, checkpoint, metrics, only, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
@@ -23,7 +23,8 @@ def die():
 @pytest.mark.parametrize("step", [5, 14, 46])  # in the prefill, at an episode's end, after the replay has wrapped
 def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, step):
     handler = signal.getsignal(number)
-    spy.at_step[step] = lambda: signal.raise_signal(number)
+    spy.at_step[script.prelude + step] = lambda: signal.raise_signal(number)
+    step = script.saved_after(step)
     with pytest.raises(SystemExit) as stop:
         script.train("--eval-every 0")
     assert stop.value.code == 128 + number and signal.getsignal(number) == handler
@@ -32,7 +33,7 @@ def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, ste
     capsys.readouterr()
     script.train("--eval-every 0")
     assert f"step {step} " in capsys.readouterr().err.splitlines()[0]
-    assert len(spy.actions) == 60 + step % 7 + 2 * 7  # only the open episode is played twice
+    assert len(spy.actions) == script.prelude + 60 + step % 7 + 2 * 7  # only the open episode is played twice
 
     script.train("--eval-every 0 --run-dir whole")
     assert_same_run("run", "whole")
@@ -41,7 +42,7 @@ def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, ste
 @pytest.mark.parametrize("awkward", [False, True])
 def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, awkward):
     env_kwargs = script.awkward if awkward else {}
-    spy.at_step = {20: lambda: signal.raise_signal(signal.SIGTERM), 85: die}
+    spy.at_step = {script.prelude + 20: lambda: signal.raise_signal(signal.SIGTERM), script.prelude + 85: die}
     with pytest.raises(SystemExit):
         script.train(**env_kwargs)
     with pytest.raises(Killed):
@@ -58,7 +59,7 @@ def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy,
     assert [event.step for event in events.Scalars("eval/return")] == [25, 50, 60]
 
 
-@pytest.mark.parametrize("writes", [1, 2, 3, 30, 31])
+@pytest.mark.parametrize("writes", [1, 2, 3, 14, 15])
 def test_a_kill_in_the_middle_of_a_write(script, monkeypatch, writes):
     left, save = iter(range(writes - 1, -1, -1)), torch.save
 
@@ -88,6 +89,7 @@ def test_a_finished_run_reports_again_and_a_larger_budget_continues_it(script, s
     assert_same_run("run", "whole")
 
 
+@only(WITH_REPLAY)
 def test_a_checkpoint_writes_only_new_rows_and_drops_overwritten_ones(script):
     script.train("--checkpoint-every 0")
     chunks = [checkpoint(path) for path in Path("run/replay").iterdir()]
@@ -114,7 +116,7 @@ def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
 
 
 def test_a_crash_in_the_final_evaluation_loses_no_training(script, spy):
-    spy.at_step[62] = die
+    spy.at_step[script.prelude + 62] = die
     with pytest.raises(Killed):
         script.train("--eval-every 0")
     assert checkpoint()["step"] == 60

@@ -12,7 +12,20 @@ import numpy as np
 import probe_envs
 import pytest
 import torch
-from scripts import DAGGER, FLAT, ROOT, SCRIPTS, WORLD_MODELS, cases, checkpoint, metrics, only, same_weights, weights
+from scripts import (
+    DAGGER,
+    FLAT,
+    GAIL,
+    ROOT,
+    SCRIPTS,
+    WORLD_MODELS,
+    cases,
+    checkpoint,
+    metrics,
+    only,
+    same_weights,
+    weights,
+)
 
 import common
 
@@ -146,8 +159,9 @@ def as_input(obs):
     cases(
         [
             (FLAT, "", {}),
-            ([DAGGER], "", {"actions": "float64", "observations": "integer"}),
-            ([DAGGER], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
+            ([DAGGER, GAIL], "", {"actions": "float64", "observations": "integer"}),
+            ([DAGGER, GAIL], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
+            ([GAIL], "--rnn", {}),
             (WORLD_MODELS, "--action-repeat 2", {"actions": "float64", "observations": "integer"}),
             (WORLD_MODELS, "", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
             (WORLD_MODELS, "--grayscale --image-size 8", {"observations": "image"}),
@@ -195,10 +209,12 @@ def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypa
     monkeypatch.setattr(common.recorder, "LONG_EPISODE", 20)
     with pytest.warns(UserWarning, match="max_episode_steps"):
         script.train("--eval-every 0", length=-1)
-    assert len(spy.actions) == 60 + 2 * 20
+    prelude = script.prelude and 20 + 7  # a demonstration stops there too
+    assert len(spy.actions) == prelude + 60 + 2 * 20
 
+    spy.actions.clear()
     script.train("--eval-every 0 --overwrite", length=-1, max_episode_steps=30)
-    assert len(spy.actions) == 100 + 60 + 2 * 30
+    assert len(spy.actions) == (prelude and 30 + 7) + 60 + 2 * 30
 
 
 @pytest.mark.parametrize("script, flags", cases([(SCRIPTS, ""), (WORLD_MODELS, "--pixels --image-size 8")]))

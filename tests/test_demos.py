@@ -1,0 +1,200 @@
+"""The demonstration files that gail.py reads."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+from minari.data_collector import EpisodeBuffer
+from scripts import GAIL, refused, shared_file
+
+import gail
+
+# Three episodes in an environment whose limit is 4 steps: it runs out, terminates after 2, and runs out.
+OBS, ACTIONS, REWARDS = np.arange(20.0).reshape(10, 2), np.linspace([-1, 2], [3, 5], 10), np.arange(10.0)
+TERMINAL, END = np.arange(10) == 5, np.isin(np.arange(10), [3, 5, 9])
+BARE = {"observations": OBS, "actions": ACTIONS}
+D4RL = BARE | {"rewards": REWARDS, "terminals": TERMINAL, "timeouts": END & ~TERMINAL}
+LAYOUTS = {
+    "d4rl": D4RL,
+    "columns and floats": {key: value.reshape(10, -1).astype(float) for key, value in D4RL.items()},
+    "both flags": D4RL | {"timeouts": END},
+    "no last flag": D4RL | {"timeouts": np.arange(10) == 3},
+    "no timeouts": BARE | {"rewards": REWARDS, "terminals": TERMINAL},
+    "d3rlpy": BARE | {"rewards": REWARDS, "terminals": 1.0 * TERMINAL, "episode_terminals": 1.0 * END, "version": 1},
+    "baselines": {"obs": OBS, "actions": ACTIONS, "rewards": REWARDS, "episode_starts": np.roll(END, 1)},
+    "imitation": {
+        "obs": np.insert(OBS, [4, 6, 10], -1, 0),
+        "acts": ACTIONS,
+        "rews": REWARDS,
+        "indices": [4, 6],
+        "terminal": [True] * 3,
+    },
+}
+
+
+def read(name, **env_kwargs):
+    return gail.read_demos(str(name), gym.make("probe_envs:Probe-v0", max_episode_steps=4, **env_kwargs))[0]
+
+
+def assert_the_three_episodes(rows):
+    for name, expected in zip(gail.COLUMNS, (OBS, ACTIONS, REWARDS, TERMINAL, END), strict=True):
+        np.testing.assert_allclose(rows[name], expected, rtol=1e-6, strict=False)
+        assert rows[name].shape == expected.shape
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_rows_in_either_container(layout):
+    np.savez_compressed("demos.npz", **LAYOUTS[layout], infos=np.array([{}]))
+    with h5py.File("demos.hdf5", "w") as file:
+        file.update(LAYOUTS[layout] | {"metadata/algorithm": b"SAC"})
+    assert_the_three_episodes(read("demos.npz"))
+    assert_the_three_episodes(read("demos.hdf5"))
+
+
+@pytest.fixture
+def minari_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = [
+        EpisodeBuffer(
+            observations=np.vstack([OBS[rows], [-1, -1]]),
+            actions=ACTIONS[rows],
+            rewards=list(REWARDS[rows]),
+            terminations=list(TERMINAL[rows]),
+            truncations=list(D4RL["timeouts"][rows]),
+        )
+        for rows in np.split(np.arange(10), [4, 6])
+    ]
+    spaces = {"observation_space": Box(-99, 99, (2,), np.float64), "action_space": Box(-9, 9, (2,), np.float64)}
+    with pytest.warns(UserWarning):  # of the descriptions that it lacks
+        minari.create_dataset_from_buffers("probe/mine-v0", episodes, **spaces)
+    return tmp_path / "probe/mine-v0"
+
+
+def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder, monkeypatch):
+    for name in (minari_folder, minari_folder / "data"):
+        assert_the_three_episodes(read(name))
+    monkeypatch.chdir(minari_folder)
+    assert_the_three_episodes(read("probe/mine-v0"))
+    with refused("minari download probe/other-v0"):
+        read("probe/other-v0")
+
+    monkeypatch.setitem(sys.modules, "minari", None)
+    with refused("pip install"):
+        read(minari_folder)
+
+
+def test_a_minari_dataset_runs_no_code(minari_folder, spy):
+    path = minari_folder / "data/metadata.json"
+    metadata = json.loads(path.read_text()) | {
+        "env_spec": gym.envs.registration.EnvSpec("X-v0", "probe_envs:Probe").to_json()
+    }
+    del metadata["action_space"]
+    path.write_text(json.dumps(metadata))
+    with refused("action_space"):
+        read(minari_folder)
+    assert len(spy.render_modes) == 1  # the one that `read` made
+
+
+@pytest.mark.parametrize(
+    "name, env_id, episodes, rows, mean_return",
+    [
+        ("cartpole_expert_imitation.npz", "CartPole-v1", 57, 26_964, 473.1),
+        ("cartpole_expert_sb2.npz", "CartPole-v1", 100, 49_527, 495.3),
+        ("pendulum_expert_sb2.npz", "Pendulum-v1", 100, 20_000, -149.9),
+        ("pendulum_replay_d3rlpy.h5", "Pendulum-v1", 500, 99_500, -180.5),
+        ("pendulum_random_d3rlpy.h5", "Pendulum-v1", 500, 99_500, -1223.6),
+        ("hopper_expert_cs285.hdf5", (11, 3), 2, 2000, 3717.5),
+        ("halfcheetah_expert_cs285.hdf5", (17, 6), 2, 2000, 4034.8),
+        ("ant_expert_cs285.hdf5", (27, 8), 2, 2000, 4681.9),
+    ],
+)
+def test_other_peoples_files(name, env_id, episodes, rows, mean_return):
+    env = gym.make(env_id if isinstance(env_id, str) else "Pendulum-v1")
+    if not isinstance(env_id, str):  # MuJoCo's widths, without MuJoCo
+        env.observation_space, env.action_space = (Box(-1, 1, (width,)) for width in env_id)
+    demos = gail.Demonstrations(gail.Args(demos=str(shared_file(f"demos/{name}"))), env)
+    assert demos.summary() == pytest.approx({"demo_episodes": episodes, "demo_return_mean": mean_return}, abs=0.06)
+    assert len(demos.rows["obs"]) == rows
+
+
+def test_actions_beyond_the_bounds_are_clipped_and_rewards_are_optional(capsys):
+    np.savez("demos.npz", observations=OBS, actions=np.tile([9, 2.75], (10, 1)))
+    result = GAIL.train("--demos demos.npz --total-timesteps 5")
+    assert "50.0% of their action values" in capsys.readouterr().err and "demo_return_mean" not in result
+
+    args = GAIL.args("--demos demos.npz")
+    env = gail.make_env(args)
+    rows = gail.Demonstrations(args, env).for_training(gail.GAIL(env, args).policy, "cpu")
+    assert rows["action"].tolist() == [[1, -0.5]] * 10
+
+
+def test_the_first_episodes_are_kept_and_each_is_subsampled():
+    np.savez("demos.npz", **D4RL)
+    kept = set()
+    for seed in range(20):
+        args = GAIL.args(f"--demos demos.npz --num-demos 2 --subsample 2 --seed {seed}")
+        env = gail.make_env(args)
+        policy = gail.GAIL(env, args).policy
+        kept.add(tuple((gail.Demonstrations(args, env).for_training(policy, "cpu")["obs"][:, 0] / 2).tolist()))
+    assert kept == {(0, 2, 4), (0, 2, 5), (1, 3, 4), (1, 3, 5)}
+
+
+@pytest.mark.parametrize(
+    "changes, phrases",
+    [
+        ({"observations": np.zeros((10, 3))}, ["observations", "(10, 3)", "(10, 2)"]),
+        ({"actions": ACTIONS[:, 0]}, ["actions", "(10,)", "(10, 2)"]),
+        ({"rewards": REWARDS[1:]}, ["rewards", "(9,)", "(10,)"]),
+        ({key: value[:0] for key, value in D4RL.items()}, ["observations", "empty"]),
+        ({"actions": np.where(TERMINAL[:, None], np.nan, ACTIONS)}, ["actions", "not finite", "5"]),
+        ({"observations": np.array([{}] * 10)}, ["observations", "Pickles"]),
+        ({"acts": ACTIONS}, ["terminal is missing"]),
+        (LAYOUTS["imitation"] | {"indices": [6, 4]}, ["indices"]),
+    ],
+)
+def test_a_bad_array_is_named_before_a_run_begins(changes, phrases):
+    np.savez("demos.npz", **D4RL | changes)
+    with refused("demos.npz", *phrases):
+        GAIL.train("--demos demos.npz")
+    assert not Path("run").exists()
+
+
+def test_discrete_actions_must_be_the_environments():
+    np.savez("demos.npz", observations=OBS, actions=np.arange(10)[:, None] % 3)
+    with refused("actions", "Discrete(3, start=1)"):
+        read("demos.npz", actions="discrete")
+
+
+@pytest.mark.parametrize(
+    "write, phrase",
+    [
+        (lambda path: None, "missing"),
+        (lambda path: path.write_bytes(b""), "not an HDF5 or .npz"),
+        (lambda path: path.write_bytes(pickle.dumps(D4RL)), "Pickles"),
+        (lambda path: torch.save({"observations": torch.zeros(1)}, path), "observations is missing"),
+        (lambda path: path.write_bytes(Path("good.hdf5").read_bytes()[:1500]), "damaged"),
+        (lambda path: path.write_bytes(Path("good.npz").read_bytes().replace(OBS.tobytes(), bytes(160))), "damaged"),
+    ],
+)
+def test_a_bad_file_is_named(write, phrase):
+    np.savez("good.npz", **D4RL)
+    with h5py.File("good.hdf5", "w") as file:
+        file.update(D4RL)
+    write(Path("demos.bin"))
+    with refused("demos.bin", phrase):
+        read("demos.bin")
+
+
+def test_editing_the_file_starts_a_new_run():
+    for scale in (1, 1, 2):
+        np.savez("demos.npz", **D4RL | {"observations": scale * OBS})
+        gail.train(GAIL.args("--demos demos.npz --total-timesteps 5"))
+    assert len(list(Path("runs").rglob("last.pt"))) == 2

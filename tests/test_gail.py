@@ -1,0 +1,317 @@
+"""GAIL's maths, by value. test_demos.py has the demonstration files."""
+
+import copy
+import math
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scripts import GAIL, assert_same_run, checkpoint, metrics, refused, same_weights
+from torch.distributions import Independent, Normal
+from world_models import close, make_constant
+
+import gail
+
+KINDS = [("", "box"), ("", "discrete"), ("--rnn", "box"), ("--rnn", "discrete")]
+
+
+def build(flags="", **env_kwargs):
+    """A tiny agent, and a function that collects its next rollout."""
+    args = GAIL.args(flags, **env_kwargs)
+    env = gail.make_env(args)
+    agent = gail.GAIL(env, args)
+    agent.policy.moments.track(3 * torch.randn(50, 2) + 1)
+    player = gail.Player(agent, env)
+    return agent, lambda steps: player.collect(steps, SimpleNamespace(step=0, log=dict))
+
+
+# ---- The discriminator ----
+
+
+@pytest.mark.parametrize("gap", [1, 0])
+def test_the_logit_becomes_the_log_ratio_of_the_densities(gap):
+    discriminator, args = gail.mlp(1, 16, 1, 1), gail.Args(gradient_penalty=0)
+    optimizer = torch.optim.Adam(discriminator.parameters(), 0.02)
+    for _ in range(200):
+        loss, _ = gail.discriminator_loss(discriminator, torch.randn(2000, 1) + gap, torch.randn(2000, 1), args)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    x = torch.linspace(-1, 2, 20)[:, None]
+    close(discriminator(x), gap * (x - 0.5), atol=0.25, rtol=0)
+    assert gap or loss.item() == pytest.approx(math.log(2), abs=0.005)
+
+
+def test_the_discriminators_loss_by_hand():
+    def logit(x):  # ln 3 for the expert, and 0 for the learner
+        return math.log(3) * x**2
+
+    args = gail.Args(gradient_penalty=2, discriminator_entropy=5)
+    loss, accuracies = gail.discriminator_loss(logit, torch.ones(100_000, 1), torch.zeros(100_000, 1), args)
+    cross_entropy = -(math.log(0.75) + math.log(0.5)) / 2
+    entropy = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25) + math.log(0.5)) / 2
+    penalty = (2 * math.log(3)) ** 2 / 3  # the mean of x² on [0, 1] is a third
+    assert loss.item() == pytest.approx(cross_entropy - 5 * entropy + 2 * penalty, abs=0.03)
+    assert [value.item() for value in accuracies.values()] == [1, 0]
+
+
+def test_the_reward_forms():
+    logits = torch.tensor([-1e4, -3, -0.1, 0, 2, 1e4])
+    softplus, logit, logd = (gail.learned_reward(logits, form) for form in ("softplus", "logit", "logd"))
+    assert all(rewards.isfinite().all() and (rewards.diff() >= 0).all() for rewards in (softplus, logit, logd))
+    close(softplus + logd, logit)
+    assert [softplus[3].item(), logd[3].item(), logit[3].item()] == pytest.approx([math.log(2), -math.log(2), 0])
+
+
+def test_the_discriminator_sees_clipped_actions_and_a_flag():
+    rows = {"obs": torch.tensor([[5.0]]), "action": torch.tensor([[-3, 0.5]])}
+    assert gail.discriminator_inputs(rows, absorbed=2).tolist() == [[5, -1, 0.5, 0], [0, 0, 0, 1], [0, 0, 0, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:With --no-absorbing")
+@pytest.mark.parametrize(
+    "flags, ending, extra",
+    [
+        ("", "terminated", 1),
+        ("--subsample 7", "terminated", 1),
+        ("", "truncated", 0),
+        ("--no-absorbing", "terminated", 0),
+    ],
+)
+def test_each_termination_adds_one_absorbing_row(monkeypatch, flags, ending, extra):
+    counts, inputs = [], gail.discriminator_inputs
+    monkeypatch.setattr(gail, "discriminator_inputs", lambda rows, absorbed: counts.append(absorbed) or inputs(rows, absorbed))  # fmt: skip
+    GAIL.train(f"--num-demos 3 --rollout-steps 16 --total-timesteps 16 {flags}", ending=ending)
+    assert counts[:2] == [3 * extra, 2 * extra]  # the expert's, and then the learner's
+
+
+@pytest.mark.parametrize("flags, absorbing_reward", [("", math.log(4)), ("--no-absorbing", 0)])
+def test_the_absorbing_states_reward_is_the_discriminators(flags, absorbing_reward):
+    agent, collect = build(flags)
+    agent.discriminator = lambda inputs: math.log(3) * inputs[:, -1:]
+    rewards, absorbed = agent.rewards(collect(4))
+    assert [*rewards.tolist(), float(absorbed)] == pytest.approx([math.log(2)] * 4 + [absorbing_reward])
+
+
+def test_without_absorbing_a_termination_gets_a_warning():
+    with pytest.warns(UserWarning, match="--no-absorbing"):
+        GAIL.train("--no-absorbing --total-timesteps 10", ending="terminated")
+
+
+def test_the_discriminators_update_moves_nothing_else():
+    agent, collect = build()
+    before = copy.deepcopy(agent.state_dict())
+    agent.update_discriminator(torch.randn(9, 5), collect(9))
+    assert {key.split(".")[0] for key, value in agent.state_dict().items() if not value.equal(before[key])} == {"discriminator"}  # fmt: skip
+    assert all(parameter.grad is None for parameter in agent.policy.parameters())
+
+
+def test_gail_never_trains_on_a_reward_and_rl_does(spy):
+    GAIL.train()
+    GAIL.train("--algo rl --run-dir rl")
+    spy.at_step = dict.fromkeys(range(10_000), lambda: {"reward": np.random.default_rng(len(spy.actions)).normal()})
+    GAIL.train("--run-dir noise")
+    GAIL.train("--algo rl --run-dir rl-noise")
+    assert same_weights("run/last.pt", "noise/last.pt") and not same_weights("rl/last.pt", "rl-noise/last.pt")
+
+
+# ---- Advantages ----
+
+
+def two_steps(terminal, shift=0):
+    columns = {
+        "reward": [1 + shift] * 2,
+        "value": [0.5 + 10 * shift] * 2,
+        "next_value": [0.5 + 10 * shift, 2 + 10 * shift],
+    }
+    return {
+        name: torch.tensor(x) for name, x in (columns | {"terminal": [False, terminal], "end": [False, True]}).items()
+    }
+
+
+@pytest.mark.parametrize(
+    "terminal, absorbing_reward, expected",
+    [(False, -0.1, [2.606, 2.3]), (True, 0, [1.31, 0.5]), (True, -0.1, [0.662, -0.4])],
+)
+def test_advantages_by_hand_and_within_each_episode(terminal, absorbing_reward, expected):
+    twice = {name: column.repeat(2) for name, column in two_steps(terminal).items()}
+    assert gail.advantages(twice, absorbing_reward, 0.9, 0.8).tolist() == pytest.approx(2 * expected, abs=1e-5)
+
+
+def test_a_shift_of_all_rewards_matters_only_without_absorbing():
+    plain = gail.advantages(two_steps(True), -0.1, 0.9, 0.8)
+    close(gail.advantages(two_steps(True, shift=3), 2.9, 0.9, 0.8), plain)
+    assert (gail.advantages(two_steps(True, shift=3), -0.1, 0.9, 0.8) < plain - 10).all()
+
+
+@pytest.mark.parametrize("flags", ["", "--rnn"])
+def test_values_follow_whole_episodes_across_rollouts_and_look_ahead_at_their_ends(flags):
+    (agent, collect), parts = build(flags), []
+    state = torch.zeros(agent.critic.state_size)
+    for steps in (10, 11):
+        rollout = collect(steps)
+        values, state = gail.estimate_values(agent.critic, rollout, state)
+        close(agent.critic.unroll(rollout["obs"], rollout["first"], values["critic_state"])[:, 0], values["value"])
+        parts.append(rollout | values)
+
+    names = ("obs", "next_obs", "value", "next_value")
+    episodes = zip(*(torch.cat([part[name] for part in parts]).split(7) for name in names), strict=True)
+    for obs, next_obs, value, next_value in episodes:
+        whole = agent.critic(torch.cat([obs, next_obs[-1:]]), torch.zeros_like(state))[0][:, 0]
+        close((value, next_value), (whole[:-1], whole[1:]))
+
+
+# ---- The generator ----
+
+
+def test_no_row_spans_a_reset_and_a_last_row_holds_the_final_observation():
+    agent, collect = build(length=3)
+    collect(1)
+    rollout, moments = collect(6), agent.policy.moments
+    close((rollout["next_obs"] * moments.std + moments.mean)[:, 0], torch.tensor([2.0, 3, 1, 2, 3, 1]))
+    assert rollout["raw_obs"][:, 0].tolist() == [1, 2, 0, 1, 2, 0] and not rollout["terminal"].any()
+    assert [rollout[name].nonzero().flatten().tolist() for name in ("end", "start", "first")] == [
+        [1, 4],
+        [2, 5],
+        [0, 2, 5],
+    ]
+
+
+@pytest.mark.parametrize("flags, actions", KINDS)
+def test_before_an_update_the_ratio_is_1_and_the_environment_got_the_clipped_action(spy, flags, actions):
+    agent, collect = build(f"{flags} --batch-size 8", actions=actions)
+    collect(3)
+    rollout, policy = collect(30), agent.policy
+    for batch in gail.minibatches(rollout, agent.args):
+        close(policy.net.unroll(batch["obs"], batch["first"], batch["state"]), batch["outputs"], atol=1e-5, rtol=0)
+
+    np.testing.assert_allclose(policy.actions.to_env(rollout["action"]), spy.actions[3:], atol=1e-5)
+    assert actions == "discrete" or rollout["action"].abs().max() > 1
+
+
+@pytest.mark.parametrize("actions", ["box", "discrete"])
+def test_actions_are_drawn_from_the_distribution_that_scores_them(actions):
+    agent, collect = build("--first-log-std -1", actions=actions)
+    make_constant(agent.policy.net.mlp, *[0.5, -1.0, 0.0][: agent.policy.actions.size])
+    rollout = collect(3000)
+    distribution = agent.policy.distribution(rollout["outputs"][0])
+    close(torch.std_mean(rollout["action"], 0), (distribution.stddev, distribution.mean), atol=0.03, rtol=0)
+
+
+def test_an_earlier_episode_changes_no_later_output():
+    network, obs, states = build("--rnn")[0].critic, torch.randn(8, 2), torch.zeros(8, 16)
+    first = torch.arange(8) % 6 == 0
+    close(network.unroll(obs, first, states)[6:], network(obs[6:], states[0])[0])
+
+
+@pytest.mark.parametrize("flags", ["", "--rnn"])
+def test_minibatches_hold_every_row_once(flags):
+    rows = {"first": torch.arange(23) % 4 == 0, "index": torch.arange(23)}
+    order = torch.cat([batch["index"] for batch in gail.minibatches(rows, GAIL.args(f"{flags} --batch-size 6"))])
+    assert sorted(order.tolist()) == list(range(23)) != order.tolist()
+
+
+def test_both_objectives_by_hand():
+    old, new = (Independent(Normal(torch.full((4, 1), mean), 1), 1) for mean in (0.0, 2.0))
+    action, ratio = torch.zeros(4, 1), torch.tensor([2, 2, 0.5, 0.5])
+    batch = {
+        "action": action,
+        "log_prob": new.log_prob(action) - ratio.log(),
+        "advantage": torch.tensor([1, -1, 3, -1]),
+    }
+    clipped = gail.policy_loss(new, old, batch, 7, gail.Args(clip=0.2, entropy_bonus=0.5))
+    assert clipped.item() == pytest.approx(-(1.2 - 2 + 1.5 - 0.8) / 4 - 0.5 * math.log(2 * math.pi * math.e) / 2)
+    penalised = gail.policy_loss(new, old, batch, 7, gail.Args(generator="ppo_kl"))
+    assert penalised.item() == pytest.approx(-(2 - 2 + 1.5 - 0.5) / 4 + 7 * 2)
+
+
+def test_beta_adapts_and_carries_across_iterations():
+    assert [gail.adapt_beta(1, kl, 0.01) for kl in (0.02, 0.01, 0.005)] == [1.5, 1, 1 / 1.5]
+    GAIL.train("--generator ppo_kl --target-kl 100 --total-timesteps 15")
+    assert checkpoint()["parts"]["progress"]["beta"] == pytest.approx(1.5**-3)
+
+
+# ---- Cloning, and whole runs ----
+
+
+def test_after_cloning_the_policy_may_explore_and_waits_for_the_critic():
+    result = GAIL.train("--bc-epochs 2 --first-log-std -3 --warmup-iterations 2 --keep-every 5 --total-timesteps 15")
+    cloned, waited, moved = (checkpoint(f"run/{name}.pt")["networks"] for name in ("bc", "step-10", "step-15"))
+    assert cloned["policy"]["log_std"].max() < -2.9 and waited["policy"]["log_std"].tolist() == [-1.5, -1.5]
+    key = "net.mlp.0.weight"
+    assert cloned["policy"][key].equal(waited["policy"][key]) and not cloned["policy"][key].equal(moved["policy"][key])
+    assert not cloned["critic"]["mlp.0.weight"].equal(waited["critic"]["mlp.0.weight"])
+    assert GAIL.cli("--evaluate run/bc.pt")["return_mean"] == result["bc_return_mean"]
+
+
+@pytest.mark.parametrize("stop_at", [3, 25, 30, 60])  # in a demonstration, the random steps, the clone's score, PPO
+@pytest.mark.parametrize("flags", ["--rnn --generator ppo_kl", "--algo rl --subsample 2"])
+def test_every_stage_resumes_exactly(spy, flags, stop_at):
+    flags += " --num-demos 3 --bc-epochs 3 --warmup-iterations 1 --anneal-lr --total-timesteps 30"
+    spy.at_step[stop_at] = lambda: signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        GAIL.train(flags)
+    result = GAIL.train(flags)
+    assert GAIL.train(f"{flags} --run-dir whole") | {"seconds": 0} == result | {"seconds": 0}
+    assert_same_run("run", "whole")
+    assert same_weights("run/bc.pt", "whole/bc.pt")
+
+
+def test_the_surrogate_return_sums_whole_episodes():
+    progress, rewards = gail.Progress(), torch.tensor([1.0, 2, 4])
+    assert gail.surrogate_return(rewards, torch.tensor([False] * 3), progress) == {}
+    ends = torch.tensor([True, True, False])
+    assert gail.surrogate_return(rewards, ends, progress) == {"charts/surrogate_return": (8 + 2) / 2}
+
+
+def test_the_tags():
+    GAIL.train()
+    losses = {f"losses/{name}" for name in ("discriminator", "policy", "critic", "kl", "entropy", "explained_variance")}
+    charts = {f"charts/{name}" for name in ("expert_accuracy", "policy_accuracy", "surrogate_return", "demo_episodes")}
+    assert losses | charts <= {tag for _, tag, _ in metrics()}
+
+
+@pytest.mark.parametrize(
+    "flags, phrases",
+    [
+        ("--rnn --subsample 2", ["--rnn", "--subsample"]),
+        ("--bc-epochs -1", ["--bc-epochs"]),
+        ("--demos a.npz --expert b:c", ["not both"]),
+        ("--env MountainCar-v0", ["no expert", "--demos"]),
+    ],
+)
+def test_impossible_settings_are_refused(flags, phrases):
+    with refused(*phrases):
+        GAIL.train(flags)
+    assert not Path("run").exists()
+
+
+def test_plain_ppo_trains_an_expert_for_gail():
+    GAIL.train("--env MountainCar-v0 --algo rl --rnn --export --run-dir teacher", max_episode_steps=5)
+    result = GAIL.train("--env MountainCar-v0 --expert teacher/policy.pt2", max_episode_steps=5)
+    assert (result["demo_episodes"], result["demo_return_mean"]) == (1, -5)
+
+
+# ---- Learning ----
+
+
+@pytest.mark.parametrize(
+    "flags, goal",
+    [
+        ("--total-timesteps 6000", 4.5),  # at random about 2; at best 5.85
+        ("--total-timesteps 6000 --algo rl --bc-epochs 0 --generator ppo_kl", 4.5),
+        ("--total-timesteps 1 --bc-epochs 200", 5),
+    ],
+)
+def test_it_learns_in_odd_units_from_short_episodes(flags, goal):
+    task = "--env awkward_envs:Lopsided-v0 --expert awkward_envs:lopsided_expert --rollout-steps 256"
+    assert GAIL.cli(f"{task} {flags}")["return_mean"] > goal
+
+
+def test_a_recurrent_policy_learns_to_recall():
+    flags = "--env awkward_envs:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 4000"
+    assert GAIL.cli(flags)["return_mean"] > 0.9  # without memory 0.5
