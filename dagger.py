@@ -330,6 +330,8 @@ class Expert:
             memory["state"] = torch.zeros(facts["state_size"])
         elif "last_action" in facts:
             memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
+            if "last_reward" in facts:
+                memory["state"][facts["last_reward"]] = env.reward
 
         if env.episode_length % facts["action_repeat"] == 0:
             obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))

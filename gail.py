@@ -54,7 +54,7 @@ class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
     seed: Whole = 1  # on a CPU, the same seed gives the same weights
-    total_timesteps: Count = 50_000  # the budget, in environment steps
+    total_timesteps: Count = 100_000  # the budget, in environment steps
     eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, one environment at a time
     algo: Literal["gail", "rl"] = "gail"  # rl has no discriminator, and learns from the environment's reward
 
@@ -75,7 +75,7 @@ class Args(common.RunArgs):
     absorbing: bool = True  # a terminated episode goes on in a state whose reward is learned too
     discriminator_steps: Count = 8  # per iteration, each on a batch of both classes
     discriminator_lr: Positive = 2e-3  # Adam's rate for it
-    gradient_penalty: NonNegative = 1.0  # c_gp, the weight of its squared slope between the classes
+    gradient_penalty: NonNegative = 0.1  # c_gp, the weight of its squared slope between the classes
     discriminator_entropy: NonNegative = 0.0  # c_H, the weight of a bonus for being unsure
 
     # The generator
@@ -87,7 +87,7 @@ class Args(common.RunArgs):
     lam: Fraction = 0.8  # λ of the advantage estimate
     clip: Positive = 0.2  # ε of ppo_clip
     target_kl: Positive = 0.01  # d* of ppo_kl
-    entropy_bonus: NonNegative = 0.0  # c_ent, the weight of the policy's entropy
+    entropy_bonus: NonNegative = 0.01  # c_ent, the weight of the policy's entropy
     policy_lr: Positive = 2e-3  # Adam's rate for the policy
     anneal_lr: bool = True  # lower that rate to 0 over the budget
     critic_lr: Positive = 3e-3  # Adam's rate for the critic
@@ -198,7 +198,7 @@ def discriminator_loss(discriminator: nn.Module, expert: Tensor, learner: Tensor
 
     between = torch.lerp(learner, expert, torch.rand_like(expert[:, :1])).requires_grad_()
     (slope,) = torch.autograd.grad(discriminator(between).sum(), between, create_graph=True)
-    penalty = slope.square().sum(-1).mean()
+    penalty = slope[:, :-1].square().sum(-1).mean()  # the flag is free, or absorbing would pay like the mean state
 
     loss = cross_entropy - args.discriminator_entropy * entropy + args.gradient_penalty * penalty
     accuracies = {"charts/expert_accuracy": logits[0] > 0, "charts/policy_accuracy": logits[1] < 0}
@@ -876,6 +876,8 @@ class Expert:
             memory["state"] = torch.zeros(facts["state_size"])
         elif "last_action" in facts:
             memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
+            if "last_reward" in facts:
+                memory["state"][facts["last_reward"]] = env.reward
 
         if env.episode_length % facts["action_repeat"] == 0:
             obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))

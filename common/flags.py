@@ -56,6 +56,7 @@ class RunArgs:
 
 A = TypeVar("A", bound=RunArgs)
 BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "seed"}
+BOOKKEEPING |= {"skill"}  # diayn.py's choice of what to show
 
 
 def script_of(args: RunArgs) -> Path:

@@ -15,7 +15,7 @@ LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning
 class Recorder(gym.Wrapper):
     """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since.
 
-    `obs` and `info` are those of the latest reset or step.
+    `obs` and `info` are those of the latest reset or step, and `reward` that of the latest step.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -43,6 +43,7 @@ class Recorder(gym.Wrapper):
 
         obs, reward, terminated, truncated, info = self.env.step(action)
         self.obs, self.info, reward = obs, info, np.asarray(reward).item()
+        self.reward = float(reward)
         self.episode_return += reward
         self.episode_length += info.get("repeated_steps", 1)
         self.total_steps += info.get("repeated_steps", 1)

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -207,14 +207,16 @@ class Run:
             self.logger.write(self.step, self.seconds, tag, float(value))
         self.logged_rows = self.logger.rows
 
-    def log_evaluation(self, scores: dict[str, float]) -> None:
-        self.log({"eval/return": scores["return_mean"]})
-        say(f"Step {self.step}: evaluation return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}")
+    def log_evaluation(self, scores: dict[str, float], also: Sequence[str] = ()) -> None:
+        """Log and print the return, and the scores named in `also`."""
+        self.log({"eval/return": scores["return_mean"]} | {f"eval/{name}": scores[name] for name in also})
+        others = "".join(f", {name} {scores[name]:.2f}" for name in also)
+        say(f"Step {self.step}: evaluation return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}{others}")
         if scores["return_mean"] > self.best:
             self.best = scores["return_mean"]
             self.keep("best.pt")
 
-    def finish(self, scores: dict[str, float]) -> None:
+    def finish(self, scores: dict[str, float], also: Sequence[str] = ()) -> None:
         """Record the final evaluation, unless the run had finished before."""
         if self.result:
             return
@@ -224,7 +226,7 @@ class Run:
             self.bar.close()
             if self.last_due.get("evaluation") != self.step:
                 self.last_due["evaluation"] = self.step
-                self.log_evaluation(scores)
+                self.log_evaluation(scores, also)
             self.logger.flush()
             self.save()
 

@@ -4,3 +4,6 @@ import gymnasium as gym
 
 gym.register("Navigation-v0", f"{__name__}.navigation:Navigation", max_episode_steps=60)
 gym.register("Flocking-v0", f"{__name__}.flocking:Flocking", max_episode_steps=200)
+gym.register("PendulumNoVelocity-v0", f"{__name__}.pendulum_no_velocity:PendulumNoVelocity", max_episode_steps=200)
+gym.register("CueRecall-v0", f"{__name__}.cue_recall:CueRecall")
+gym.register("Point-v0", f"{__name__}.point:Point", max_episode_steps=30)

@@ -1,0 +1,507 @@
+"""DIAYN: find distinct skills without any reward, by paying each skill for being recognisable from its states.
+
+    python diayn.py                                          # four skills of a point in a square, in about a minute
+    python diayn.py --env HalfCheetah-v5 --skill-entries 8 --total-timesteps 200000
+
+Paper: Eysenbach et al., Diversity is All You Need: Learning Skills without a Reward Function, ICLR 2019,
+https://arxiv.org/abs/1802.06070. The learner is soft actor-critic, as in sac_rnn.py but without memory.
+Departures from it (docs/diayn.md has the reasons):
+- The policy is one squashed Gaussian, with twin critics and no value network.
+- Observations are standardised. Few skills, and small networks.
+
+The file reads: networks, losses, update, loop. Replay and environment plumbing follow.
+Shapes: N transitions, K skills; O observation, Z what actor and critic read, A action.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+import common
+from common import Count, Discount, Fraction, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """DIAYN. Rerun a command to continue its run."""
+
+    env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 20_000  # the budget, in environment steps
+    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
+    keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
+
+    # Skills
+    skills: Count = 4  # K, how many to find
+    skill_entries: tuple[int, ...] = ()  # φ, the entries of the flattened observation to differ in; by default all
+    skill: int | None = None  # evaluate, film or export this one; None takes each in turn, and exports skill 0
+    alpha: Positive = 0.1  # α, the weight of varied actions against recognisable skills
+
+    # Learning
+    prefill: Whole = 1000  # steps of random actions before the first update
+    buffer_size: Count = 100_000  # transitions kept
+    batch_size: Count = 128  # N, transitions per update
+    update_every: Positive = 2.0  # environment steps per update
+    gamma: Discount = 0.98  # γ, the discount
+    tau: Fraction = 0.02  # τ, the share by which the target critic follows at each update
+    actor_lr: Positive = 1e-3  # Adam's rate for the actor
+    critic_lr: Positive = 1e-3  # Adam's rate for the critics
+    classifier_lr: Positive = 1e-3  # Adam's rate for the classifier
+    max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
+    units: Count = 64  # width of every network's two hidden layers
+
+
+# ---- The networks ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Gaussian(nn.Module):
+    """a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, 2, 2 * action_size)
+
+    def mode(self, features: Tensor) -> Tensor:
+        return self.net(features).chunk(2, -1)[0].tanh()
+
+    def sample(self, features: Tensor, count: int = 1, reparam: bool = True) -> tuple[Tensor, Tensor]:
+        """`count` actions and their log π. (..., Z) -> (count, ..., A), (count, ...)"""
+        mean, log_std = self.net(features).chunk(2, -1)
+        log_std = log_std.clamp(-5, 2)
+        noise = torch.randn(count, *mean.shape, device=mean.device)
+        u = mean + log_std.exp() * noise
+        if not reparam:  # the action is then a constant, and the gradient reaches log π alone
+            u = u.detach()
+            noise = (u - mean) / log_std.exp()
+
+        log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh² u), without overflow
+        return u.tanh(), (log_normal - log_slope).sum(-1)
+
+
+class TwinQ(nn.Module):
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 2, 1) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2. The features are shared by the action's leading axes. (..., Z), (..., A) -> (2, ...)"""
+        inputs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
+        return torch.stack([net(inputs)[..., 0] for net in self.nets])
+
+
+class Classifier(nn.Module):
+    """q(z | φ(s)). It is given neither the skill nor the action."""
+
+    def __init__(self, entries: Tensor, args: Args) -> None:
+        super().__init__()
+        self.entries = nn.Buffer(entries, persistent=False)
+        self.net = mlp(len(entries), args.units, 2, args.skills)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """Logits, from a standardised observation. (..., O) -> (..., K)"""
+        return self.net(obs[..., self.entries])
+
+
+class Inputs(nn.Module):
+    def __init__(self, obs_size: int, skills: int) -> None:
+        super().__init__()
+        self.moments, self.skills, self.size = Moments((obs_size,)), skills, obs_size + skills
+
+    def standardise(self, obs: Tensor) -> Tensor:
+        return self.moments.standardise(obs).clamp(-10, 10)
+
+    def forward(self, obs: Tensor, skill: Tensor) -> Tensor:
+        """What the actor and the critics read: [s, one-hot z]. (..., O), (...) -> (..., Z)"""
+        return torch.cat([self.standardise(obs), F.one_hot(skill, self.skills).float()], -1)
+
+
+# ---- The reward, and the losses ----
+
+
+def skill_reward(logits: Tensor, skill: Tensor) -> Tensor:
+    """r = log q(z | φ(s')) - log p(z), with p uniform. Its mean is a lower bound on the mutual information I(S; Z)."""
+    return math.log(logits.shape[-1]) - F.cross_entropy(logits, skill, reduction="none")
+
+
+def soft_target(reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float) -> Tensor:
+    """Y = r + γ (1 - terminal) E[min_i Q̄_i(s', z, a') - α log π(a')]. A time limit is not terminal.
+
+    next_q is (2, 1, N), and next_bonus, -α log π(a'), is (1, N).
+    """
+    return reward + gamma * ~terminal * (next_q.amin(0) + next_bonus).mean(0)
+
+
+def critic_loss(errors: Tensor) -> Tensor:
+    """Σ_i mean ½ δ_i². (2, N)"""
+    return 0.5 * errors.square().sum(0).mean()
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: float) -> Tensor:
+    """mean α log π(ã) - min_i Q_i(s, z, ã). (2, 1, N), (1, N)"""
+    return (alpha * log_prob - q.amin(0)).mean()
+
+
+@torch.no_grad()
+def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """θ̄ ← (1 - τ) θ̄ + τ θ"""
+    for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
+        slow.lerp_(fast, tau)
+
+
+def updates_due(step: int, args: Args) -> int:
+    """How many updates follow this environment step."""
+    if step <= args.prefill:
+        return 0
+    return math.floor(step / args.update_every) - math.floor((step - 1) / args.update_every)
+
+
+# ---- One update ----
+
+
+class DIAYN(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        require(args.skills >= 2, "--skills must be at least 2.")
+        require(args.skill in (None, *range(args.skills)), f"--skill must lie between 0 and {args.skills - 1}.")
+
+        self.actions = make_actions(env.action_space)
+        self.classifier = Classifier(chosen_entries(env.observation_space, args.skill_entries, "--skill-entries"), args)
+        self.inputs = Inputs(math.prod(env.observation_space.shape or ()), args.skills)
+        self.actor = Gaussian(self.inputs.size, self.actions.size, args.units)
+        self.critic = TwinQ(self.inputs.size, self.actions.size, args.units)
+        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.to(device)
+
+        self.optimizers = {
+            "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
+            "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
+            "classifier": torch.optim.Adam(self.classifier.parameters(), args.classifier_lr, fused=True),
+        }
+        self.twin_q = torch.compile(TwinQ.forward, disable=not args.compile)
+
+    def update(self, batch: Tensors) -> Tensors:
+        args, skill = self.args, batch["skill"]
+        now, after = self.inputs(batch["obs"], skill), self.inputs(batch["next_obs"], skill)
+
+        # The classifier and the skills want the same thing. The replay has no reward, so old steps get today's.
+        logits = self.classifier(self.inputs.standardise(batch["next_obs"]))
+        reward = skill_reward(logits.detach(), skill)
+        metrics = self.descend("classifier", F.cross_entropy(logits, skill))
+
+        with torch.no_grad():
+            next_action, next_log_prob = self.actor.sample(after)
+            next_q = self.twin_q(self.target, after, next_action)
+            target = soft_target(reward, batch["terminal"], next_q, -args.alpha * next_log_prob, args.gamma)
+
+        q = self.twin_q(self.critic, now, batch["action"])
+        metrics |= self.descend("critic", critic_loss(q - target))
+        follow(self.target, self.critic, args.tau)
+
+        sampled, log_prob = self.actor.sample(now)
+        metrics |= self.descend("actor", actor_loss(self.twin_q(self.critic, now, sampled), log_prob, args.alpha))
+
+        return metrics | {
+            "losses/q_mean": q.detach().mean(),
+            "losses/entropy": -log_prob.detach().mean(),
+            "charts/skill_reward": reward.mean(),
+            "charts/skill_accuracy": (logits.argmax(-1) == skill).float().mean(),
+        }
+
+    def descend(self, name: str, loss: Tensor) -> Tensors:
+        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        optimizer = self.optimizers[name]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        optimizer.zero_grad()
+        loss.backward(inputs=parameters)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        optimizer.step()
+        return {f"losses/{name}": loss.detach(), f"losses/{name}_grad_norm": norm}
+
+
+# ---- The loop ----
+
+
+def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env), make_replay(agent, args)
+    run.best = math.inf  # the environment's reward is no measure of skills, so there is no best.pt
+    run.start(env, agent, replay, player=player, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())), skill=int(torch.randint(args.skills, ())))
+        row = player.step(player.decide("random" if run.step < args.prefill else "sample"))
+        replay.add(row)
+        agent.inputs.moments.track(row["next_obs"])
+        run.step = env.total_steps
+
+        for _ in range(updates_due(run.step, args)):
+            metrics = agent.update(replay.sample(args.batch_size, agent.device))
+            common.require_finite(metrics, run.step)
+            if run.due("losses", args.log_every):
+                run.log(metrics)
+        if env.ended:
+            run.log(env.episode_metrics() | {f"charts/skill_{player.skill}_return": env.episode_return})
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args), also=SKILL_SCORES)
+        run.checkpoint()
+
+
+class Player:
+    """Plays one step at a time, keeping one skill for a whole episode."""
+
+    def __init__(self, agent: DIAYN, env: common.Recorder) -> None:
+        self.agent, self.env, self.skill = agent, env, 0
+
+    def reset(self, seed: int, skill: int) -> None:
+        self.env.reset(seed=seed)
+        self.skill = skill
+
+    @torch.no_grad()
+    def decide(self, how: Literal["random", "sample", "mode"]) -> Tensor:
+        agent = self.agent
+        if how == "random":
+            return 2 * torch.rand(agent.actions.size, device=agent.device) - 1
+        features = agent.inputs(flat(self.env.obs).to(agent.device), torch.tensor(self.skill, device=agent.device))
+        return agent.actor.mode(features) if how == "mode" else agent.actor.sample(features)[0][0]
+
+    def step(self, action: Tensor) -> Tensors:
+        """Returns the transition, without the environment's reward."""
+        row = {"obs": flat(self.env.obs), "skill": torch.tensor(self.skill), "action": action}
+        obs, _, terminated, _, _ = self.env.step(self.agent.actions.to_env(action).tolist())
+        return row | {"next_obs": flat(obs), "terminal": torch.tensor(terminated)}
+
+    def play(self, seed: int, skill: int, how: Literal["sample", "mode"] = "mode") -> Iterator[Tensor]:
+        """One episode, yielding each observation."""
+        self.reset(seed, skill)
+        yield flat(self.env.obs)
+        while not self.env.ended and not self.env.endless:
+            yield self.step(self.decide(how))["next_obs"]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"skill": self.skill}
+
+    def load_state_dict(self, saved: dict[str, int]) -> None:
+        self.skill = saved["skill"]
+
+
+SKILL_SCORES = ("skill_accuracy", "skill_reward")
+
+
+def chosen_skills(args: Args) -> list[int]:
+    return list(range(args.skills)) if args.skill is None else [args.skill]
+
+
+@torch.no_grad()
+def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    """The skills take turns, each at least once. They start alike, so they are judged on each episode's last third."""
+    chosen, episodes = chosen_skills(args), []
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        for episode in range(max(args.eval_episodes, len(chosen))):
+            skill = chosen[episode % len(chosen)]
+            path = torch.stack(list(Player(agent, env).play(1000 + episode, skill)))
+            late = path[-math.ceil(env.episode_length / 3) :].to(agent.device)
+
+            logits = agent.classifier(agent.inputs.standardise(late)).cpu()
+            accuracy = (logits.argmax(-1) == skill).float().mean().item()
+            reward = skill_reward(logits, torch.full((len(late),), skill)).mean().item()
+            episodes.append((skill, env.episode_return, accuracy, reward))
+
+    skills, returns, accuracies, rewards = np.array(episodes).T
+    scores = {"return_mean": returns.mean(), "return_std": returns.std()}
+    scores |= {"skill_accuracy": accuracies.mean(), "skill_reward": rewards.mean()}
+    scores |= {f"skill_{skill}_return": returns[skills == skill].mean() for skill in chosen}
+    return {name: float(value) for name, value in scores.items()}
+
+
+# ---- The replay ----
+
+
+class Replay:
+    """A ring of rows, one per transition."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, rows: int, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.randint(min(self.count, self.capacity), (rows,))
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+
+def make_replay(agent: DIAYN, args: Args) -> Replay:
+    obs = torch.zeros(agent.inputs.size - args.skills)
+    example = {"obs": obs, "skill": torch.tensor(0), "action": torch.zeros(agent.actions.size)}
+    return Replay(args.buffer_size, example | {"next_obs": obs, "terminal": torch.tensor(False)})
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Moments(nn.Module):
+    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+
+    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+        super().__init__()
+        self.pooled = pooled
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+
+    def track(self, x: Tensor) -> None:
+        x = x.to(self.mean)
+        self.count.add_(1)
+        deviation = x - self.mean
+        self.mean.add_(deviation / self.count)
+        self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
+
+    def std(self) -> Tensor:
+        var = self.var.mean() if self.pooled else self.var
+        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
+
+
+def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Tensor:
+    """Indices into the flattened observation. None chosen means all."""
+    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
+    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
+    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
+
+    size = math.prod(space.shape or ())
+    require(all(0 <= entry < size for entry in entries), f"{flag} takes entries from 0 to {size - 1} here.")
+    return torch.tensor(entries or range(size))
+
+
+def flat(obs: Any) -> Tensor:
+    """A copy of an observation, as a vector."""
+    return torch.from_numpy(np.array(obs, dtype=np.float32).ravel())
+
+
+class BoxActions(nn.Module):
+    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        super().__init__()
+        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
+        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
+        self.shape, self.size = low.shape, low.size
+        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = (action.clamp(-1, 1) + 1) / 2
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Beyond a bound counts as at it."""
+        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
+
+
+def make_actions(space: gym.Space) -> BoxActions:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxActions(space.low, space.high)
+    remedy = "This script takes a Box of floats. dreamer.py and gail.py --algo rl take Discrete actions too."
+    raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+
+
+class Policy(nn.Module):
+    """What --export writes: one skill."""
+
+    def __init__(self, agent: DIAYN, skill: int) -> None:
+        super().__init__()
+        self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
+        self.skill = nn.Buffer(torch.tensor(skill))
+
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.actions.to_env(self.actor.mode(self.inputs(obs.flatten(), self.skill))), state
+
+
+# ---- The environment, and the command line ----
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = gym.make(args.env, **kwargs)
+        common.require_rendering(env, args.env, render_mode)
+    return common.Recorder(env)
+
+
+def film(agent: DIAYN, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        episodes = (Player(agent, env).play(last_evaluation_seed, skill) for skill in chosen_skills(args))
+        frames = (env.render() for episode in episodes for _ in episode)
+        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+
+
+def export(agent: DIAYN, space: gym.Space, folder: Path, step: int) -> None:
+    skill = agent.args.skill or 0
+    facts = {"state_size": 0, "step": step, "action_repeat": 1, "skill": skill, **agent.actions.facts}
+    common.export_policy(Policy(agent, skill), torch.zeros(space.shape or ()), facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = DIAYN(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None), also=SKILL_SCORES)
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, env.observation_space, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args))

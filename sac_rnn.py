@@ -1,0 +1,691 @@
+"""Recurrent SAC: soft actor-critic with memory, trained on windows of a replay that stores the recurrent state.
+
+    python sac_rnn.py                                        # Pendulum without the velocity, in about a minute
+    python sac_rnn.py --cell none                            # the same without memory, which fails
+    python sac_rnn.py --env folio_envs:CueRecall-v0 --total-timesteps 5000
+
+Papers: Haarnoja et al., Soft Actor-Critic Algorithms and Applications, https://arxiv.org/abs/1812.05905; and for the
+replay, Kapturowski et al., Recurrent Experience Replay in Distributed Reinforcement Learning (R2D2), ICLR 2019.
+Departures from them (docs/sac_rnn.md has the reasons):
+- One environment, one-step targets and short windows. Observations are standardised, and rewards scaled.
+- Small networks, high rates that fall to 0, and a target that follows quickly.
+
+The file reads: networks, losses, update, replay, loop. Environment plumbing follows.
+Shapes: N windows of B burn-in and L trained steps, K action samples; X input, H state, Z features, A action.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+import common
+from common import Count, Discount, Fraction, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """Recurrent SAC. Rerun a command to continue its run."""
+
+    env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 15_000  # the budget, in environment steps
+    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
+
+    # Memory
+    cell: Literal["lstm", "gru", "none"] = "lstm"  # none sees the current observation alone
+    obs_keep: tuple[int, ...] = ()  # see only these entries of the flattened observation; by default all
+    reward_input: bool = False  # the memory reads the last reward too
+    input_gain: Positive = 3.0  # multiplies what the memory reads, so that small changes show from the start
+
+    # Replay
+    prefill: Whole = 1000  # steps of random actions before the first update
+    buffer_size: Count = 100_000  # rows kept: one per step, and one more per episode
+    batch_size: Count = 32  # N, windows per update
+    window: Count = 12  # L, trained steps per window; set it above the longest delay to be remembered
+    burn_in: Whole = 4  # B, earlier steps that refresh the state before a window
+    stride: Count = 4  # S, steps between the starts of windows
+    state_init: Literal["stored", "zero"] = "stored"  # the state from which burn-in starts
+    priority_exponent: Fraction = 0.6  # ω; 0 is uniform replay
+    importance_exponent: Fraction = 0.6  # β; 1 undoes the priorities' bias fully
+    priority_mix: Fraction = 0.9  # η, the weight of a window's largest error against its mean error
+
+    # Learning
+    update_every: Positive = 4.0  # environment steps per update
+    gamma: Discount = 0.95  # γ, the discount
+    tau: Fraction = 0.05  # τ, the share by which the target critic follows at each update
+    alpha: Positive = 0.05  # α at the start, where the reward's root mean square is 1
+    autotune: bool = True  # adapt α, so that the entropy stays near -1 per action dimension
+    action_samples: Count = 1  # K, actions drawn for each expectation
+    reparam: bool = True  # differentiate through the action; otherwise use the score-function gradient
+    actor_lr: Positive = 5e-3  # Adam's rate for the actor's head
+    critic_lr: Positive = 5e-3  # Adam's rate for the critic's heads
+    rnn_lr: Positive = 3e-3  # Adam's rate for both encoders; lower it first if training is unstable
+    alpha_lr: Positive = 3e-3  # Adam's rate for log α
+    anneal_lr: bool = True  # lower every rate to 0 over the second half of the budget
+    max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
+
+    # Sizes
+    memory_units: Count = 32  # width of each encoder's layers and cell
+    units: Count = 64  # width of the heads' two hidden layers
+
+
+# ---- The networks ----
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+
+
+class Inputs(nn.Module):
+    """x_t = [o_t, a_{t-1}, r_{t-1}], free of the environment's units. The reward is there only with --reward-input."""
+
+    def __init__(self, space: gym.Space, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.kept = nn.Buffer(chosen_entries(space, args.obs_keep, "--obs-keep"), persistent=False)
+        self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
+        self.obs_size, self.reward_input = len(self.kept), args.reward_input
+        self.size = self.obs_size + action_size + args.reward_input
+
+    def track(self, row: Tensors) -> None:
+        self.obs_moments.track(row["obs"])
+        if row["step"] > 0:
+            self.reward_moments.track(row["reward"])
+
+    def scale(self, reward: Tensor) -> Tensor:
+        """To a root mean square of 1. A shift would change which endings are worth reaching."""
+        return reward / torch.hypot(self.reward_moments.mean, self.reward_moments.std())
+
+    def forward(self, rows: Tensors) -> Tensor:
+        parts = [self.obs_moments.standardise(rows["obs"]), rows["action"]]
+        if self.reward_input:
+            parts.append(self.scale(rows["reward"])[..., None])
+        return torch.cat(parts, -1).clamp(-10, 10)
+
+
+class Encoder(nn.Module):
+    """z_t = [memory of x_0 .. x_t, features of o_t]. h_t is the state before x_t is read; an LSTM's is [h, c]."""
+
+    def __init__(self, inputs: Inputs, args: Args) -> None:
+        super().__init__()
+        units, self.gain = args.memory_units, args.input_gain
+        self.present = nn.Linear(inputs.obs_size, units)
+        self.state_size = {"lstm": 2 * units, "gru": units, "none": 0}[args.cell]
+        self.size = 2 * units if self.state_size else units
+        if self.state_size:
+            self.embed = nn.Linear(inputs.size, units)
+            self.cell = nn.LSTM(units, units) if args.cell == "lstm" else nn.GRU(units, units)
+
+    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """(steps, N, X), (N, H) -> (steps, N, Z), and the state after them"""
+        present = self.present(x[..., : self.present.in_features]).relu()
+        if not self.state_size:
+            return present, state
+
+        embedded = self.embed(self.gain * x).relu()
+        if isinstance(self.cell, nn.LSTM):
+            memory, (h, c) = self.cell(embedded, [part.contiguous() for part in state[None].chunk(2, -1)])
+            after = torch.cat([h, c], -1)
+        else:
+            memory, after = self.cell(embedded, state[None])
+        return torch.cat([memory, present], -1), after[0]
+
+
+class Gaussian(nn.Module):
+    """a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, 2, 2 * action_size)
+
+    def mode(self, features: Tensor) -> Tensor:
+        return self.net(features).chunk(2, -1)[0].tanh()
+
+    def sample(self, features: Tensor, count: int = 1, reparam: bool = True) -> tuple[Tensor, Tensor]:
+        """`count` actions and their log π. (..., Z) -> (count, ..., A), (count, ...)"""
+        mean, log_std = self.net(features).chunk(2, -1)
+        log_std = log_std.clamp(-5, 2)
+        noise = torch.randn(count, *mean.shape, device=mean.device)
+        u = mean + log_std.exp() * noise
+        if not reparam:  # the action is then a constant, and the gradient reaches log π alone
+            u = u.detach()
+            noise = (u - mean) / log_std.exp()
+
+        log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh² u), without overflow
+        return u.tanh(), (log_normal - log_slope).sum(-1)
+
+
+class TwinQ(nn.Module):
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 2, 1) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2. The features are shared by the action's leading axes. (..., Z), (..., A) -> (2, ...)"""
+        inputs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
+        return torch.stack([net(inputs)[..., 0] for net in self.nets])
+
+
+class Recurrent(nn.Module):
+    """An encoder and a head. A candidate action enters the head alone, so the memory reads only what happened."""
+
+    def __init__(self, head: type[Gaussian | TwinQ], inputs: Inputs, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.encoder = Encoder(inputs, args)
+        self.head: Any = head(self.encoder.size, action_size, args.units)
+
+
+# ---- Burn-in, and the losses ----
+
+
+def unroll(encoder: Encoder, x: Tensor, recorded: Tensor, burn_in: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Features for a window's L + 1 inputs, and the state from which they began.
+
+    x is (B + L + 1, N, X), and the last `burn_in` (N,) of its first B rows are real. `recorded` precedes those.
+    """
+    state = recorded.clone() if args.state_init == "stored" else torch.zeros_like(recorded)
+    with torch.no_grad():
+        for length in sorted(set(burn_in.tolist()) - {0}):  # one pass per length, as padding would move the state
+            group = burn_in == length
+            _, state[group] = encoder(x[args.burn_in - length : args.burn_in, group], state[group])
+    return encoder(x[args.burn_in :], state)[0], state
+
+
+def average(values: Tensor, mask: Tensor) -> Tensor:
+    """⟨v⟩, over the real steps."""
+    return (values * mask).sum() / mask.sum()
+
+
+def soft_target(reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float) -> Tensor:
+    """Y = r + γ (1 - terminal) E[min_i Q̄_i(z', a') - α log π(a')]. A time limit is not terminal.
+
+    next_q is (2, K, L, N), and next_bonus, -α log π(a'), is (K, L, N).
+    """
+    return reward + gamma * ~terminal * (next_q.amin(0) + next_bonus).mean(0)
+
+
+def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+    """Σ_i ⟨w ½ δ_i²⟩. (2, L, N), (N,), (L, N)"""
+    return average(weight * 0.5 * errors.square().sum(0), mask)
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor, reparam: bool) -> Tensor:
+    """⟨α log π(ã) - min_i Q_i(z, ã)⟩, or a surrogate with the same expected gradient. (2, K, L, N), (K, L, N)"""
+    cost = alpha * log_prob - q.amin(0)
+    if not reparam:
+        others = (cost.sum(0) - cost) / max(len(cost) - 1, 1)  # the other samples' mean is a baseline without bias
+        cost = log_prob * (cost - others).detach()
+    return average(cost.mean(0), mask)
+
+
+def window_priority(errors: Tensor, mask: Tensor, mix: float) -> Tensor:
+    """p = η max |δ| + (1 - η) mean |δ|, over each window's real steps. (2, L, N) -> (N,)"""
+    size = errors.abs().mean(0) * mask
+    return mix * size.amax(0) + (1 - mix) * size.sum(0) / mask.sum(0) + 1e-6
+
+
+@torch.no_grad()
+def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """θ̄ ← (1 - τ) θ̄ + τ θ"""
+    for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
+        slow.lerp_(fast, tau)
+
+
+def updates_due(step: int, args: Args) -> int:
+    """How many updates follow this environment step."""
+    if step <= args.prefill:
+        return 0
+    return math.floor(step / args.update_every) - math.floor((step - 1) / args.update_every)
+
+
+# ---- One update ----
+
+
+class SAC(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.actions = make_actions(env.action_space)
+        self.inputs = Inputs(env.observation_space, self.actions.size, args)
+        self.actor = Recurrent(Gaussian, self.inputs, self.actions.size, args)
+        self.critic = Recurrent(TwinQ, self.inputs, self.actions.size, args)
+        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(args.alpha))})
+        self.to(device)
+
+        def adam(*groups: tuple[nn.Module, float]) -> torch.optim.Adam:
+            groups_at_rates = [{"params": part.parameters(), "lr": rate, "full_lr": rate} for part, rate in groups]
+            return torch.optim.Adam(groups_at_rates, fused=True)
+
+        self.optimizers = {
+            "actor": adam((self.actor.head, args.actor_lr), (self.actor.encoder, args.rnn_lr)),
+            "critic": adam((self.critic.head, args.critic_lr), (self.critic.encoder, args.rnn_lr)),
+            "temperature": adam((self.temperature, args.alpha_lr)),
+        }
+        self.twin_q = torch.compile(TwinQ.forward, disable=not args.compile)  # torch does not compile recurrent cells
+
+    def update(self, batch: Tensors) -> tuple[Tensors, Tensor]:
+        """Returns the metrics and the windows' new priorities. Of a window's L + 1 rows, [:-1] is now and [1:] next."""
+        args, mask, log_alpha = self.args, batch["mask"], self.temperature["log_alpha"]
+        alpha, x = log_alpha.detach().exp(), self.inputs(batch)
+        action, reward, terminal = (batch[name][args.burn_in + 1 :] for name in ("action", "reward", "terminal"))
+
+        actor_z, refreshed = unroll(self.actor.encoder, x, batch["actor_state"][0], batch["burn_in"], args)
+        critic_z, _ = unroll(self.critic.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
+        sampled, log_prob = self.actor.head.sample(actor_z, args.action_samples, args.reparam)
+
+        with torch.no_grad():
+            target_z, _ = unroll(self.target.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
+            next_q = self.twin_q(self.target.head, target_z[1:], sampled[:, 1:])
+            target = soft_target(self.inputs.scale(reward), terminal, next_q, -alpha * log_prob[:, 1:], args.gamma)
+
+        q = self.twin_q(self.critic.head, critic_z[:-1], action)
+        metrics = self.descend("critic", critic_loss(q - target, batch["weight"], mask))
+        follow(self.target, self.critic, args.tau)
+
+        sampled_q = self.twin_q(self.critic.head, critic_z[:-1].detach(), sampled[:, :-1])
+        metrics |= self.descend("actor", actor_loss(sampled_q, log_prob[:, :-1], alpha, mask, args.reparam))
+
+        entropy = -average(log_prob[:, :-1].detach().mean(0), mask)
+        if args.autotune:
+            metrics |= self.descend("temperature", log_alpha * (entropy + self.actions.size))  # H* = -dim(a)
+            log_alpha.data.clamp_(-10, 2)
+
+        metrics |= {
+            "losses/q_mean": average(q.detach().mean(0), mask),
+            "losses/alpha": alpha,
+            "losses/entropy": entropy,
+            "charts/smallest_weight": batch["weight"].min(),
+            "charts/state_drift": (refreshed - batch["actor_state"][args.burn_in]).norm(dim=-1).mean(),
+        }
+        return metrics, window_priority(q.detach() - target, mask, args.priority_mix)
+
+    def descend(self, name: str, loss: Tensor) -> Tensors:
+        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        optimizer = self.optimizers[name]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        optimizer.zero_grad()
+        loss.backward(inputs=parameters)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        optimizer.step()
+        return {f"losses/{name}": loss.detach(), f"losses/{name}_grad_norm": norm}
+
+    def anneal(self, share: float) -> None:
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = share * group["full_lr"]
+
+    def encoder_grad_norms(self) -> Tensors:
+        """Of the last update, after clipping."""
+        encoders = {"actor": self.actor.encoder, "critic": self.critic.encoder}
+        return {
+            f"losses/{name}_encoder_grad_norm": nn.utils.get_total_norm([p.grad for p in encoder.parameters()])
+            for name, encoder in encoders.items()
+        }
+
+
+# ---- The replay ----
+
+
+class Replay:
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_{t-1}, terminal, t, and both states h_t).
+
+    A window is known by the row of its first trained step. It can be drawn while that row's priority is above 0.
+    """
+
+    def __init__(self, example: Tensors, args: Args) -> None:
+        capacity, shortest = args.buffer_size, args.burn_in + 2 * args.window + 2
+        require(args.stride <= args.window, "--stride must not exceed --window, or some steps would never be trained.")
+        require(capacity >= shortest, f"--buffer-size must be at least {shortest} with this --window and --burn-in.")
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count, self.args = capacity, 0, args
+        self.tree, self.largest = SumTree(capacity), 1.0  # the tree holds p^ω
+
+    def add(self, row: Tensors, ended: bool) -> None:
+        args, step = self.args, int(row["step"])
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.tree.set([(self.count + args.burn_in) % self.capacity], 0.0)  # its burn-in may just have been overwritten
+
+        # A window is complete once it has L steps, or its episode has ended.
+        ages = range(1, args.window + 1) if ended else [args.window]
+        complete = [self.count - age for age in ages if age <= step and (step - age) % args.stride == 0]
+        self.tree.set([start % self.capacity for start in complete], self.largest**args.priority_exponent)
+        self.count += 1
+
+    def sample(self, windows: int, device: torch.device | str = "cpu") -> tuple[Tensors, Tensor]:
+        """Windows drawn with P ∝ p^ω, and their slots. w = (live windows · P)^-β, over the batch's largest."""
+        slots, shares = self.tree.sample(windows)
+        weight = (shares / shares.min()).float() ** -self.args.importance_exponent
+        return {name: value.to(device) for name, value in (self.gather(slots) | {"weight": weight}).items()}, slots
+
+    def gather(self, slots: Tensor) -> Tensors:
+        """Columns (B + L + 1, N, ...). Where an episode has fewer steps, nearby rows serve as padding."""
+        args, newest = self.args, self.count - 1
+        starts = newest - (newest - slots) % self.capacity
+        burn_in = self.columns["step"][slots].clamp(max=args.burn_in)
+        rows = starts + torch.arange(-args.burn_in, args.window + 1)[:, None]
+        index = rows.clamp(min=starts - burn_in).clamp(max=newest) % self.capacity
+        batch = {name: column[index] for name, column in self.columns.items()}
+
+        steps = batch["step"][args.burn_in :]
+        same_episode = steps - steps[0] == torch.arange(args.window + 1)[:, None]
+        return batch | {"burn_in": burn_in, "mask": same_episode[1:].float()}
+
+    def prioritise(self, slots: Tensor, priorities: Tensor) -> None:
+        self.tree.set(slots, priorities.cpu().double() ** self.args.priority_exponent)
+        self.largest = max(self.largest, priorities.max().item())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"levels": self.tree.levels, "largest": self.largest}  # the rows are saved apart
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.tree.levels, self.largest = saved["levels"], saved["largest"]
+
+
+class SumTree:
+    """Draws an index in proportion to its value. Each node sums 64 children, so a million values need four levels."""
+
+    def __init__(self, size: int) -> None:
+        self.levels: list[Tensor] = []  # the leaves come last
+        while size > 1:
+            size = math.ceil(size / 64)
+            self.levels.insert(0, torch.zeros(size, 64, dtype=torch.float64))
+
+    def empty(self) -> bool:
+        return not self.levels[0].any()
+
+    def set(self, index: Tensor | list[int], values: Tensor | float) -> None:
+        nodes = torch.as_tensor(index, dtype=torch.long)
+        for level in reversed(self.levels if len(nodes) else []):
+            level.view(-1)[nodes] = values
+            nodes = nodes // 64
+            values = level[nodes].sum(-1)
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Indices, with replacement, and their values."""
+        nodes = torch.zeros(count, dtype=torch.long)
+        for level in self.levels:
+            nodes = 64 * nodes + torch.multinomial(level[nodes], 1)[:, 0]
+        return nodes, self.levels[-1].view(-1)[nodes]
+
+
+# ---- The loop ----
+
+
+def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player = Player(agent, env)
+    replay = Replay(player.row, args)
+    run.start(env, agent, replay, player=player, priorities=replay, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+        else:
+            player.step(player.decide("random" if run.step < args.prefill else "sample"))
+        replay.add(player.row, env.ended)
+        agent.inputs.track(player.row)
+
+        stepped, run.step = env.total_steps > run.step, env.total_steps
+        if stepped and not replay.tree.empty():
+            for _ in range(updates_due(run.step, args)):
+                train_once(agent, replay, run)
+        if env.ended:
+            run.log(env.episode_metrics())
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
+    args = agent.args
+    if args.anneal_lr:
+        agent.anneal(min(1, 2 * (1 - run.step / args.total_timesteps)))
+
+    batch, slots = replay.sample(args.batch_size, agent.device)
+    metrics, priorities = agent.update(batch)
+    common.require_finite(metrics, run.step)
+    replay.prioritise(slots, priorities)
+    if run.due("losses", args.log_every):
+        run.log(metrics | agent.encoder_grad_norms())
+
+
+class Player:
+    """Plays one step at a time. `row` is the latest arrival, with the states from before it is read."""
+
+    def __init__(self, agent: SAC, env: common.Recorder) -> None:
+        self.agent, self.env = agent, env
+        state = torch.zeros(agent.actor.encoder.state_size)
+        self.blank = {
+            "obs": torch.zeros(agent.inputs.obs_size),
+            "action": torch.zeros(agent.actions.size),
+            "reward": torch.tensor(0.0),
+            "terminal": torch.tensor(False),
+            "step": torch.tensor(0),
+            "actor_state": state,
+            "critic_state": state,
+        }
+        self.row = self.blank
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.row = self.blank | {"obs": flat(obs)[self.agent.inputs.kept.cpu()]}
+
+    @torch.no_grad()
+    def decide(self, how: Literal["random", "sample", "mode"]) -> Tensors:
+        """The action, and both states after reading the row. Random play advances them too."""
+        agent = self.agent
+        row = {name: value.to(agent.device) for name, value in self.row.items()}
+        x = agent.inputs(row)[None, None]
+        features, actor_state = agent.actor.encoder(x, row["actor_state"][None])
+        _, critic_state = agent.critic.encoder(x, row["critic_state"][None])
+
+        if how == "random":
+            action = 2 * torch.rand_like(row["action"]) - 1
+        else:
+            action = agent.actor.head.mode(features) if how == "mode" else agent.actor.head.sample(features)[0]
+        return {"action": action.flatten(), "actor_state": actor_state[0], "critic_state": critic_state[0]}
+
+    def step(self, decision: Tensors) -> None:
+        obs, reward, terminated, _, _ = self.env.step(self.agent.actions.to_env(decision["action"]).tolist())
+        self.row = {name: value.cpu() for name, value in decision.items()} | {
+            "obs": flat(obs)[self.agent.inputs.kept.cpu()],
+            "reward": torch.tensor(reward),
+            "terminal": torch.tensor(terminated),
+            "step": self.row["step"] + 1,
+        }
+
+    def play(self, seed: int) -> Iterator[None]:
+        """One episode of the actions tanh μ, pausing at each state."""
+        self.reset(seed)
+        yield
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide("mode"))
+            yield
+
+    def state_dict(self) -> Tensors:
+        return self.row
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.row = saved
+
+
+def evaluate(agent: SAC, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    returns = []
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        for episode in range(args.eval_episodes):
+            for _ in Player(agent, env).play(seed=1000 + episode):
+                pass
+            returns.append(env.episode_return)
+    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Moments(nn.Module):
+    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+
+    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+        super().__init__()
+        self.pooled = pooled
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+
+    def track(self, x: Tensor) -> None:
+        x = x.to(self.mean)
+        self.count.add_(1)
+        deviation = x - self.mean
+        self.mean.add_(deviation / self.count)
+        self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
+
+    def std(self) -> Tensor:
+        var = self.var.mean() if self.pooled else self.var
+        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
+
+
+def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Tensor:
+    """Indices into the flattened observation. None chosen means all."""
+    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
+    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
+    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
+
+    size = math.prod(space.shape or ())
+    require(all(0 <= entry < size for entry in entries), f"{flag} takes entries from 0 to {size - 1} here.")
+    return torch.tensor(entries or range(size))
+
+
+def flat(obs: Any) -> Tensor:
+    """A copy of an observation, as a vector."""
+    return torch.from_numpy(np.array(obs, dtype=np.float32).ravel())
+
+
+class BoxActions(nn.Module):
+    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        super().__init__()
+        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
+        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
+        self.shape, self.size = low.shape, low.size
+        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = (action.clamp(-1, 1) + 1) / 2
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Beyond a bound counts as at it."""
+        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
+        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
+
+
+def make_actions(space: gym.Space) -> BoxActions:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxActions(space.low, space.high)
+    remedy = "This script takes a Box of floats. dreamer.py and gail.py --algo rl take Discrete actions too."
+    raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+
+
+class Policy(nn.Module):
+    """What --export writes. Its state is [the encoder's, the last action, the last reward, 1 after the first step]."""
+
+    def __init__(self, agent: SAC) -> None:
+        super().__init__()
+        self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
+        self.sizes = [agent.actor.encoder.state_size, agent.actions.size, 1, 1]
+
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        memory, last_action, last_reward, started = state.split(self.sizes)
+        last_action = started * self.actions.from_env(last_action.view(self.actions.shape))
+        x = self.inputs({"obs": obs.flatten()[self.inputs.kept], "action": last_action, "reward": last_reward[0]})
+
+        features, memory = self.actor.encoder(x[None, None], memory[None])
+        action = self.actions.to_env(self.actor.head.mode(features[0, 0]))
+        return action, torch.cat([memory[0], action.flatten(), torch.zeros(1), torch.ones(1)])
+
+
+# ---- The environment, and the command line ----
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = gym.make(args.env, **kwargs)
+        common.require_rendering(env, args.env, render_mode)
+    return common.Recorder(env)
+
+
+def film(agent: SAC, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
+        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+
+
+def export(agent: SAC, space: gym.Space, folder: Path, step: int) -> None:
+    policy = Policy(agent)
+    memory, action, _, _ = policy.sizes
+    facts: dict[str, Any] = {"state_size": sum(policy.sizes), "last_action": [memory, memory + action]}
+    facts |= {"last_reward": memory + action} if agent.args.reward_input else {}
+    facts |= {"step": step, "action_repeat": 1, **agent.actions.facts}
+    common.export_policy(policy, torch.zeros(space.shape or ()), facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = SAC(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, env.observation_space, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args))
