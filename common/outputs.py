@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ def write_json(contents: dict[str, Any], path: Path) -> None:
 def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Path) -> None:
     """Write policy.pt2, traced on the example `obs`, and `facts` as policy.json. The live networks are untouched."""
     frozen = copy.deepcopy(policy).cpu().requires_grad_(False)
-    program = torch.export.export(frozen, (obs, torch.zeros(facts["state_size"])))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # nn.LSTM and nn.GRU set these, and export correctly
+        program = torch.export.export(frozen, (obs, torch.zeros(facts["state_size"])))
     write_json(facts, folder / "policy.json")
     with write_atomically(folder / "policy.pt2") as partial:
         torch.export.save(program, partial)

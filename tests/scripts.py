@@ -68,7 +68,10 @@ TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
 TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminator-steps 2 --no-anneal-lr"
 TINY_DEMOS = "--num-demos 1 --random-steps 7"
+TINY_SAC = "--prefill 12 --batch-size 3 --units 8 --buffer-size 40 --update-every 2"
+TINY_MEMORY = "--window 3 --burn-in 2 --stride 2 --memory-units 4 --no-anneal-lr"
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
+SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
 
 # A script joins the suite with one entry here.
@@ -80,6 +83,8 @@ SCRIPTS = [
     GAIL := Script(
         "gail", f"{TINY_PPO} {TINY_DEMOS}", awkward=DISCRETE, diverging="--critic-lr 1e30", prelude=14, stride=5
     ),
+    SAC_RNN := Script("sac_rnn", f"{TINY_SAC} {TINY_MEMORY}", **SOFT),
+    DIAYN := Script("diayn", f"{TINY_SAC} --skills 2 --skill 1", **SOFT),
 ]
 WORLD_MODELS = [DREAMER, PLANET]
 WITH_REPLAY = [script for script in SCRIPTS if script is not GAIL]
@@ -138,5 +143,6 @@ def metrics(folder="run"):
 
 def assert_same_run(folder, other):
     assert same_weights(f"{folder}/last.pt", f"{other}/last.pt")
-    assert same_weights(f"{folder}/best.pt", f"{other}/best.pt")
+    if checkpoint(f"{folder}/last.pt")["script"] != "diayn":  # which has no best
+        assert same_weights(f"{folder}/best.pt", f"{other}/best.pt")
     assert metrics(folder) == metrics(other)

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from maths import BY_HAND, build_agent, close, gradient_size, make_constant, model_loss_by_hand
 from scripts import DREAMER, assert_same_run
 from torch import distributions
-from world_models import BY_HAND, build_agent, close, gradient_size, make_constant, model_loss_by_hand
 
 import common
 import dreamer

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
+from maths import BY_HAND, BY_HAND_KL, build_agent, close, gradient_size, make_constant, model_loss_by_hand
 from scripts import PLANET, assert_same_run
-from world_models import BY_HAND, BY_HAND_KL, build_agent, close, gradient_size, make_constant, model_loss_by_hand
 
 import common
 import planet

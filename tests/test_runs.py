@@ -14,9 +14,11 @@ import pytest
 import torch
 from scripts import (
     DAGGER,
+    DIAYN,
     FLAT,
     GAIL,
     ROOT,
+    SAC_RNN,
     SCRIPTS,
     WORLD_MODELS,
     cases,
@@ -78,7 +80,8 @@ def test_a_run_writes_its_files(script, capsys):
     scores = {step: value for step, tag, value in metrics() if tag == "eval/return"}
     assert list(scores) == [25, 50, 60] and scores[60] == result["return_mean"]
 
-    assert checkpoint()["format"] == 1 and checkpoint("run/best.pt")["step"] == max(scores, key=scores.get)
+    assert checkpoint()["format"] == 1 and Path("run/best.pt").exists() == (script is not DIAYN)
+    assert script is DIAYN or checkpoint("run/best.pt")["step"] == max(scores, key=scores.get)
     assert same_weights("run/step-60.pt", "run/last.pt") and not same_weights("run/step-30.pt", "run/last.pt")
     assert imageio.imread("run/curve.png").std() > 0
     with imageio.get_reader("run/video.mp4") as video:
@@ -124,6 +127,7 @@ def test_overwrite_removes_the_runs_files_and_nothing_else(script):
     script.train("--keep-every 30 --export")
     mine = [Path("run", name) for name in ("notes.txt", "step-1-notes.pt", "2024-01.pt", "replay/mine.pt")]
     for path in mine:
+        path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     assert script.train("--overwrite --seed 2 --total-timesteps 20")["steps"] == 20
     assert all(path.read_text() == "mine" for path in mine)
@@ -132,7 +136,7 @@ def test_overwrite_removes_the_runs_files_and_nothing_else(script):
 
 
 def test_evaluate_uses_the_stored_settings_and_changes_nothing(script, capsys):
-    result = script.train(bonus=10)
+    result = script.train("--skill None" * (script is DIAYN), bonus=10)  # which skill to show is not a setting
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
     again = script.cli("--evaluate run/last.pt --device cpu")
@@ -144,7 +148,7 @@ def test_evaluate_uses_the_stored_settings_and_changes_nothing(script, capsys):
     assert plain["return_mean"] == pytest.approx(result["return_mean"] - 70)
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
-    script.cli("--evaluate run/best.pt --video --export --run-dir shown")
+    script.cli(f"--evaluate run/{'last' if script is DIAYN else 'best'}.pt --video --export --run-dir shown")
     assert {path.name for path in Path("shown").iterdir()} == {"video.mp4", "policy.pt2", "policy.json"}
 
 
@@ -162,6 +166,10 @@ def as_input(obs):
             ([DAGGER, GAIL], "", {"actions": "float64", "observations": "integer"}),
             ([DAGGER, GAIL], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
             ([GAIL], "--rnn", {}),
+            ([SAC_RNN, DIAYN], "", {"actions": "float64", "observations": "integer"}),
+            ([SAC_RNN], "--cell gru --obs-keep 1", {}),
+            ([SAC_RNN], "--cell none", {}),
+            ([SAC_RNN], "--reward-input", {}),
             (WORLD_MODELS, "--action-repeat 2", {"actions": "float64", "observations": "integer"}),
             (WORLD_MODELS, "", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
             (WORLD_MODELS, "--grayscale --image-size 8", {"observations": "image"}),
@@ -186,7 +194,9 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
             assert state[slice(*facts["last_action"])].tolist() == action.flatten().tolist()
         assert action.shape == env.action_space.shape
         np.testing.assert_allclose(action.numpy(), expected, atol=1e-5)
-        obs = env.step(expected)[0]
+        obs, reward, *_ = env.step(expected)
+        if "last_reward" in facts:
+            state[facts["last_reward"]] = float(reward)
 
 
 @only(FLAT)

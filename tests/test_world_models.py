@@ -5,8 +5,8 @@ import inspect
 import numpy as np
 import pytest
 import torch
+from maths import build_agent, close
 from scripts import DREAMER, PLANET
-from world_models import build_agent, close
 
 import dreamer
 import planet

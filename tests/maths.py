@@ -1,4 +1,4 @@
-"""Helpers for the tests of the world models' maths."""
+"""Helpers for the tests of the algorithms' maths."""
 
 import math
 
@@ -29,6 +29,11 @@ def make_constant(net, *outputs):
 def gradient_size(loss, module):
     gradients = torch.autograd.grad(loss, list(module.parameters()), allow_unused=True, retain_graph=True)
     return sum(float(gradient.abs().sum()) for gradient in gradients if gradient is not None)
+
+
+def moved(agent, before):
+    """The networks whose weights differ from those in the state dict `before`."""
+    return {key.split(".")[0] for key, value in agent.state_dict().items() if not value.equal(before[key])}
 
 
 BY_HAND = "--vector-scale 2 --reward-scale 3 --continue-scale 5 --kl-scale 7 --free-nats 0"
