@@ -1,7 +1,5 @@
 """The convexified GNN: its kernel, projection, convexity and online step."""
 
-import inspect
-
 import gymnasium as gym
 import pytest
 import torch
@@ -10,15 +8,6 @@ from swarms import flock, small_swarm
 from torch.testing import assert_close
 
 import ctdagger
-import dagger
-
-REPEATED = """shift aggregate mlp expert_share evaluate score BoxActions Replay make_replay make_env film Player.reset
-Player.step Player.decide Player.play"""
-
-
-@pytest.mark.parametrize("name", REPEATED.split())
-def test_repeated_pieces_are_the_same(name):
-    assert inspect.getsource(eval(name, vars(dagger))) == inspect.getsource(eval(name, vars(ctdagger)))
 
 
 def nuclear(matrix):

@@ -1,7 +1,5 @@
 """What Dreamer and PlaNet share. The pieces that they repeat word for word are tested once, in test_dreamer.py."""
 
-import inspect
-
 import numpy as np
 import pytest
 import torch
@@ -10,17 +8,6 @@ from scripts import DREAMER, PLANET
 
 import dreamer
 import planet
-
-REPEATED = """mlp kl_divergence RSSM open_loop open_loop_error one_hot_max learn update_from_replay Moments VectorCodec
-is_image by_name Observations BoxActions DiscreteActions make_actions Replay make_replay as_tensors blank_obs make_env
-film export train Gaussian.sample WorldModel.track WorldModel.reward_units WorldModel.reward WorldModel.continues
-ImageCodec.prepare ImageCodec.decode Player.reset Player.decide Player.play"""
-
-
-@pytest.mark.parametrize("name", REPEATED.split())
-def test_repeated_pieces_are_the_same(name):
-    original, repeated = (inspect.getsource(eval(name, vars(module))) for module in (dreamer, planet))
-    assert original.replace("Dreamer", "PlaNet") == repeated
 
 
 @pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])

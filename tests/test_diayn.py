@@ -1,0 +1,123 @@
+"""DIAYN's reward and skills, by value. What it repeats from sac_rnn.py is tested there."""
+
+import copy
+import json
+import math
+from itertools import combinations
+from pathlib import Path
+
+import gymnasium as gym
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from maths import close, make_constant, moved
+from scripts import DIAYN, checkpoint, metrics, same_weights
+
+import diayn
+
+
+def build(flags=""):
+    """A tiny agent with two skills, and a batch."""
+    args = DIAYN.args(flags)
+    agent = diayn.DIAYN(diayn.make_env(args), args)
+    for obs in torch.randn(20, 2):
+        agent.inputs.moments.track(obs)
+    batch = {name: torch.randn(4, 2) for name in ("obs", "next_obs", "action")}
+    return agent, batch | {"skill": torch.tensor([0, 1, 1, 1]), "terminal": torch.tensor([True, False, False, True])}
+
+
+def test_the_reward_is_at_most_log_k_zero_at_chance_and_finite():
+    logits, skill = 30 * torch.randn(1000, 5), torch.randint(5, (1000,))
+    assert diayn.skill_reward(logits, skill).max().item() == pytest.approx(math.log(5))
+    close(diayn.skill_reward(torch.ones(1000, 5), skill), torch.zeros(1000))
+    extreme = diayn.skill_reward(torch.tensor([[1e4, -1e4]] * 2), torch.tensor([0, 1]))
+    assert extreme.tolist() == pytest.approx([math.log(2), math.log(2) - 2e4])
+
+
+@pytest.mark.parametrize("flags, counts", [("", [True, True]), ("--skill-entries 1", [False, True])])
+def test_the_classifier_sees_the_chosen_entries_of_the_next_observation_and_nothing_else(flags, counts):
+    agent, batch = build(flags)
+
+    def logits(**changes):
+        learner, seen = copy.deepcopy(agent), []
+        learner.classifier.register_forward_hook(lambda _, __, output: seen.append(output))
+        learner.update(batch | changes)
+        return seen[0]
+
+    assert logits(skill=1 - batch["skill"], action=-batch["action"], obs=-batch["obs"]).equal(logits())
+    assert [not logits(next_obs=batch["next_obs"] + shift).equal(logits()) for shift in torch.eye(2)] == counts
+
+
+def test_an_update_by_hand(monkeypatch):
+    monkeypatch.setattr(torch, "randn", lambda *shape, device=None: torch.zeros(shape) if device else torch.rand(shape))
+    agent, batch = build("--gamma 0.5 --alpha 0.3 --critic-lr 1e-30")
+    make_constant(agent.classifier.net, 0, math.log(3))  # q = (1/4, 3/4)
+    make_constant(agent.actor.net, 0, 0, 0, 0)
+    for net, value in zip([*agent.critic.nets, *agent.target.nets], [2, 1, 5, 7], strict=True):
+        make_constant(net, value)
+
+    log_prob, reward = -math.log(2 * math.pi), torch.tensor([0.5, 1.5, 1.5, 1.5]).log()
+    target = reward + 0.5 * ~batch["terminal"] * (5 - 0.3 * log_prob)
+    losses = agent.update(batch)
+    close(losses["losses/critic"], ((2 - target).square() + (1 - target).square()).mean() / 2)
+    close(losses["losses/classifier"], math.log(2) - reward.mean())
+    assert losses["losses/actor"].item() == pytest.approx(0.3 * log_prob - 1)
+    assert losses["charts/skill_accuracy"] == 0.75
+
+
+def test_old_steps_get_todays_reward_and_sac_leaves_the_classifier_alone():
+    agent, batch = build()
+    assert agent.update(batch)["charts/skill_reward"] < agent.update(batch)["charts/skill_reward"]
+
+    before, descend = copy.deepcopy(agent.state_dict()), agent.descend
+    agent.classifier.zero_grad()
+    agent.descend = lambda name, loss: {} if name == "classifier" else descend(name, loss)
+    agent.update(batch)
+    assert moved(agent, before) == {"actor", "critic", "target"}
+    assert all(parameter.grad is None for parameter in agent.classifier.parameters())
+
+
+def test_a_skill_lasts_one_episode_and_is_drawn_uniformly():
+    DIAYN.train("--skills 3 --total-timesteps 1800 --prefill 1800 --buffer-size 1800 --eval-every 0", length=3)
+    skills = checkpoint("run/replay/0-1800.pt")["skill"].view(600, 3)
+    assert (skills == skills[:, :1]).all()
+    assert skills[:, 0].bincount().tolist() == pytest.approx([200] * 3, abs=35)
+    assert {f"charts/skill_{skill}_return" for skill in range(3)} <= {tag for _, tag, _ in metrics()}
+
+
+def test_the_environments_reward_is_never_trained_on(spy):
+    plain = DIAYN.train()
+    spy.at_step = dict.fromkeys(range(1000), lambda: {"reward": np.random.default_rng(len(spy.actions)).normal()})
+    assert DIAYN.train("--run-dir noise")["return_mean"] != plain["return_mean"]
+    assert same_weights("run/last.pt", "noise/last.pt")
+
+
+def test_skills_take_turns_unless_one_is_chosen():
+    result = DIAYN.train("--skills 3 --skill None --video")
+    assert result["return_mean"] == pytest.approx(np.mean([result[f"skill_{skill}_return"] for skill in range(3)]))
+    with imageio.get_reader("run/video.mp4") as video:
+        assert video.count_frames() == 3 * 8
+
+    chosen = DIAYN.cli("--evaluate run/last.pt --skill 2 --export")
+    assert chosen["return_mean"] == chosen["skill_2_return"] and "skill_0_return" not in chosen
+    assert json.loads(Path("run/policy.json").read_text())["skill"] == 2
+
+
+def test_the_point_moves_a_tenth_and_stays_in_its_square():
+    env = gym.make("folio_envs:Point-v0")
+    check_env(env.unwrapped, skip_render_check=True)
+    env.reset(seed=0)
+    steps = [env.step([1, -0.2]) for _ in range(30)]
+    np.testing.assert_allclose([steps[0][0], steps[-1][0]], [[0.1, -0.02], [1, -0.6]], atol=1e-6)
+    assert [step[3] for step in steps] == [False] * 29 + [True]
+
+
+def test_it_finds_skills_that_end_apart():
+    assert DIAYN.cli("--total-timesteps 4000 --run-dir run --device cpu")["skill_accuracy"] > 0.9
+    env = diayn.make_env(diayn.Args())
+    agent = diayn.DIAYN(env, diayn.Args())
+    diayn.common.load_weights(agent, Path("run/last.pt"))
+    ends = [list(diayn.Player(agent, env).play(0, skill))[-1] for skill in range(4)]
+    assert min(torch.dist(*pair) for pair in combinations(ends, 2)) > 0.4

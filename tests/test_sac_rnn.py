@@ -1,0 +1,340 @@
+"""Recurrent SAC's memory, replay and losses, by value."""
+
+import copy
+import math
+
+import gymnasium as gym
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from maths import close, make_constant, moved
+from scripts import SAC_RNN, metrics
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+import sac_rnn
+
+CELLS = ["--cell lstm", "--cell gru"]
+
+
+def build(flags="", episodes=2, **env_kwargs):
+    """A tiny agent whose weights and statistics stand still, and a replay of its play. L is 3, B 2 and S 2."""
+    args = SAC_RNN.args(f"--buffer-size 1000 {flags}", **env_kwargs)
+    env = sac_rnn.make_env(args)
+    agent = sac_rnn.SAC(env, args)
+    for step in range(20):
+        agent.inputs.track({"obs": 3 * torch.randn(2), "reward": torch.tensor(2.0), "step": step})
+
+    player = sac_rnn.Player(agent, env)
+    replay = sac_rnn.Replay(player.row, args)
+    for seed in range(episodes):
+        player.reset(seed)
+        replay.add(player.row, False)
+        while not env.ended:
+            player.step(player.decide("random" if seed % 2 else "sample"))
+            replay.add(player.row, env.ended)
+    return agent, replay
+
+
+def live(replay):
+    return replay.tree.levels[-1].flatten().nonzero()[:, 0]
+
+
+def every_window(replay):
+    slots = live(replay)
+    return replay.gather(slots) | {"weight": torch.ones(len(slots))}
+
+
+def features(agent, batch, name="critic", x=None):
+    x = agent.inputs(batch) if x is None else x
+    return sac_rnn.unroll(getattr(agent, name).encoder, x, batch[f"{name}_state"][0], batch["burn_in"], agent.args)[0]
+
+
+def whole_episode(agent, replay, name, length=8):
+    """The first episode's features from one unroll. (steps, Z)"""
+    x = agent.inputs({key: column[:length, None] for key, column in replay.columns.items()})
+    encoder = getattr(agent, name).encoder
+    return encoder(x, torch.zeros(1, encoder.state_size))[0][:, 0]
+
+
+# ---- Memory ----
+
+
+@pytest.mark.parametrize("name", ["actor", "critic"])
+@pytest.mark.parametrize("flags", [*CELLS, "--reward-input"])
+def test_acting_records_the_state_from_before_each_step_and_resets_it(flags, name):
+    agent, replay = build(flags)
+    rows = {key: column[:8] for key, column in replay.columns.items()}
+    stepwise, _ = getattr(agent, name).encoder(agent.inputs(rows)[None], rows[f"{name}_state"])
+    close(stepwise[0], whole_episode(agent, replay, name))
+    assert replay.columns[f"{name}_state"][:16].any(-1).tolist() == 2 * ([False] + [True] * 7)
+
+
+@pytest.mark.parametrize("burn_in", [0, 1, 3])
+@pytest.mark.parametrize("state_init", ["stored", "zero"])
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_stored_state_reproduces_the_whole_episode_and_a_zero_one_only_its_start(cell, state_init, burn_in):
+    agent, replay = build(f"{cell} --burn-in {burn_in} --state-init {state_init}", episodes=1)
+    for name in ("actor", "critic"):
+        whole, windows = whole_episode(agent, replay, name), features(agent, every_window(replay), name)
+        for start, window in zip(live(replay).tolist(), windows.unbind(1), strict=True):
+            expected = whole[start : start + 4]
+            same = torch.allclose(window[: len(expected)], expected, atol=1e-5)
+            assert same == (state_init == "stored" or start <= burn_in)
+
+
+def test_burn_in_shapes_the_features_but_takes_no_gradient():
+    agent, replay = build()
+    batch = replay.gather(torch.tensor([4]))
+    x = agent.inputs(batch).requires_grad_()
+    z = features(agent, batch, x=x)
+    assert torch.autograd.grad(z.sum(), x)[0].any(-1)[:, 0].tolist() == [False] * 2 + [True] * 4
+    assert not torch.allclose(features(agent, batch, x=torch.cat([x[:2] + 1, x[2:]]))[0], z[0])
+
+
+def test_the_future_and_other_steps_candidates_change_nothing():
+    agent, replay = build()
+    batch = replay.gather(torch.tensor([2]))
+    x, candidates = agent.inputs(batch), torch.zeros(4, 1, 2)
+
+    def changed(x_after, candidates_after):
+        before = agent.critic.head(features(agent, batch, x=x), candidates)
+        return (agent.critic.head(features(agent, batch, x=x_after), candidates_after) != before).any(0)[:, 0].tolist()
+
+    assert changed(x.index_fill(0, torch.tensor(4), 1), candidates) == [False, False, True, True]
+    assert changed(x, candidates.index_fill(0, torch.tensor(1), 1)) == [False, True, False, False]
+
+
+def test_without_a_cell_only_the_current_observation_counts():
+    agent, replay = build("--cell none --reward-input")
+    batch = every_window(replay)
+    other = batch | {"action": -batch["action"], "reward": batch["reward"] + 1}
+    assert features(agent, batch).equal(features(agent, other))
+
+
+def test_the_memory_reads_the_reward_only_when_asked():
+    for flags, reads in [("", False), ("--reward-input", True)]:
+        agent, replay = build(flags)
+        batch = every_window(replay)
+        assert features(agent, batch).equal(features(agent, batch | {"reward": batch["reward"] + 1})) != reads
+
+
+# ---- The replay ----
+
+
+@pytest.mark.parametrize("capacity", [1000, 13])
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 200])
+def test_windows_cover_every_step_within_one_episode_and_leave_with_their_rows(length, capacity):
+    def row(number):
+        return {"number": torch.tensor(number), "step": torch.tensor(number % (length + 1))}
+
+    replay, trained = sac_rnn.Replay(row(0), SAC_RNN.args(f"--buffer-size {capacity}")), set()
+    total = max(2, 30 // length) * (length + 1)
+    for number in range(total):
+        replay.add(row(number), ended=row(number)["step"] == length)
+        slots = live(replay) if capacity < 1000 or number == total - 1 else torch.arange(0)
+        batch = replay.gather(slots)
+        for numbers, burn_in, mask in zip(batch["number"].T.tolist(), batch["burn_in"], batch["mask"].T, strict=True):
+            start, steps = numbers[2], int(mask.sum())
+            assert (burn_in, steps) == (min(2, start % (length + 1)), min(3, length - start % (length + 1)))
+            assert numbers[2 - burn_in : 3 + steps] == list(range(start - burn_in, start + steps + 1))
+            assert numbers[0] == start - burn_in  # whose recorded state the burn-in starts from
+            trained.update(range(start, start + steps))
+    assert trained == {number for number in range(total) if number % (length + 1) < length}
+
+
+def test_a_windows_priority_by_hand():
+    errors, mask = torch.tensor([[1.0, -3, 4, 99], [-1, 1, 8, 99]])[..., None], torch.tensor([[1.0], [1], [1], [0]])
+    assert sac_rnn.window_priority(errors, mask, 0.9).item() == pytest.approx(5.7 + 1e-6)
+
+
+@pytest.mark.parametrize("exponent", [0, 0.5])
+def test_windows_are_drawn_by_priority_and_weights_undo_it(exponent):
+    _, replay = build(f"--priority-exponent {exponent} --importance-exponent 1", episodes=1)
+    priorities = torch.tensor([1.0, 4, 9, 16])
+    replay.prioritise(live(replay), priorities)
+    shares = priorities**exponent / (priorities**exponent).sum()
+
+    batch, slots = replay.sample(20_000)
+    close(slots.bincount()[live(replay)] / 20_000, shares, atol=0.01, rtol=0)
+    close(batch["weight"] * shares[slots // 2], shares.min().expand(20_000))
+
+
+def test_a_new_window_gets_the_largest_priority_so_far():
+    _, replay = build("--priority-exponent 0.5", episodes=1)
+    replay.prioritise(torch.tensor([0]), torch.tensor([49.0]))
+    replay.prioritise(torch.tensor([0]), torch.tensor([4.0]))
+    for step in range(2):
+        replay.add({name: column[step] for name, column in replay.columns.items()}, ended=step == 1)
+    assert replay.tree.levels[-1].flatten()[live(replay)].tolist() == [2, 1, 1, 1, 7]
+
+
+def test_the_sum_tree_reaches_every_level():
+    tree = sac_rnn.SumTree(300_000)
+    tree.set([0, 4097, 299_999, 70], torch.tensor([1.0, 2, 5, 9]).double())
+    tree.set([70], 0.0)
+    found, counts = tree.sample(8000)[0].unique(return_counts=True)
+    assert found.tolist() == [0, 4097, 299_999] and counts.tolist() == pytest.approx([1000, 2000, 5000], rel=0.1)
+
+
+# ---- The losses ----
+
+
+def test_the_target_and_both_losses_by_hand():
+    q = torch.tensor([[[1.0, 8], [5, 8]], [[3, 9], [2, 9]]])[..., None]  # two critics, samples and steps
+    log_prob, mask = torch.tensor([[-1.0, 7], [-3, 7]])[..., None], torch.tensor([[1.0], [0]])
+    terminal = torch.tensor([[False], [True]])
+    target = sac_rnn.soft_target(torch.full((2, 1), 10.0), terminal, q, -0.5 * log_prob, 0.8)
+    assert target[:, 0].tolist() == pytest.approx([10 + 0.8 * (1.5 + 1), 10])
+    assert sac_rnn.actor_loss(q, log_prob, 0.5, mask, reparam=True) == -1 - 1.5
+    assert sac_rnn.critic_loss(q[:, 0], torch.tensor([0.2]), mask) == pytest.approx(0.2 * (1 + 9) / 2)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_an_update_pairs_each_step_with_its_own_action_reward_and_next_features(monkeypatch, ending):
+    monkeypatch.setattr(torch, "randn", torch.zeros)
+    agent, replay = build("--gamma 0.5 --alpha 0.3 --window 7 --stride 7", episodes=1, ending=ending)
+    make_constant(agent.target.head.nets[1], 1e6)  # the other target is the smaller
+    actor_z, critic_z = (whole_episode(agent, replay, name) for name in ("actor", "critic"))
+
+    action, log_prob = agent.actor.head.sample(actor_z[1:])
+    value = agent.target.head(critic_z[1:], action[0])[0] - 0.3 * log_prob[0]
+    value[-1] *= ending == "truncated"
+    target = replay.columns["reward"][1:8] / 2 + 0.5 * value
+    errors = agent.critic.head(critic_z[:-1], replay.columns["action"][1:8]) - target
+
+    losses, _ = agent.update(every_window(replay) | {"weight": torch.tensor([0.5])})
+    close(losses["losses/critic"], 0.5 * errors.square().sum() / 2 / 7)
+
+
+def test_with_time_limits_alone_the_value_is_the_whole_geometric_sum(spy):
+    spy.at_step = dict.fromkeys(range(20), lambda: {"reward": 2.0})  # 1 once scaled
+    agent, replay = build("--gamma 0.5 --alpha 1e-9 --no-autotune --tau 0.3 --actor-lr 1e-9 --critic-lr 0.02")
+    batch = every_window(replay)
+    for _ in range(150):
+        agent.update(batch)
+    q = agent.critic.head(features(agent, batch)[:-1], batch["action"][3:])[:, batch["mask"].bool()]
+    close(q, torch.full_like(q, 2), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("flags", ["--reward-input", "--no-reparam --action-samples 3"])
+def test_padding_changes_no_loss_weight_or_priority(flags):
+    agent, replay = build(flags)
+    batch, twin = every_window(replay), copy.deepcopy(agent)
+    position = torch.arange(-2, 4)[:, None]
+    padding = (position < -batch["burn_in"]) | (position > batch["mask"].sum(0))
+    noisy = {name: batch[name].clone() for name in ("obs", "action", "reward")}
+    for column in noisy.values():
+        column[padding] = 1e3 * torch.randn_like(column[padding])
+
+    outcomes = []
+    for learner, rows in [(agent, batch), (twin, batch | noisy)]:
+        torch.manual_seed(1)
+        outcomes.append((*learner.update(rows), learner.state_dict()))
+    assert padding[0].any() and padding[-1].any()
+    close(*outcomes)
+
+
+def test_each_step_moves_its_own_network_and_the_target_follows(monkeypatch):
+    agent, replay = build("--tau 1")
+    descend, steps = agent.descend, {}
+
+    def watched(name, loss):
+        before = copy.deepcopy(agent.state_dict())
+        result = descend(name, loss)
+        steps[name] = moved(agent, before)
+        return result
+
+    monkeypatch.setattr(agent, "descend", watched)
+    agent.update(every_window(replay))
+    assert steps == {name: {name} for name in ("critic", "actor", "temperature")}
+    close(agent.target.state_dict(), agent.critic.state_dict())
+    assert all(norm > 0 for norm in agent.encoder_grad_norms().values())
+
+
+@pytest.mark.parametrize("log_std, flags, direction", [(-4, "", 1), (0, "", -1), (-4, "--no-autotune", 0)])
+def test_alpha_rises_when_the_entropy_is_below_its_target(log_std, flags, direction):
+    agent, replay = build(f"--alpha 1 {flags}")
+    make_constant(agent.actor.head.net, 0, 0, log_std, log_std)
+    agent.update(every_window(replay))
+    assert agent.temperature["log_alpha"].sign() == direction
+
+
+def test_with_a_flat_critic_a_narrow_policy_widens():
+    agent, replay = build("--critic-lr 1e-30")
+    make_constant(agent.actor.head.net, 0, 0, -4, -4)
+    for net in agent.critic.head.nets:
+        make_constant(net, 0)
+    agent.update(every_window(replay))
+    assert (agent.actor.head.net[-1].bias[2:] > -4).all()
+
+
+def test_log_pi_is_the_squashed_normals_and_stays_finite():
+    head = sac_rnn.Gaussian(1, 2, 4)
+    make_constant(head.net, 0.5, -1, -1, -0.5)
+    action, log_prob = head.sample(torch.zeros(1), count=100)
+    normal = Normal(torch.tensor([0.5, -1]), torch.tensor([-1, -0.5]).exp())
+    close(log_prob, TransformedDistribution(normal, TanhTransform()).log_prob(action).sum(-1), atol=1e-3, rtol=0)
+    make_constant(head.net, 20, -20, -9, -9)
+    assert head.sample(torch.zeros(1))[1].isfinite().all()
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+def test_the_score_function_gradient_agrees_with_the_reparameterised_one(samples):
+    head, gradients = sac_rnn.Gaussian(1, 1, 2), []
+    make_constant(head.net, -0.3, -0.7)
+    for reparam in (True, False):
+        action, log_prob = head.sample(torch.zeros(1, 100_000, 1), samples, reparam)
+        q = -(action[None, ..., 0] - 0.5).square()
+        loss = sac_rnn.actor_loss(q, log_prob, 0.2, torch.ones(1, 100_000), reparam)
+        gradients.append(torch.autograd.grad(loss, head.net[-1].bias)[0])
+    close(*gradients, atol=0.02, rtol=0)
+    assert gradients[0].abs().min() > 0.06
+
+
+def test_the_rates_fall_over_the_second_half_and_the_tags(monkeypatch):
+    shares = []
+    monkeypatch.setattr(sac_rnn.SAC, "anneal", lambda _, share: shares.append(share))
+    SAC_RNN.train("--anneal-lr")
+    assert shares == pytest.approx([min(1, (60 - step) / 30) for step in range(14, 61, 2)])
+    tags = {"losses/alpha", "losses/q_mean", "losses/actor_encoder_grad_norm", "charts/state_drift"}
+    assert tags <= {tag for _, tag, _ in metrics()}
+
+
+# ---- The tasks, and learning ----
+
+
+@pytest.mark.parametrize("name", ["CueRecall", "PendulumNoVelocity"])
+@pytest.mark.filterwarnings("ignore:.*symmetric")
+def test_the_tasks_pass_gymnasiums_checker(name):
+    check_env(gym.make(f"folio_envs:{name}-v0").unwrapped, skip_render_check=True)
+
+
+def test_the_pendulum_is_gymnasiums_without_the_velocity():
+    mine, theirs = gym.make("folio_envs:PendulumNoVelocity-v0"), gym.make("Pendulum-v1")
+    assert mine.reset(seed=3)[0].tolist() == theirs.reset(seed=3)[0][:2].tolist()
+    for step in range(200):
+        (obs, *outcome, info), (full, *expected, _) = (env.step([math.sin(step)]) for env in (mine, theirs))
+        assert [*obs, info["hidden"]] == full.tolist() and outcome == expected
+
+
+def test_the_cue_is_shown_once_and_paid_at_the_end():
+    env, seen = gym.make("folio_envs:CueRecall-v0"), set()
+    for seed in range(200):
+        (cue, last), steps = env.reset(seed=seed)[0], []
+        while not steps or not steps[-1][-1]:
+            obs, reward, terminated, _, _ = env.step([0.5])
+            steps.append((*obs, reward, terminated))
+        assert last == 0 and steps[-2:] == [(0, 1, 0, False), (0, 0, cue / 2, True)] and not any(map(any, steps[:-2]))
+        seen.add((cue, len(steps)))
+    assert seen == {(cue, length) for cue in (-1, 1) for length in range(6, 13)}
+
+
+@pytest.mark.parametrize(
+    "env, goal",
+    [
+        ("folio_envs:CueRecall-v0", 0.8),  # without memory 0; at best 1
+        ("awkward_envs:Lopsided-v0", 4.5),  # at random about 2; at best 5.85
+    ],
+)
+def test_it_learns(env, goal):
+    assert SAC_RNN.cli(f"--env {env} --total-timesteps 2500 --prefill 500 --device cpu")["return_mean"] > goal
