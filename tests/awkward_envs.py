@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 
@@ -100,6 +101,11 @@ def rescaled_pendulum(**kwargs):
     env = gym.make("Pendulum-v1", **kwargs)
     env = gym.wrappers.TransformObservation(env, lambda obs: obs * 50 + 100, Box(-300, 500, (3,)))
     return gym.wrappers.TransformReward(env, lambda reward: reward * 1000)
+
+
+def random_torque(obs):
+    """An expert for Pendulum that has nothing to teach."""
+    return 4 * torch.rand(1) - 2
 
 
 gym.register("Lopsided-v0", Lopsided)

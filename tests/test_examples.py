@@ -5,10 +5,10 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from scripts import CTDAGGER, DAGGER, DREAMER, PLANET, checkpoint, only
+from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, PLANET, SAC_RNN, checkpoint, only, refused
 
 import dreamer
-from examples import candidates, flock, imagine, robot_trainer
+from examples import candidates, flock, imagine, read_memory, reward_map, robot_trainer, skills
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -32,6 +32,32 @@ def test_flock_draws_a_picture(script):
     script.train("--env folio_envs:Flocking-v0 --total-timesteps 5", n_agents=10, max_episode_steps=5)
     flock.main(Path("run/last.pt"))
     assert imageio.imread("run/flock.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    "flags, env_kwargs", [("--env Pendulum-v1", {"max_episode_steps": 9}), ("--rnn", GAIL.awkward)]
+)
+def test_reward_map_draws_a_picture(flags, env_kwargs):
+    GAIL.train(f"--total-timesteps 5 {flags}", **env_kwargs)
+    reward_map.main((Path("run/best.pt"), Path("run/last.pt")))
+    assert imageio.imread("run/reward_map.png").std() > 0
+
+
+def test_read_memory_draws_a_picture_where_something_is_hidden():
+    SAC_RNN.train("--env folio_envs:CueRecall-v0 --total-timesteps 20")
+    read_memory.main(Path("run/last.pt"))
+    assert imageio.imread("run/memory.png").std() > 0
+
+    SAC_RNN.train("--total-timesteps 5 --overwrite")
+    with refused('info["hidden"]'):
+        read_memory.main(Path("run/last.pt"))
+
+
+@pytest.mark.parametrize("flags", ["", "--skill-entries 1"])
+def test_skills_draws_a_picture(flags):
+    DIAYN.train(f"--total-timesteps 20 {flags}")
+    skills.main(Path("run/last.pt"), paths=2)
+    assert imageio.imread("run/skills.png").std() > 0
 
 
 @pytest.mark.parametrize("env_kwargs", KINDS)

@@ -285,7 +285,7 @@ def test_the_score_function_gradient_agrees_with_the_reparameterised_one(samples
     for reparam in (True, False):
         action, log_prob = head.sample(torch.zeros(1, 100_000, 1), samples, reparam)
         q = -(action[None, ..., 0] - 0.5).square()
-        loss = sac_rnn.actor_loss(q, log_prob, 0.2, torch.ones(1, 100_000), reparam)
+        loss = sac_rnn.actor_loss(q, log_prob, 1, torch.ones(1, 100_000), reparam)
         gradients.append(torch.autograd.grad(loss, head.net[-1].bias)[0])
     close(*gradients, atol=0.02, rtol=0)
     assert gradients[0].abs().min() > 0.06
