@@ -213,6 +213,9 @@ def online_step(
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
     player, replay = Player(agent, env), make_replay(agent, args)
+    env.reset(seed=0)  # a trial, so that a wrong expert is refused before a run begins
+    expert_label(env)
+    env.ended = True
     run.start(env, agent, replay, player=player, optimizer=agent.optimizer)
 
     while run.step < args.total_timesteps:

@@ -48,7 +48,7 @@ class Args(common.RunArgs):
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
     seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
-    preset: Literal["paper"] | None = None  # the swarm paper's schedule and rates; other flags override it
+    preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
     eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, one environment at a time
     expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
 

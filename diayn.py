@@ -51,7 +51,7 @@ class Args(common.RunArgs):
     # Skills
     skills: Count = 4  # K, how many to find
     skill_entries: tuple[int, ...] = ()  # φ, the entries of the flattened observation to differ in; by default all
-    skill: int | None = None  # evaluate, film or export this one; None takes each in turn, and exports skill 0
+    skill: int | None = None  # the one for --evaluate, --video and --export; None is each in turn, or for export 0
     alpha: Positive = 0.1  # α, the weight of varied actions against recognisable skills
 
     # Learning
@@ -319,7 +319,8 @@ def chosen_skills(args: Args) -> list[int]:
 @torch.no_grad()
 def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[str, float]:
     """The skills take turns, each at least once. They start alike, so they are judged on each episode's last third."""
-    chosen, episodes = chosen_skills(args), []
+    chosen = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
+    episodes = []
     with make_env(args, render_mode) as env, common.own_random_state(0):
         for episode in range(max(args.eval_episodes, len(chosen))):
             skill = chosen[episode % len(chosen)]
@@ -500,7 +501,7 @@ def train(args: Args) -> dict[str, float]:
             film(agent, args, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
-        return run.report()
+        return run.report(plot="eval/skill_accuracy")
 
 
 if __name__ == "__main__":

@@ -626,7 +626,8 @@ class Demonstrations:
         scores = {"demo_episodes": episodes, "demo_return_mean": float(self.rows["reward"].double().sum() / episodes)}
         known = math.isfinite(scores["demo_return_mean"])
         earned = f"mean return {scores['demo_return_mean']:.1f}" if known else "no rewards"
-        common.say(f"Demonstrations: {episodes:,} episodes, {len(self.rows['end']):,} rows, {earned}")
+        sizes = f"{episodes:,} episodes ({self.rows['terminal'].sum():,} terminated), {len(self.rows['end']):,} rows"
+        common.say(f"Demonstrations: {sizes}, {earned}")
 
         space, actions = self.env.action_space, self.rows["action"].numpy()
         if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):
@@ -672,7 +673,7 @@ def read_demos(name: str, env: gym.Env) -> tuple[Tensors, list[Path]]:
 
     require(path.is_file(), f"--demos {name} is missing.")
     remedy = "Pickles are never opened. Save the arrays with numpy.savez; docs/gail.md shows how."
-    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{name} is not an HDF5 or .npz file.\n{remedy}")
+    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{name} is damaged, or not HDF5 or .npz.\n{remedy}")
     try:
         with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
             read = read_imitation if "acts" in file else read_baselines if "episode_starts" in file else read_d4rl
@@ -722,11 +723,16 @@ class Source:
     def fell_short(self, end: np.ndarray) -> np.ndarray:
         """Where a layout does not say why an episode ended, one that is shorter than the time limit terminated."""
         sizes = np.diff(end.nonzero()[0], prepend=-1)
-        return end & np.repeat(sizes < (self.limit or sizes.max()), sizes)
+        cut = np.sum(sizes == sizes.max()) > len(sizes) / 2  # they were recorded under a limit of their own
+        return end & np.repeat(sizes < (self.limit if self.limit and not cut else sizes.max()), sizes)
 
 
 def read_d4rl(source: Source) -> Arrays:
     """D4RL's keys, or d3rlpy's, whose `episode_terminals` marks every end."""
+    other = next((key for key in ("dones", "done", "terminations", "terminated") if key in source.file), "")
+    remedy = "Save terminations as terminals, and time limits as timeouts."
+    require("terminals" in source.file or not other, f"{source.name} has {other} but no terminals. {remedy}")
+
     obs = source.observations("observations")
     rows = len(obs)
     action, terminal = source.actions("actions", rows), source.optional("terminals", rows, 0) != 0
@@ -784,7 +790,7 @@ def open_minari(name: str, path: Path) -> tuple[Arrays, list[Path]]:
 
     folder = path if path.is_dir() else minari.storage.get_dataset_path(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
-    remedy = f"Name a file or a Minari dataset's folder, or fetch one with: minari download {name}"
+    remedy = "Name a file, or such a dataset's folder." if path.is_dir() else f"Fetch it with: minari download {name}"
     require((folder / "metadata.json").is_file(), f"{folder} holds no Minari dataset.\n{remedy}")
     try:
         metadata = json.loads((folder / "metadata.json").read_bytes())
@@ -797,12 +803,13 @@ def open_minari(name: str, path: Path) -> tuple[Arrays, list[Path]]:
     require(episodes, f"{name} is empty.")
     plain = all(isinstance(x, np.ndarray) for x in (episodes[0].observations, episodes[0].actions))
     require(plain, f"{name} has Dict or Tuple observations or actions, which this script does not take.")
+    lasts = [np.arange(len(episode)) == len(episode) - 1 for episode in episodes]
     columns = {
         "observations": [episode.observations[: len(episode)] for episode in episodes],
         "actions": [episode.actions for episode in episodes],
         "rewards": [episode.rewards for episode in episodes],
-        "terminals": [episode.terminations & (np.arange(len(episode)) == len(episode) - 1) for episode in episodes],
-        "timeouts": [np.arange(len(episode)) == len(episode) - 1 for episode in episodes],
+        "terminals": [np.ravel(episode.terminations) * last for episode, last in zip(episodes, lasts, strict=True)],
+        "timeouts": lasts,
     }
     return {key: np.concatenate(parts) for key, parts in columns.items()}, sorted(folder.rglob("*"))
 
@@ -904,12 +911,13 @@ class Moments(nn.Module):
         self.std = nn.Buffer(torch.ones(shape))
 
     def track(self, rows: Tensor) -> None:
-        var, mean = torch.var_mean(rows.to(self.mean.device).double(), 0, correction=0)
-        self.count.add_(1)
-        share = 1 / self.count.double()
-        var = share * var + (1 - share) * (self.std.double().square() + share * (mean - self.mean).square())
-        self.mean.add_(share * (mean - self.mean))
-        self.std.copy_(var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12))  # never magnify rounding errors
+        var, mean = torch.var_mean(rows.cpu().double(), 0, correction=0)  # MPS has no doubles
+        old_mean, old_std = self.mean.cpu().double(), self.std.cpu().double()
+        share = 1 / int(self.count.add_(1))
+        var = share * var + (1 - share) * (old_std.square() + share * (mean - old_mean).square())
+        mean = old_mean + share * (mean - old_mean)
+        self.mean.copy_(mean.float())
+        self.std.copy_(var.sqrt().maximum(1e-6 * mean.abs()).clamp(min=1e-12).float())  # never magnify rounding errors
 
     def standardise(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.std).clamp(-10, 10)

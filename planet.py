@@ -194,7 +194,7 @@ class WorldModel(nn.Module):
         self.rssm = RSSM(self.observations.embed_size, action_size, args)
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
-        self.ending_head = copy.deepcopy(self.continue_head) if args.foresight else None
+        self.ending_head, self.foresight = copy.deepcopy(self.continue_head), args.foresight
         self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
         self.reward_moments = Moments(())
         self.seen_terminal = nn.Buffer(torch.tensor(False))
@@ -228,7 +228,7 @@ class WorldModel(nn.Module):
 
     def ends_soon(self, state: Tensor) -> Tensor:
         """e = E[λ^n], where the episode terminates n decisions after this state."""
-        if self.ending_head is None:
+        if self.ending_head is None or not self.foresight:
             return state.new_zeros(state.shape[:-1])
         return self.ending_head(state).squeeze(-1).sigmoid() * self.seen_terminal
 
@@ -256,7 +256,7 @@ def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor,
         terms["continue"] = cross_entropy(model.continue_head(states), ~batch["terminal"])
         loss = loss + args.continue_scale * terms["continue"]
 
-    if model.ending_head is not None:
+    if model.ending_head is not None and args.foresight:
         terms["ending"] = ending_error(model.ending_head(states.detach()), batch, args.foresight)
         loss = loss + terms["ending"]
 

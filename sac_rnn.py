@@ -52,7 +52,7 @@ class Args(common.RunArgs):
     cell: Literal["lstm", "gru", "none"] = "lstm"  # none sees the current observation alone
     obs_keep: tuple[int, ...] = ()  # see only these entries of the flattened observation; by default all
     reward_input: bool = False  # the memory reads the last reward too
-    input_gain: Positive = 3.0  # multiplies what the memory reads, so that small changes show from the start
+    input_gain: Positive = 5.0  # multiplies what the memory reads, so that small changes show from the start
 
     # Replay
     prefill: Whole = 1000  # steps of random actions before the first update
@@ -98,12 +98,13 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
 class Inputs(nn.Module):
     """x_t = [o_t, a_{t-1}, r_{t-1}], free of the environment's units. The reward is there only with --reward-input."""
 
-    def __init__(self, space: gym.Space, action_size: int, args: Args) -> None:
+    def __init__(self, space: gym.Space, actions: BoxActions, args: Args) -> None:
         super().__init__()
         self.kept = nn.Buffer(chosen_entries(space, args.obs_keep, "--obs-keep"), persistent=False)
+        self.movable = nn.Buffer(actions.high > actions.low, persistent=False)
         self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
         self.obs_size, self.reward_input = len(self.kept), args.reward_input
-        self.size = self.obs_size + action_size + args.reward_input
+        self.size = self.obs_size + actions.size + args.reward_input
 
     def track(self, row: Tensors) -> None:
         self.obs_moments.track(row["obs"])
@@ -115,10 +116,13 @@ class Inputs(nn.Module):
         return reward / torch.hypot(self.reward_moments.mean, self.reward_moments.std())
 
     def forward(self, rows: Tensors) -> Tensor:
-        parts = [self.obs_moments.standardise(rows["obs"]), rows["action"]]
+        parts = [self.obs_moments.standardise(rows["obs"]), rows["action"] * self.movable]
         if self.reward_input:
             parts.append(self.scale(rows["reward"])[..., None])
-        return torch.cat(parts, -1).clamp(-10, 10)
+
+        x = torch.cat(parts, -1)
+        bounded = x.clamp(-10, 10)
+        return bounded + (x - bounded).asinh()  # a rare cue lies far out, and its size must still show
 
 
 class Encoder(nn.Module):
@@ -265,7 +269,7 @@ class SAC(nn.Module):
         super().__init__()
         self.args, self.device = args, device
         self.actions = make_actions(env.action_space)
-        self.inputs = Inputs(env.observation_space, self.actions.size, args)
+        self.inputs = Inputs(env.observation_space, self.actions, args)
         self.actor = Recurrent(Gaussian, self.inputs, self.actions.size, args)
         self.critic = Recurrent(TwinQ, self.inputs, self.actions.size, args)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)

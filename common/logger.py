@@ -53,17 +53,16 @@ class Logger:
         os.fsync(self.file.fileno())
         self.events.flush()
 
-    def draw_curve(self, path: Path, title: str) -> None:
+    def draw_curve(self, path: Path, title: str, only: str) -> None:
         rows = read_metrics(self.path, self.rows)
         figure = Figure(figsize=(6, 3.6), layout="constrained")
         axes = figure.subplots()
-        for tag, label, style in [
-            ("charts/episodic_return", "training episodes", "."),
-            ("eval/return", "evaluation", "o-"),
-        ]:
+        returns = [("charts/episodic_return", "training episodes", "."), ("eval/return", "evaluation", "o-")]
+        for tag, label, style in [(only, only, ".-")] if only else returns:
             points = [row for row in rows if row[2] == tag]
-            axes.plot([row[0] for row in points], [row[3] for row in points], style, label=label)
-        axes.set(xlabel="steps", ylabel="return")
+            if points or style != ".":
+                axes.plot([row[0] for row in points], [row[3] for row in points], style, label=label)
+        axes.set(xlabel="steps", ylabel="" if only else "return")
         axes.set_title(title, parse_math=False)
         axes.legend()
         with write_atomically(path) as partial:

@@ -29,7 +29,10 @@ class Recorder(gym.Wrapper):
         self.episode_return, self.episode_length = 0.0, 0
         self.actions: list[Any] = []
 
-        obs, info = self.env.reset(seed=seed, options=options)
+        try:
+            obs, info = self.env.reset(seed=seed, options=options)
+        except gym.error.InvalidBound as error:  # settings that leave no valid start
+            raise UserError(f"{error} Check --env-kwargs.") from None
         self.check("observation", obs, self.observation_space)
         self.obs, self.info = obs, info
         return obs, info

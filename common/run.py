@@ -173,7 +173,7 @@ class Run:
 
         needed = {chunk_path(self.dir, chunk) for chunk in self.chunks}
         for path in run_files(self.dir):
-            if path.parent != self.dir and path not in needed:
+            if path.parent == self.dir / "replay" and path not in needed:
                 path.unlink()
         self.saved_at = time.monotonic()
 
@@ -209,6 +209,7 @@ class Run:
 
     def log_evaluation(self, scores: dict[str, float], also: Sequence[str] = ()) -> None:
         """Log and print the return, and the scores named in `also`."""
+        self.last_due["evaluation"] = self.step
         self.log({"eval/return": scores["return_mean"]} | {f"eval/{name}": scores[name] for name in also})
         others = "".join(f", {name} {scores[name]:.2f}" for name in also)
         say(f"Step {self.step}: evaluation return {scores['return_mean']:.1f} ± {scores['return_std']:.1f}{others}")
@@ -224,17 +225,16 @@ class Run:
         self.result = scores | {"steps": self.step, "seconds": round(seconds, 1)}
         if not self.args.evaluate:
             self.bar.close()
-            if self.last_due.get("evaluation") != self.step:
-                self.last_due["evaluation"] = self.step
+            if "return_mean" in scores and self.last_due.get("evaluation") != self.step:
                 self.log_evaluation(scores, also)
             self.logger.flush()
             self.save()
 
-    def report(self) -> dict[str, float]:
-        """Write the result and the curve, and print the result as the last line of stdout."""
+    def report(self, plot: str = "") -> dict[str, float]:
+        """Write the result and the curve, of the returns or the tag `plot`, and print the result as stdout's last line."""
         if not self.args.evaluate:
             write_json(self.result, self.dir / "result.json")
-            self.logger.draw_curve(self.dir / "curve.png", f"{self.script} on {self.args.env}")
+            self.logger.draw_curve(self.dir / "curve.png", f"{self.script} on {self.args.env or 'data alone'}", plot)
             say(f"Curve: {self.dir / 'curve.png'}")
         print(json.dumps(self.result), flush=True)
         return self.result

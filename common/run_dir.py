@@ -15,8 +15,8 @@ from .errors import UserError
 from .flags import RunArgs, plain, script_of, settings
 
 RUN_FILE = re.compile(
-    r"(args|result|policy)\.json|(last|best|bc|step-\d+|replay/\d+-\d+)\.pt|policy\.pt2"
-    r"|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
+    r"(args|result|policy)\.json|(last|best|bc|behavior|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
+    r"|policy\.pt2|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
 
 
@@ -30,12 +30,12 @@ def default_dir(args: RunArgs, env: gym.Env, sources: Iterable[Path] = ()) -> Pa
             with Path(source).open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
 
-    name = re.sub(r"[^\w-]", "_", args.env)[:60]
+    name = re.sub(r"[^\w-]", "_", args.env or "data")[:60]
     return Path("runs", script_of(args).stem, f"{name}-{digest.hexdigest()[:8]}", f"seed-{args.seed}")
 
 
 def run_files(folder: Path) -> list[Path]:
-    paths = [*folder.iterdir(), *folder.glob("replay/*")]
+    paths = [*folder.iterdir(), *folder.glob("replay/*"), *folder.glob("candidates/*")]
     return sorted(path for path in paths if RUN_FILE.fullmatch(path.relative_to(folder).as_posix()))
 
 

@@ -4,6 +4,7 @@ The task and its expert are from Tolstaya et al., Learning Decentralized Control
 Networks, CoRL 2019. docs/flocking.md has the equations.
 """
 
+from numbers import Real
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -38,6 +39,8 @@ class Flocking(gym.Env):
         link_failure: float = 0.0,
         render_mode: str | None = None,
     ) -> None:
+        if not all(isinstance(value, Real) for value in (comm_radius, dt, v_max, link_failure)):
+            raise gym.error.InvalidBound("comm_radius, dt, v_max and link_failure must be numbers.")
         rules = {
             f"n_agents must be a whole number from 3 to {MOST_AGENTS:,}": n_agents in range(3, MOST_AGENTS + 1),
             "comm_radius and dt must be above 0, and v_max at least 0": comm_radius > 0 and dt > 0 and v_max >= 0,
