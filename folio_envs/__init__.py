@@ -7,3 +7,5 @@ gym.register("Flocking-v0", f"{__name__}.flocking:Flocking", max_episode_steps=2
 gym.register("PendulumNoVelocity-v0", f"{__name__}.pendulum_no_velocity:PendulumNoVelocity", max_episode_steps=200)
 gym.register("CueRecall-v0", f"{__name__}.cue_recall:CueRecall")
 gym.register("Point-v0", f"{__name__}.point:Point", max_episode_steps=30)
+gym.register("Car-v0", f"{__name__}.car:Car", max_episode_steps=100)
+gym.register("Stitch-v0", f"{__name__}.stitch:Stitch", max_episode_steps=30)

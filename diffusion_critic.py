@@ -1,0 +1,948 @@
+"""SfBC: offline RL with no actor. A diffusion model proposes actions like the data's, and a critic picks among them.
+
+    python diffusion_critic.py                               # a car with two good ways to go, in about a minute
+    python diffusion_critic.py --dataset my_data.hdf5 --env my_module:MyEnv-v0
+    python diffusion_critic.py --dataset hopper-medium-v2 --preset paper
+
+Papers: Chen et al., Offline Reinforcement Learning via High-Fidelity Generative Behavior Modeling, ICLR 2023,
+https://arxiv.org/abs/2209.14548; and for the sampler, Lu et al., DPM-Solver, https://arxiv.org/abs/2206.00927.
+Departures from the first (docs/diffusion_critic.md has the reasons):
+- States are standardised, and candidates clipped to the bounds.
+- Small networks and a short schedule. `--preset paper` has the authors'.
+
+The file reads: diffusion, sampler, critic, acting, update, loop. Data and environment plumbing follow.
+Shapes: N rows, M candidates for each; S state, A action.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import http.client
+import importlib
+import importlib.util
+import json
+import math
+import os
+import re
+import shutil
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import h5py
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Dict
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import common
+from common import Count, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """SfBC, from offline data. Rerun a command to continue its run."""
+
+    env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    dataset: str = ""  # a D4RL or Minari id, or an HDF5 or .npz file; by default the environment's get_dataset()
+    total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last round
+    preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
+    eval_every: Whole = 0  # updates between evaluations, beside those at the end of each stage
+
+    # The behaviour model
+    behavior: str = ""  # take it from this checkpoint, and train the critic alone
+    behavior_updates: Count = 10_000  # the length of its stage
+    behavior_lr: Positive = 3e-3  # Adam's rate for it
+    anneal_lr: bool = True  # lower that rate to 0 over its stage
+    network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
+    units: Count = 64  # sets every width in it; the authors' is 256
+    standardise: bool = True  # shift and scale each entry of the state
+
+    # Sampling from it
+    solver_calls: Count = 15  # D, network calls per action
+    grid: Literal["time", "lambda"] = "time"  # space them evenly in t, or in the log signal-to-noise ratio
+
+    # The critic
+    rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
+    critic_updates: Count = 5000  # the length of a round
+    critic_lr: Positive = 1e-3  # Adam's rate for it
+    critic_units: tuple[int, ...] = (128, 128)  # its hidden layers
+    batch_size: Count = 256  # rows per update, of both networks
+    reset_critic: bool = True  # start each round from the same first weights, with a new optimiser
+    gamma: Fraction = 0.99  # γ, the discount
+    min_return_std: NonNegative = 0.0  # a floor under v, the spread by which targets are divided
+
+    # Planning
+    planning_candidates: Count = 8  # M, actions drawn for each state of the data
+    alpha: NonNegative = 20.0  # α, how sharply a state's value leans to its best candidate
+    recursion: Literal["code", "paper"] = "code"  # take the maximum with V at the row itself, or at the next
+
+    # Acting
+    candidates: Count = 32  # actions drawn for each decision; 1 is the behaviour model alone
+    sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
+    picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's halfcheetah, hopper and walker2d, else 1
+
+
+PAPER: dict[str, Any] = {
+    "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
+    "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
+    "min_return_std": 0.1, "planning_candidates": 16,
+}  # fmt: skip
+
+
+# ---- The behaviour model: diffusion over actions ----
+
+
+def noise_level(t: Tensor) -> tuple[Tensor, Tensor]:
+    """α_t and σ_t of a_t = α_t a + σ_t z, where β rises from 0.1 to 20 as t goes from 0 to 1."""
+    log_alpha = -19.9 / 4 * t.square() - 0.05 * t
+    return log_alpha.exp(), (-(2 * log_alpha).expm1()).sqrt()
+
+
+def behavior_loss(behavior: nn.Module, state: Tensor, action: Tensor) -> Tensor:
+    """E |ε(a_t, s, t) - z|², with t uniform and z standard normal."""
+    t, noise = torch.empty_like(action[:, :1]).uniform_(1e-5, 1), torch.randn_like(action)
+    alpha, sigma = noise_level(t)
+    return (behavior(alpha * action + sigma * noise, state, t) - noise).square().sum(-1).mean()
+
+
+def mlp(*sizes: int) -> nn.Sequential:
+    hidden = [module for pair in pairwise(sizes[:-1]) for module in (nn.Linear(*pair), nn.SiLU())]
+    return nn.Sequential(*hidden, nn.Linear(*sizes[-2:]))
+
+
+def join(*parts: Tensor) -> Tensor:
+    """Side by side. One that is shared, such as a time or a state, is repeated along the leading axes."""
+    leading = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return torch.cat([part.expand(*leading, -1) for part in parts], -1)
+
+
+class TimeCode(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.frequencies = nn.Buffer(30 * torch.randn(16))  # never trained
+        self.linear = nn.Linear(32, 32)
+
+    def forward(self, t: Tensor) -> Tensor:
+        """(..., 1) -> (..., 32)"""
+        angles = 2 * math.pi * self.frequencies * t
+        return self.linear(torch.cat([angles.sin(), angles.cos()], -1))
+
+
+class SmallNoiseNet(nn.Module):
+    """ε(a_t, s, t). (..., A), (..., S), (..., 1) -> (..., A)"""
+
+    def __init__(self, state_size: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.time = nn.Sequential(TimeCode(), nn.SiLU(), nn.Linear(32, 32))
+        self.embed = nn.Linear(state_size + action_size, units - units // 8)
+        self.net = mlp(self.embed.out_features + 32, 2 * units, units, units, units, action_size)
+
+    def forward(self, noisy: Tensor, state: Tensor, t: Tensor) -> Tensor:
+        return self.net(join(self.embed(join(state, noisy)), self.time(t)))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, context_size: int) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(inputs, outputs), nn.Linear(outputs, outputs)
+        self.context = nn.Linear(context_size, outputs)
+        self.skip = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        return F.silu(self.second(F.silu(self.first(x)) + self.context(context))) + self.skip(x)
+
+
+class LargeNoiseNet(nn.Module):
+    """The same ε as a U-Net: the action passes down and up, and state and time enter every block."""
+
+    def __init__(self, state_size: int, action_size: int, units: int) -> None:
+        super().__init__()
+        wide, half = 2 * units, math.ceil(units / 2)
+        self.time, self.embed, self.context = TimeCode(), nn.Linear(state_size, 32), mlp(64, half, half)
+        self.down = nn.ModuleList(Block(*pair, half) for pair in pairwise([action_size, wide, units, half]))
+        self.middle = Block(half, half, half)
+        self.up = nn.ModuleList([Block(2 * half, units, half), Block(wide, wide, half)])
+        self.last = nn.Linear(2 * wide, action_size)
+
+    def forward(self, noisy: Tensor, state: Tensor, t: Tensor) -> Tensor:
+        context = F.silu(self.context(join(F.silu(self.embed(state)), self.time(t))))
+        x, skips = noisy, []
+        for block in self.down:
+            x = block(x, context)
+            skips.append(x)
+
+        x = self.middle(x, context)
+        for block in self.up:
+            x = block(join(skips.pop(), x), context)
+        return self.last(join(skips.pop(), x))
+
+
+# ---- Sampling: DPM-Solver follows the noise back to an action ----
+
+
+class Level(NamedTuple):
+    t: float
+    alpha: float
+    sigma: float
+    lam: float  # λ = log α / σ
+
+
+def solver_grid(calls: int, spacing: str) -> list[Level]:
+    """D + 1 noise levels, from t = 1 down to 0.001."""
+    t = torch.linspace(1, 1e-3, calls + 1, dtype=torch.float64)
+    if spacing == "lambda":
+        first, last = torch.div(*noise_level(t[[0, -1]])).log().tolist()
+        c = 39.8 * F.softplus(-2 * torch.linspace(first, last, calls + 1, dtype=torch.float64))
+        t = c / (19.9 * (0.1 + (0.01 + c).sqrt()))  # the inverse of λ(t)
+
+    alpha, sigma = noise_level(t)
+    return [Level(*level) for level in torch.stack([t, alpha, sigma, (alpha / sigma).log()], 1).tolist()]
+
+
+def solver_step(predict: Callable[[Tensor, float], Tensor], x: Tensor, levels: Sequence[Level]) -> Tensor:
+    """From the first level to the last, exactly for the linear part. Each level between raises the order by one."""
+    start, *between, end = levels
+    noise = predict(x, start.t)
+
+    def h(level: Level) -> float:
+        return level.lam - start.lam
+
+    def g(level: Level) -> float:
+        return math.expm1(h(level)) / h(level) - 1
+
+    def first_order(level: Level) -> Tensor:
+        return level.alpha / start.alpha * x - level.sigma * math.expm1(h(level)) * noise
+
+    if not between:
+        return first_order(end)
+
+    u, w = between[0], between[-1]
+    change = predict(first_order(u), u.t) - noise
+    if len(between) == 1:
+        return first_order(end) - end.sigma * math.expm1(h(end)) * h(end) / (2 * h(u)) * change
+
+    change = predict(first_order(w) - w.sigma * h(w) / h(u) * g(w) * change, w.t) - noise
+    return first_order(end) - end.sigma * h(end) / h(w) * g(end) * change
+
+
+def solve(predict: Callable[[Tensor, float], Tensor], x: Tensor, grid: Sequence[Level]) -> Tensor:
+    """Steps of order 3, and lower ones at the end: 15 calls go as 3, 3, 3, 3, 2, 1."""
+    calls = len(grid) - 1
+    stops = [*range(0, calls, 3), *[calls - 1] * (calls % 3 == 0), calls]
+    for start, stop in pairwise(stops):
+        x = solver_step(predict, x, grid[start : stop + 1])
+    return x
+
+
+# ---- The critic, and planning within the data ----
+
+
+class Critic(nn.Module):
+    """q(s, a) estimates (R - m) / v. `round` is the one whose targets it is fitted to, and 0 before the first."""
+
+    def __init__(self, state_size: int, action_size: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.net = mlp(state_size + action_size, *hidden, 1)
+        self.mean, self.std = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
+        self.round = nn.Buffer(torch.tensor(0))
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.net(join(state, action))[..., 0]
+
+    def standardise(self, returns: Tensor, floor: float) -> Tensor:
+        """Sets m and v."""
+        std, mean = torch.std_mean(returns, correction=0)
+        self.mean.fill_(mean.item())
+        self.std.fill_(max(std.item(), floor) if std > 1e-6 * mean.abs() else 0.1)
+        return (returns - self.mean.item()) / self.std.item()
+
+    def soft_value(self, q: Tensor, alpha: float) -> Tensor:
+        """V = m + v Σ_j softmax_j(α q_j) q_j, in the reward's units. (N, M) -> (N,)"""
+        return self.mean + self.std * ((alpha * q).softmax(-1) * q).sum(-1)
+
+
+def planned_returns(reward: Tensor, end: Tensor, value: Tensor, gamma: float, recursion: str) -> Tensor:
+    """R_n = max(r_n + γ R_{n+1}, V_n) within each episode: go on as the data did, or switch to something better.
+
+    The paper's form is the first term alone. With V = -∞ both are the plain discounted returns.
+    """
+    backwards, later = [], 0.0
+    for r, ends, v in zip(*(column.flip(0).tolist() for column in (reward, end, value)), strict=True):
+        going_on = r if ends else r + gamma * later
+        later = max(going_on, v)
+        backwards.append(later if recursion == "code" else going_on)
+    return torch.tensor(backwards[::-1], dtype=torch.float64)
+
+
+# ---- Acting ----
+
+
+def select(candidates: Tensor, q: Tensor, sharpness: float, picks: int) -> Tensor:
+    """The mean of k candidates, drawn without replacement with P ∝ exp(sharpness · q). (..., M, A), (..., M)"""
+    gumbel = -(-torch.rand_like(q).log()).log()
+    picked = (sharpness * q + gumbel).topk(min(picks, q.shape[-1])).indices
+    return candidates.take_along_dim(picked[..., None], -2).mean(-2)
+
+
+class SfBC(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        require(min(args.critic_units, default=1) >= 1, "--critic-units must each be at least 1.")
+        self.args, self.device, self.grid = args, device, solver_grid(args.solver_calls, args.grid)
+        self.picks = args.picks or (4 if re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", args.dataset) else 1)
+        self.fitted = False  # until the critic is, there is nothing to choose by
+
+        self.units = Units(env)
+        sizes = len(self.units.mean), len(self.units.low)
+        self.behavior = {"small": SmallNoiseNet, "large": LargeNoiseNet}[args.network](*sizes, args.units)
+        self.critic = Critic(*sizes, args.critic_units)
+        self.first_critic = copy.deepcopy(self.critic.net)
+        self.to(device)
+
+        self.optimizers = {
+            "behavior": torch.optim.Adam(self.behavior.parameters(), args.behavior_lr, fused=True),
+            "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
+        }
+        self.behavior_loss = torch.compile(behavior_loss, disable=not args.compile)
+
+    def propose(self, state: Tensor, count: int) -> Tensor:
+        """Candidates from the behaviour model. (..., 1, S) -> (..., count, A)"""
+        noise = torch.randn(*state.shape[:-2], count, len(self.units.low), device=state.device)
+        return solve(lambda x, t: self.behavior(x, state, state.new_full((1,), t)), noise, self.grid).clamp(-1, 1)
+
+    def forward(self, obs: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One observation to an action, in the environment's units. This is evaluated, and --export writes it."""
+        state = self.units.standardise(as_vector(obs).to(memory.device))[None]
+        candidates = self.propose(state, self.args.candidates if self.fitted else 1)
+        action = select(candidates, self.critic(state, candidates), self.args.sharpness, self.picks)
+        return self.units.to_env(action), memory
+
+    # ---- One update ----
+
+    def update_behavior(self, state: Tensor, action: Tensor) -> Tensors:
+        return self.descend("behavior", self.behavior_loss(self.behavior, state, action))
+
+    def update_critic(self, state: Tensor, action: Tensor, target: Tensor) -> Tensors:
+        return self.descend("critic", F.mse_loss(self.critic(state, action), target))
+
+    def descend(self, name: str, loss: Tensor) -> Tensors:
+        optimizer = self.optimizers[name]
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return {f"losses/{name}": loss.detach()}
+
+
+# ---- The loop ----
+
+
+def behavior_updates(args: Args) -> int:
+    return 0 if args.behavior else args.behavior_updates
+
+
+def stage_after(step: int, args: Args) -> int:
+    """Of the update that follows `step`: 0 for the behaviour model, and then the critic's round, 1 to K."""
+    return min(max(0, 1 + (step - behavior_updates(args)) // args.critic_updates), args.rounds)
+
+
+def learn(agent: SfBC, data: Dataset, env: common.Recorder, run: common.Run, args: Args) -> None:
+    if args.behavior:
+        load_behavior(agent, Path(args.behavior))
+    elif args.standardise:
+        agent.units.fit(data.obs)
+    run.start(env, agent, None, [*data.files, Path(args.behavior)], data=data, **agent.optimizers)
+    state, action = agent.units.standardise(data.obs.to(agent.device)), agent.units.from_env(data.action)
+
+    while run.step < run.budget:
+        stage = stage_after(run.step, args)
+        if stage > agent.critic.round:
+            begin_round(agent, data, state, run)
+
+        rows = torch.randint(len(state), (args.batch_size,))
+        if stage == 0:
+            share = 1 - run.step / args.behavior_updates if args.anneal_lr else 1
+            agent.optimizers["behavior"].param_groups[0]["lr"] = share * args.behavior_lr
+            metrics = agent.update_behavior(state[rows], action[rows])
+        else:
+            metrics = agent.update_critic(state[rows], action[rows], data.target[rows].to(agent.device))
+        run.step += 1
+
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log(metrics)
+
+        stage_ends = stage_after(run.step, args) > stage
+        if stage_ends and stage == 0:
+            run.keep("behavior.pt")
+        if args.env and (stage_ends or run.evaluation_due()):
+            scores = evaluate(agent, args)
+            run.log_evaluation(scores)
+            if stage_ends:
+                data.scores[f"round_{stage}_return_mean" if stage else "behavior_return_mean"] = scores["return_mean"]
+        run.checkpoint()
+
+
+def begin_round(agent: SfBC, data: Dataset, state: Tensor, run: common.Run) -> None:
+    """New targets from the last round's critic, and then a new critic."""
+    args, critic = agent.args, agent.critic
+    value = state_values(agent, state, run) if critic.round else torch.full_like(data.reward, -math.inf)
+    returns = planned_returns(data.reward, data.end, value, args.gamma, args.recursion)
+    data.target = critic.standardise(returns, args.min_return_std).float()
+    run.log({"charts/target_mean": critic.mean, "charts/planned_share": (value >= returns).float().mean()})
+
+    critic.round.add_(1)
+    if args.reset_critic:
+        critic.net.load_state_dict(agent.first_critic.state_dict())
+        agent.optimizers["critic"].state.clear()
+
+
+SHARD, CHUNK = 16_384, 256  # states per file of the cache, and per pass through a network
+
+
+@torch.no_grad()
+def state_values(agent: SfBC, state: Tensor, run: common.Run) -> Tensor:
+    """V for every row. Only one shard's candidates are in memory at a time."""
+    values = []
+    for shard in tqdm(state[:, None].split(SHARD), "Planning", leave=False, disable=None):
+        candidates = cached_candidates(agent, shard, run.dir).to(agent.device)
+        q = torch.cat(list(map(agent.critic, shard.split(CHUNK), candidates.split(CHUNK))))
+        values.append(agent.critic.soft_value(q, agent.args.alpha).cpu())
+        run.checkpoint()  # a rerun plans again from the first shard, and finds those that are done in the cache
+
+    common.require_finite({"the planned value": torch.cat(values).sum()}, run.step)
+    return torch.cat(values)
+
+
+def cached_candidates(agent: SfBC, state: Tensor, folder: Path) -> Tensor:
+    """A file's name is the hash of all that decides its contents, the noise included. (N, 1, S) -> (N, M, A)"""
+    args = agent.args
+    settings = (args.planning_candidates, args.solver_calls, args.grid, args.seed)
+    key = fingerprint(state, *agent.behavior.state_dict().values(), text=repr(settings))
+    paths = [place / "candidates" / f"{key}.pt" for place in (folder, Path(args.behavior or folder / "_").parent)]
+
+    for path in filter(Path.exists, paths):
+        found = common.files.load(path)["candidates"]
+        if found.shape == (len(state), args.planning_candidates, len(agent.units.low)):
+            return found
+
+    with common.own_random_state(int(key[:8], 16)):
+        candidates = torch.cat([agent.propose(chunk, args.planning_candidates) for chunk in state.split(CHUNK)])
+    common.files.save({"candidates": candidates}, paths[0])
+    return candidates
+
+
+def fingerprint(*tensors: Tensor, text: str = "") -> str:
+    digest = hashlib.blake2b(text.encode(), digest_size=16)
+    for tensor in tensors:
+        digest.update(tensor.contiguous().numpy(force=True).data)
+    return digest.hexdigest()
+
+
+def load_behavior(agent: SfBC, path: Path) -> None:
+    """The behaviour model, with the units that it was trained in."""
+    stored = common.files.read_checkpoint(path, common.flags.script_of(agent.args).stem)["args"]
+    sizes = f"--network {stored['network']} --units {stored['units']}"
+    require(sizes == f"--network {agent.args.network} --units {agent.args.units}", f"{path} needs {sizes}.")
+    common.load_weights(nn.ModuleDict({"behavior": agent.behavior, "units": agent.units}), path)
+
+
+def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    returns, successes = [], []
+    with make_env(args, render_mode) as env:
+        for episode in range(args.eval_episodes):
+            for _ in play(agent, env, seed=1000 + episode):
+                pass
+            returns.append(env.episode_return)
+            successes += [env.info["is_success"]] if "is_success" in env.info else []
+
+    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    return scores | ({"success_rate": float(np.mean(successes))} if successes else {})
+
+
+@torch.no_grad()
+def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
+    """One episode, pausing at each state. The seed decides the policy's noise too, and the first is torch's seed 0."""
+    agent.fitted = bool(agent.critic.round)
+    with common.own_random_state(seed - 1000):
+        env.reset(seed=seed)
+        yield
+        while not env.ended and not env.endless:
+            env.step(agent(env.obs, torch.zeros(0, device=agent.device))[0].tolist())
+            yield
+
+
+# ---- The data ----
+
+
+class Dataset:
+    """Episodes end to end, in the environment's units. A checkpoint holds the round's targets and the scores so far."""
+
+    def __init__(self, source: Source, dataset: str) -> None:
+        task = d4rl_task(dataset)
+        obs = source.observations(columns=27 if task and task.env == "Ant-v4" else None)
+        rows = len(obs)
+        action, reward = source.actions(rows), source.take("rewards", rows)
+        terminal = source.take("terminals", rows) != 0
+        end = source.ends(obs, terminal, task.limit if task else None)
+
+        if task and dataset.startswith("maze2d"):  # one unbroken path, whose timeouts only mark waypoints
+            obs, action, reward, end = obs[:-1], action[:-1], reward[:-1], np.arange(rows - 1) == rows - 2
+        if task and dataset.startswith("antmaze"):
+            obs, action, reward, end = prepare_antmaze(dataset, obs, action, reward, terminal, source.timeouts)
+
+        self.obs, self.action, self.reward, self.end = map(torch.from_numpy, (obs, action, reward, end))
+        self.name, self.files, self.target = source.name, source.files, torch.zeros(0)
+        self.fingerprint = fingerprint(self.obs, self.action, self.reward, self.end)
+        self.scores = {"data_return_mean": float(reward.sum() / end.sum())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"target": self.target, "scores": self.scores, "fingerprint": self.fingerprint}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        remedy = "Restore it, choose another --run-dir, or pass --overwrite."
+        require(saved["fingerprint"] == self.fingerprint, f"{self.name} has changed since this run began.\n{remedy}")
+        self.target, self.scores = saved["target"], saved["scores"]
+
+
+def prepare_antmaze(dataset: str, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The ant stays at the goal, where every row is terminal. Dropping pieces under 5 rows removes those repeats."""
+    obs, action, reward, terminal, timeout = columns
+    if dataset == "antmaze-medium-play-v2":  # it also pays in a wrong place
+        false_goal = (reward > 0) & ~(obs[:, :2] > 19).all(1)
+        reward, terminal = reward * ~false_goal, terminal & ~false_goal
+
+    kept, end = np.zeros_like(terminal), np.zeros_like(terminal)
+    for before, last in pairwise([-1, *(terminal | timeout).nonzero()[0]]):
+        if last - before >= 5:
+            last -= not terminal[last]
+            kept[before + 1 : last + 1] = end[last] = True
+    require(kept.any(), f"{dataset} has no episode of 5 rows or more.")
+    return obs[kept], action[kept], reward[kept], end[kept]
+
+
+class Source:
+    """A file's arrays, checked as they are taken from it. Without an environment, any width will do."""
+
+    def __init__(self, name: str, file: Mapping[str, Any], env: gym.Env | None, files: Sequence[Path] = ()) -> None:
+        self.name, self.file, self.env, self.files = name, file, env, files
+
+    def take(self, key: str, rows: int | None = None, width: int | None = 1, columns: int | None = None) -> np.ndarray:
+        """A finite array of `rows` rows of `width` numbers each. One number per row gives a vector."""
+        where = f"{self.name}: {key}"
+        require(key in self.file, f"{where} is missing. The file holds: {', '.join(list(self.file)[:8])}.")
+        try:
+            array = np.array(self.file[key], dtype=float if key == "rewards" else np.float32, ndmin=1)
+        except (ValueError, TypeError):
+            raise common.UserError(f"{where} is not a plain array of numbers. Pickles are never opened.") from None
+
+        require(array.size, f"{where} is empty: it has shape {array.shape}.")
+        table = array.reshape(len(array), -1)[:, :columns]
+        wanted = (rows or len(table), width or table.shape[1])
+        problem = f"{where} has shape {array.shape}, but the environment and the other arrays call for {wanted}."
+        require(table.shape == wanted, problem)
+
+        bad = (~np.isfinite(table).all(1)).nonzero()[0]
+        require(not len(bad), f"{where} is not finite, first in row {bad[:1]}.")
+        return np.ascontiguousarray(table if key.endswith(("observations", "actions")) else table[:, 0])
+
+    def observations(self, columns: int | None) -> np.ndarray:
+        """Ant-v4 lacks the contact forces, which are 0 in D4RL's files. It takes the first `columns` alone."""
+        width = observation_size(self.env.observation_space) if self.env else None
+        return self.take("observations", None, width, columns if width == columns else None)
+
+    def actions(self, rows: int) -> np.ndarray:
+        discrete = np.any(self.file.get("discrete_action", False))  # d3rlpy says so
+        require(
+            not discrete, f"{self.name} has discrete actions. This script takes continuous ones; gail.py takes both."
+        )
+        return self.take("actions", rows, action_box(self.env.action_space).low.size if self.env else None)
+
+    def ends(self, obs: np.ndarray, terminal: np.ndarray, limit: int | None) -> np.ndarray:
+        """Each episode's last row. If the file marks no time limits, jumps in the state or else step counts do."""
+        limit = limit or (self.env.spec.max_episode_steps if self.env and self.env.spec else None)
+        marks = next((key for key in ("timeouts", "episode_terminals") if key in self.file), "")
+        self.timeouts = self.take(marks, len(obs)) != 0 if marks else np.zeros_like(terminal)
+        self.timeouts[-1] = True
+
+        if not marks and "next_observations" in self.file:
+            after = self.take("next_observations", *obs.shape, columns=obs.shape[1])
+            self.timeouts[:-1] = ~np.isclose(after[:-1], obs[1:], atol=0).all(1)
+        elif not marks and limit:
+            common.say(f"{self.name} has no timeouts, so its episodes are cut every {limit:,} steps.")
+            for before, last in pairwise([-1, *(terminal | self.timeouts).nonzero()[0]]):
+                self.timeouts[before + limit : last : limit] = True
+        elif not marks:
+            common.say(f"{self.name} has no timeouts and no time limit is known, so only terminals end its episodes.")
+        return terminal | self.timeouts
+
+
+def read_dataset(name: str, env: gym.Env | None) -> Dataset:
+    """Nothing is unpickled."""
+    if not name:
+        assert env is not None
+        require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
+        return Dataset(Source("get_dataset()", env.get_wrapper_attr("get_dataset")(), env), name)
+    if folder := minari_folder(name):
+        return Dataset(Source(name, read_minari(folder), env, sorted(folder.rglob("*"))), name)
+
+    task = d4rl_task(name)
+    path = download(task.file) if task else Path(name).expanduser()
+    require(path.is_file(), f"--dataset {name} is not a file, a D4RL id such as hopper-medium-v2, or a Minari id.")
+    remedy = "Pickles are never opened. Save the arrays with numpy.savez; docs/diffusion_critic.md shows how."
+    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{path} is damaged, or not HDF5 or .npz.\n{remedy}")
+    try:
+        with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
+            return Dataset(Source(name, file, env, [path]), name)
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise common.UserError(f"{path} is damaged or unreadable: {error}") from None
+
+
+# ---- D4RL, by its own tables (github.com/Farama-Foundation/D4RL), so that the package is not needed ----
+
+D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl/"
+D4RL_SHIM = "shimmy:GymV21Environment-v0"
+
+
+class Task(NamedTuple):
+    env: str  # the closest in Gymnasium, if any
+    limit: int
+    scores: tuple[float, float]  # the returns that count as 0 and as 100
+    file: str = ""
+
+
+D4RL_TASKS = {
+    "halfcheetah": Task("HalfCheetah-v5", 1000, (-280.178953, 12135.0)),
+    "hopper": Task("Hopper-v5", 1000, (-20.272305, 3234.3)),
+    "walker2d": Task("Walker2d-v4", 1000, (1.629008, 4592.3)),  # v5 changes a foot's friction
+    "ant": Task("Ant-v4", 1000, (-325.6, 3879.7)),
+    "antmaze-umaze": Task("", 700, (0, 1)),
+    "antmaze": Task("", 1000, (0, 1)),
+    "maze2d-umaze": Task("", 300, (23.85, 161.86)),
+    "maze2d-medium": Task("", 600, (13.13, 277.39)),
+    "maze2d-large": Task("", 800, (6.7, 273.99)),
+    "maze2d-umaze-dense": Task("", 300, (68.537689, 193.662856)),
+    "maze2d-medium-dense": Task("", 600, (44.264742, 297.455255)),
+    "maze2d-large-dense": Task("", 800, (30.569041, 303.485738)),
+    "pen": Task("gymnasium_robotics:AdroitHandPen-v1", 100, (96.262799, 3076.833102)),
+    "door": Task("gymnasium_robotics:AdroitHandDoor-v1", 200, (-56.512833, 2880.569309)),
+    "hammer": Task("gymnasium_robotics:AdroitHandHammer-v1", 200, (-274.856578, 12794.134825)),
+    "relocate": Task("gymnasium_robotics:AdroitHandRelocate-v1", 200, (-6.425911, 4233.877798)),
+    "kitchen": Task("", 280, (0, 4)),
+}
+ANT_MAZES = {"umaze": "u-maze", "medium": "big-maze", "large": "hardest-maze"}
+KITCHENS = {
+    "complete": "mini_kitchen_microwave_kettle_light_slider",
+    "partial": "kitchen_microwave_kettle_light_slider",
+    "mixed": "kitchen_microwave_kettle_bottomburner_light",
+}
+
+
+def d4rl_file(dataset: str) -> str | None:
+    """Where an id's file lies on D4RL's server."""
+    kinds = "random|medium|expert|medium-replay|full-replay|medium-expert"
+    if found := re.fullmatch(rf"(halfcheetah|hopper|walker2d|ant)-({kinds})-(v[012])", dataset):
+        body, kind, version = (part.replace("-", "_") for part in found.groups())
+        if version != "v0":
+            return f"gym_mujoco_{version}/{body}_{kind}-{version}.hdf5"
+        return f"gym_mujoco/{body.removesuffix('2d')}_mixed.hdf5" if kind == "medium_replay" else f"gym_mujoco/{body}_{kind}.hdf5"  # fmt: skip
+    if found := re.fullmatch(r"maze2d-(umaze|medium|large)(-dense)?-v1", dataset):
+        return f"maze2d/maze2d-{found[1]}{found[2] or '-sparse'}-v1.hdf5"
+    if re.fullmatch(r"antmaze-(umaze(-diverse)?|(medium|large)-(play|diverse))-v[02]", dataset):
+        maze, (folder, mark) = dataset.split("-")[1], ("v2", "_fixed") if dataset.endswith("v2") else ("new", "")
+        goals = f"multistart_{dataset.count('-') > 2}_multigoal_{'diverse' in dataset}"
+        return f"ant_maze_{folder}/Ant_maze_{ANT_MAZES[maze]}_noisy_{goals}_sparse{mark}.hdf5"
+    if re.fullmatch(r"(pen|door|hammer|relocate)-(human|cloned|expert)-v1", dataset):
+        return f"hand_dapg_v1/{dataset}.hdf5"
+    found = re.fullmatch(r"kitchen-(complete|partial|mixed)-v0", dataset)
+    return f"kitchen/{KITCHENS[found[1]]}-v0.hdf5" if found else None
+
+
+def d4rl_task(dataset: str) -> Task | None:
+    if file := d4rl_file(dataset):
+        family = max((name for name in D4RL_TASKS if dataset.startswith(f"{name}-")), key=len)
+        return D4RL_TASKS[family]._replace(file=file)
+    return None
+
+
+def download(file: str) -> Path:
+    """Into D4RL's own cache, unless it is there. Runs that start together wait for the first."""
+    path = Path(os.environ.get("D4RL_DATASET_DIR", "~/.d4rl/datasets")).expanduser() / Path(file).name
+    try:
+        if not path.exists():
+            with filelock.FileLock(f"{path}.lock"):
+                if not path.exists():
+                    fetch(D4RL_URL + file, path)
+    except (OSError, http.client.HTTPException) as error:
+        remedy = f"Fetch it another way, and save it as {path}"
+        raise common.UserError(f"Cannot download {D4RL_URL}{file}: {error}\n{remedy}") from None
+    return path
+
+
+def fetch(url: str, path: Path) -> None:
+    with urllib.request.urlopen(url, timeout=30) as response, common.write_atomically(path) as partial:
+        with partial.open("wb") as file, tqdm.wrapattr(file, "write", response.length, desc=path.name) as counted:
+            shutil.copyfileobj(response, counted)
+        if response.length or not h5py.is_hdf5(partial):
+            partial.unlink()
+            raise OSError("what came is cut short, or not HDF5")
+
+
+def d4rl_imports() -> bool:
+    try:
+        importlib.import_module("d4rl")
+    except Exception:  # without its MuJoCo it raises a bare Exception
+        return False
+    return True
+
+
+# ---- Minari ----
+
+
+def minari_folder(name: str) -> Path | None:
+    """The folder of a dataset's metadata.json, if `name` is a folder or looks like a Minari id."""
+    path = Path(name).expanduser()
+    if (
+        not name
+        or d4rl_file(name)
+        or not (path.is_dir() or (not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)))
+    ):
+        return None
+    remedy = 'Run: pip install "minari[hdf5]"'
+    require(importlib.util.find_spec("minari"), f"--dataset {name} is no D4RL id, so it needs Minari. {remedy}")
+
+    folder = path if path.is_dir() else importlib.import_module("minari").storage.get_dataset_path(name)
+    folder = folder / "data" if (folder / "data").is_dir() else folder
+    remedy = "Name a file, or such a dataset's folder." if path.is_dir() else f"Fetch it with: minari download {name}"
+    require((folder / "metadata.json").is_file(), f"{name} is no D4RL id, and {folder} no Minari dataset.\n{remedy}")
+    return folder
+
+
+def minari_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        for key in ("observation_space", "action_space"):
+            metadata[key]  # without it, Minari would import and run the entry point that the file names
+        return metadata | {"spec": json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise common.UserError(f"Cannot read {folder / 'metadata.json'}: {error!r:.200}") from None
+
+
+def read_minari(folder: Path) -> dict[str, Any]:
+    """Under D4RL's keys, with a Dict's entries side by side."""
+    metadata, episodes = minari_metadata(folder), []
+    try:
+        for episode in filter(len, importlib.import_module("minari").MinariDataset(folder)):
+            steps = len(episode)
+            obs, last = as_vector(episode.observations, leading=1)[:steps], np.arange(steps) == steps - 1
+            episodes.append((obs, episode.actions, episode.rewards, np.ravel(episode.terminations) * last, last))
+    except Exception as error:
+        raise common.UserError(f"Minari cannot read {folder}: {error!r:.200}") from None
+
+    require(episodes, f"{folder} is empty.")
+    keys, discrete = (
+        ("observations", "actions", "rewards", "terminals", "timeouts"),
+        "Discrete" in metadata["action_space"],
+    )
+    return dict(zip(keys, map(np.concatenate, zip(*episodes, strict=True)), strict=True)) | {
+        "discrete_action": discrete
+    }
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Units(nn.Module):
+    """The networks see standardised states, and each action dimension scaled to [-1, 1]."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__()
+        size, box = observation_size(env.observation_space), action_box(env.action_space)
+        self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.low, self.high = (nn.Buffer(torch.tensor(bound).float().flatten()) for bound in (box.low, box.high))
+        self.shape = box.shape
+
+    def fit(self, obs: Tensor) -> None:
+        std, mean = torch.std_mean(obs, 0, correction=0)
+        self.mean.copy_(mean)
+        self.std.copy_(torch.where(std > 1e-6 * mean.abs(), std, mean.abs().clamp(min=1)))  # a constant stays near 0
+
+    def standardise(self, obs: Tensor) -> Tensor:
+        return (obs - self.mean) / self.std
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Beyond a bound counts as at it."""
+        return (2 * (action.to(self.low) - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
+
+
+def as_vector(obs: Any, leading: int = 0) -> Tensor:
+    """Flattened after the leading axes, with a Dict's entries in the order of their names."""
+    if isinstance(obs, Mapping):
+        return torch.cat([as_vector(obs[key], leading) for key in sorted(obs)], -1)
+    tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, dtype=np.float32))
+    return tensor.reshape(*tensor.shape[:leading], -1)
+
+
+def blank_obs(space: Any) -> Any:
+    return (
+        {key: blank_obs(entry) for key, entry in space.items()} if isinstance(space, Dict) else torch.zeros(space.shape)
+    )
+
+
+def observation_size(space: gym.Space) -> int:
+    if isinstance(space, Dict):
+        return sum(map(observation_size, space.values()))
+    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images."
+    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
+    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
+    return math.prod(space.shape or ())
+
+
+def action_box(space: gym.Space) -> Box:
+    if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
+        remedy = "This script takes a Box of floats. dreamer.py and gail.py take Discrete actions too."
+        raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+    require(space.is_bounded(), "The action space is unbounded. Give its Box finite bounds.")
+    return space
+
+
+# ---- The environment, and the command line ----
+
+
+def choose_env(args: Args) -> Args:
+    """Fill in --env from the dataset. It stays empty where there is none to score in."""
+    if args.env or args.evaluate:
+        return args
+
+    env, kwargs = "" if args.dataset else "folio_envs:Car-v0", {}
+    if task := d4rl_task(args.dataset):
+        env = task.env
+        kwargs = {"max_episode_steps": task.limit} if env else {}
+        if d4rl_imports():
+            require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")
+            env, kwargs = D4RL_SHIM, {"env_id": args.dataset}
+    elif folder := minari_folder(args.dataset):
+        spec = minari_metadata(folder)["spec"]  # its entry point is never imported, as a file must not name code
+        if str(spec.get("entry_point")).startswith("gymnasium_robotics."):
+            env = f"gymnasium_robotics:{spec['id']}"
+        elif spec.get("id") in gym.registry:
+            env = spec["id"]
+        if env:
+            kwargs = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"]}
+            kwargs.pop("render_mode", None)
+
+    needs_robotics = env.startswith("gymnasium_robotics:") and not importlib.util.find_spec("gymnasium_robotics")
+    require(not needs_robotics, f"--dataset {args.dataset} is scored in {env}. Run: pip install gymnasium-robotics")
+    return replace(args, env=env, env_kwargs=json.dumps(kwargs | json.loads(args.env_kwargs)))
+
+
+def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
+    """On the dataset's own scale of 0 to 100, if it has one."""
+    task, name = d4rl_task(args.dataset), "normalised_score"
+    if task:
+        low, high = task.scores
+        if args.env != D4RL_SHIM:
+            common.say(f"{args.env} is not D4RL's own environment, so the normalised score is approximate.")
+            name = "approximate_normalised_score"
+    elif not args.evaluate and (folder := minari_folder(args.dataset)):
+        low, high = (minari_metadata(folder).get(key, 0) for key in ("ref_min_score", "ref_max_score"))
+    else:
+        return {}
+    return {name: 100 * (scores["return_mean"] - low) / (high - low)} if high > low else {}
+
+
+class NoEnv(gym.Env):
+    """Spaces alone, for data that have no environment."""
+
+    def __init__(self, obs_size: int, low: Tensor, high: Tensor) -> None:
+        self.observation_space, self.action_space = Box(-np.inf, np.inf, (obs_size,)), Box(low.numpy(), high.numpy())
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    require(args.env, "This data set has no environment to show. Pass --env, or drop --video and --render.")
+    require(args.env != D4RL_SHIM or d4rl_imports(), "The d4rl package does not import here. Pass another --env.")
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = gym.make(args.env, **kwargs)
+        common.require_rendering(env, args.env, render_mode)
+    return common.Recorder(env)
+
+
+def open_task(args: Args) -> tuple[common.Recorder, Dataset | None]:
+    """The environment, closed again, for its spaces; and unless under --evaluate, the data."""
+    if args.env:
+        with make_env(args) as env:
+            Units(env)  # refuse its spaces before any download
+            return env, None if args.evaluate else read_dataset(args.dataset, env)
+
+    common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
+    if args.evaluate:
+        units = common.files.load(Path(args.evaluate))["networks"]["units"]
+        return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
+    data = read_dataset(args.dataset, None)
+    actions = data.action.clamp(-1, 1) if d4rl_file(args.dataset) else data.action  # the data's range is the bounds
+    return common.Recorder(NoEnv(data.obs.shape[1], actions.amin(0), actions.amax(0))), data
+
+
+def film(agent: SfBC, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env:
+        frames = (env.render() for _ in play(agent, env, last_evaluation_seed))
+        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+
+
+def export(agent: SfBC, space: gym.Space, folder: Path, step: int) -> None:
+    agent.fitted = bool(agent.critic.round)
+    bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
+    common.export_policy(agent, blank_obs(space), {"state_size": 0, "step": step, "action_repeat": 1} | bounds, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = choose_env(common.resolve(args, paper=PAPER))
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
+    with common.Run(args, budget) as run:
+        env, data = open_task(args)
+        agent = SfBC(env, args, run.device)
+        if data is None:
+            run.load(agent, Path(args.evaluate or ""))
+        else:
+            learn(agent, data, env, run, args)
+
+        if not run.result or args.render:
+            scores = evaluate(agent, args, "human" if args.render else None) if args.env else {}
+            run.finish(scores | (normalised(scores, args) if scores else {}) | (data.scores if data else {}))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, env.observation_space, run.dir, run.step)
+        return run.report(plot="" if args.env else "losses/critic")
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, paper=PAPER))
