@@ -566,10 +566,8 @@ class Source:
         return self.take("observations", None, width, columns if width == columns else None)
 
     def actions(self, rows: int) -> np.ndarray:
-        discrete = np.any(self.file.get("discrete_action", False))  # d3rlpy says so
-        require(
-            not discrete, f"{self.name} has discrete actions. This script takes continuous ones; gail.py takes both."
-        )
+        remedy = "This script takes continuous ones; gail.py takes both."
+        require(not np.any(self.file.get("discrete_action", False)), f"{self.name} has discrete actions. {remedy}")
         return self.take("actions", rows, action_box(self.env.action_space).low.size if self.env else None)
 
     def ends(self, obs: np.ndarray, terminal: np.ndarray, limit: int | None) -> np.ndarray:
@@ -659,7 +657,8 @@ def d4rl_file(dataset: str) -> str | None:
         body, kind, version = (part.replace("-", "_") for part in found.groups())
         if version != "v0":
             return f"gym_mujoco_{version}/{body}_{kind}-{version}.hdf5"
-        return f"gym_mujoco/{body.removesuffix('2d')}_mixed.hdf5" if kind == "medium_replay" else f"gym_mujoco/{body}_{kind}.hdf5"  # fmt: skip
+        name = f"{body.removesuffix('2d')}_mixed" if kind == "medium_replay" else f"{body}_{kind}"
+        return f"gym_mujoco/{name}.hdf5"
     if found := re.fullmatch(r"maze2d-(umaze|medium|large)(-dense)?-v1", dataset):
         return f"maze2d/maze2d-{found[1]}{found[2] or '-sparse'}-v1.hdf5"
     if re.fullmatch(r"antmaze-(umaze(-diverse)?|(medium|large)-(play|diverse))-v[02]", dataset):
@@ -716,11 +715,8 @@ def d4rl_imports() -> bool:
 def minari_folder(name: str) -> Path | None:
     """The folder of a dataset's metadata.json, if `name` is a folder or looks like a Minari id."""
     path = Path(name).expanduser()
-    if (
-        not name
-        or d4rl_file(name)
-        or not (path.is_dir() or (not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)))
-    ):
+    looks_like_id = not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)
+    if not name or d4rl_file(name) or not (path.is_dir() or looks_like_id):
         return None
     remedy = 'Run: pip install "minari[hdf5]"'
     require(importlib.util.find_spec("minari"), f"--dataset {name} is no D4RL id, so it needs Minari. {remedy}")
@@ -754,13 +750,9 @@ def read_minari(folder: Path) -> dict[str, Any]:
         raise common.UserError(f"Minari cannot read {folder}: {error!r:.200}") from None
 
     require(episodes, f"{folder} is empty.")
-    keys, discrete = (
-        ("observations", "actions", "rewards", "terminals", "timeouts"),
-        "Discrete" in metadata["action_space"],
-    )
-    return dict(zip(keys, map(np.concatenate, zip(*episodes, strict=True)), strict=True)) | {
-        "discrete_action": discrete
-    }
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts")
+    arrays = dict(zip(keys, map(np.concatenate, zip(*episodes, strict=True)), strict=True))
+    return arrays | {"discrete_action": "Discrete" in metadata["action_space"]}
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -801,9 +793,9 @@ def as_vector(obs: Any, leading: int = 0) -> Tensor:
 
 
 def blank_obs(space: Any) -> Any:
-    return (
-        {key: blank_obs(entry) for key, entry in space.items()} if isinstance(space, Dict) else torch.zeros(space.shape)
-    )
+    if isinstance(space, Dict):
+        return {key: blank_obs(entry) for key, entry in space.items()}
+    return torch.zeros(space.shape)
 
 
 def observation_size(space: gym.Space) -> int:

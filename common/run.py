@@ -231,7 +231,7 @@ class Run:
             self.save()
 
     def report(self, plot: str = "") -> dict[str, float]:
-        """Write the result and the curve, of the returns or the tag `plot`, and print the result as stdout's last line."""
+        """Write the result, and the curve of the returns or the tag `plot`. The result is stdout's last line."""
         if not self.args.evaluate:
             write_json(self.result, self.dir / "result.json")
             self.logger.draw_curve(self.dir / "curve.png", f"{self.script} on {self.args.env or 'data alone'}", plot)

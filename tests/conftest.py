@@ -1,5 +1,6 @@
 import os
 
+import data_files
 import probe_envs
 import pytest
 import torch
@@ -12,6 +13,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("D4RL_DATASET_DIR", str(tmp_path / "d4rl_cache"))
     monkeypatch.setattr(probe_envs, "spy", probe_envs.Spy())
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -25,3 +28,9 @@ def spy(isolated):
 @pytest.fixture(params=SCRIPTS, ids=lambda script: script.name)
 def script(request):
     return request.param
+
+
+@pytest.fixture
+def minari_folder(isolated, tmp_path):
+    data_files.write_minari("probe/mine-v0")
+    return tmp_path / "probe/mine-v0"

@@ -94,6 +94,16 @@ class Probe(gym.Env):
         terminated = over and self.ending == "terminated"
         return outcome["obs"], outcome["reward"], terminated, over and not terminated, outcome["info"]
 
+    def get_dataset(self):
+        """Five episodes of the expert, for a script that learns offline."""
+        random, steps = np.random.default_rng(0), np.arange(35) % 7
+        actions = np.array([expert_action(self.action_space, step) for step in steps])
+        obs = random.integers(0, 100, (35, *self.observation_space.shape))
+        if self.observation_space is VECTOR:
+            obs = np.stack([steps, random.normal(size=35)], 1)
+        flags = {"terminals": np.zeros(35), "timeouts": steps == 6}
+        return {"observations": obs, "actions": actions, "rewards": actions.reshape(35, -1)[:, 0]} | flags
+
     def render(self):
         if self.render_mode == "rgb_array":
             return np.full((45, 51, 3), 30 * self.steps % 256, np.uint8)[::-1]

@@ -70,6 +70,7 @@ TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminato
 TINY_DEMOS = "--num-demos 1 --random-steps 7"
 TINY_SAC = "--prefill 12 --batch-size 3 --units 8 --buffer-size 40 --update-every 2"
 TINY_MEMORY = "--window 3 --burn-in 2 --stride 2 --memory-units 4 --no-anneal-lr"
+TINY_STAGES = "--behavior-updates 25 --critic-updates 25 --batch-size 4 --units 8 --critic-units 8 --solver-calls 2"
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
@@ -85,10 +86,13 @@ SCRIPTS = [
     ),
     SAC_RNN := Script("sac_rnn", f"{TINY_SAC} {TINY_MEMORY}", **SOFT),
     DIAYN := Script("diayn", f"{TINY_SAC} --skills 2 --skill 1", **SOFT),
+    SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
 ]
+ONLINE = [script for script in SCRIPTS if script is not SFBC]  # those that train by stepping the environment
 WORLD_MODELS = [DREAMER, PLANET]
-WITH_REPLAY = [script for script in SCRIPTS if script is not GAIL]
+WITH_REPLAY = [script for script in ONLINE if script is not GAIL]
 FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box
+FLAT_ONLINE = [script for script in FLAT if script in ONLINE]
 
 
 def only(scripts):
@@ -112,6 +116,14 @@ def refused(*phrases):
     message = str(caught.value)
     assert all(phrase in message for phrase in phrases), message
     assert len(message.splitlines()) <= 2
+
+
+class Killed(BaseException):
+    """Stands in for kill -9: nothing is saved on the way out."""
+
+
+def die():
+    raise Killed
 
 
 def shared_file(name):

@@ -1,43 +1,17 @@
 """The demonstration files that gail.py reads."""
 
 import json
-import pickle
 import sys
 from pathlib import Path
 
 import gymnasium as gym
-import h5py
-import minari
 import numpy as np
 import pytest
-import torch
+from data_files import ACTIONS, BAD_FILES, D4RL, END, LAYOUTS, OBS, REWARDS, TERMINAL, write_both
 from gymnasium.spaces import Box
-from minari.data_collector import EpisodeBuffer
 from scripts import GAIL, refused, shared_file
 
 import gail
-
-# Three episodes in an environment whose limit is 4 steps: it runs out, terminates after 2, and runs out.
-OBS, ACTIONS, REWARDS = np.arange(20.0).reshape(10, 2), np.linspace([-1, 2], [3, 5], 10), np.arange(10.0)
-TERMINAL, END = np.arange(10) == 5, np.isin(np.arange(10), [3, 5, 9])
-BARE = {"observations": OBS, "actions": ACTIONS}
-D4RL = BARE | {"rewards": REWARDS, "terminals": TERMINAL, "timeouts": END & ~TERMINAL}
-LAYOUTS = {
-    "d4rl": D4RL,
-    "columns and floats": {key: value.reshape(10, -1).astype(float) for key, value in D4RL.items()},
-    "both flags": D4RL | {"timeouts": END},
-    "no last flag": D4RL | {"timeouts": np.arange(10) == 3},
-    "no timeouts": BARE | {"rewards": REWARDS, "terminals": TERMINAL},
-    "d3rlpy": BARE | {"rewards": REWARDS, "terminals": 1.0 * TERMINAL, "episode_terminals": 1.0 * END, "version": 1},
-    "baselines": {"obs": OBS, "actions": ACTIONS, "rewards": REWARDS, "episode_starts": np.roll(END, 1)},
-    "imitation": {
-        "obs": np.insert(OBS, [4, 6, 10], -1, 0),
-        "acts": ACTIONS,
-        "rews": REWARDS,
-        "indices": [4, 6],
-        "terminal": [True] * 3,
-    },
-}
 
 
 def read(name, **env_kwargs):
@@ -52,30 +26,9 @@ def assert_the_three_episodes(rows):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_rows_in_either_container(layout):
-    np.savez_compressed("demos.npz", **LAYOUTS[layout], infos=np.array([{}]))
-    with h5py.File("demos.hdf5", "w") as file:
-        file.update(LAYOUTS[layout] | {"metadata/algorithm": b"SAC"})
+    write_both("demos", LAYOUTS[layout])
     assert_the_three_episodes(read("demos.npz"))
     assert_the_three_episodes(read("demos.hdf5"))
-
-
-@pytest.fixture
-def minari_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    episodes = [
-        EpisodeBuffer(
-            observations=np.vstack([OBS[rows], [-1, -1]]),
-            actions=ACTIONS[rows],
-            rewards=list(REWARDS[rows]),
-            terminations=list(TERMINAL[rows]),
-            truncations=list(D4RL["timeouts"][rows]),
-        )
-        for rows in np.split(np.arange(10), [4, 6])
-    ]
-    spaces = {"observation_space": Box(-99, 99, (2,), np.float64), "action_space": Box(-9, 9, (2,), np.float64)}
-    with pytest.warns(UserWarning):  # of the descriptions that it lacks
-        minari.create_dataset_from_buffers("probe/mine-v0", episodes, **spaces)
-    return tmp_path / "probe/mine-v0"
 
 
 def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder, monkeypatch):
@@ -167,27 +120,22 @@ def test_a_bad_array_is_named_before_a_run_begins(changes, phrases):
     assert not Path("run").exists()
 
 
+@pytest.mark.parametrize("flag", ["dones", "terminations"])
+def test_flags_under_another_name_are_not_ignored(flag):
+    np.savez("demos.npz", observations=OBS, actions=ACTIONS, **{flag: TERMINAL})
+    with refused(flag, "terminals"):
+        read("demos.npz")
+
+
 def test_discrete_actions_must_be_the_environments():
     np.savez("demos.npz", observations=OBS, actions=np.arange(10)[:, None] % 3)
     with refused("actions", "Discrete(3, start=1)"):
         read("demos.npz", actions="discrete")
 
 
-@pytest.mark.parametrize(
-    "write, phrase",
-    [
-        (lambda path: None, "missing"),
-        (lambda path: path.write_bytes(b""), "not an HDF5 or .npz"),
-        (lambda path: path.write_bytes(pickle.dumps(D4RL)), "Pickles"),
-        (lambda path: torch.save({"observations": torch.zeros(1)}, path), "observations is missing"),
-        (lambda path: path.write_bytes(Path("good.hdf5").read_bytes()[:1500]), "damaged"),
-        (lambda path: path.write_bytes(Path("good.npz").read_bytes().replace(OBS.tobytes(), bytes(160))), "damaged"),
-    ],
-)
+@pytest.mark.parametrize("write, phrase", [(lambda path: None, "missing"), *BAD_FILES])
 def test_a_bad_file_is_named(write, phrase):
-    np.savez("good.npz", **D4RL)
-    with h5py.File("good.hdf5", "w") as file:
-        file.update(D4RL)
+    write_both("good", D4RL)
     write(Path("demos.bin"))
     with refused("demos.bin", phrase):
         read("demos.bin")

@@ -11,9 +11,12 @@ from scripts import (
     DAGGER,
     DIAYN,
     FLAT,
+    FLAT_ONLINE,
     GAIL,
+    ONLINE,
     SAC_RNN,
     SCRIPTS,
+    SFBC,
     WITH_REPLAY,
     WORLD_MODELS,
     cases,
@@ -41,7 +44,7 @@ from scripts import (
         ("", {"max_episode_steps": 0}, ["max_episode_steps"]),
         ("--env probe_envs:Blind-v0 --video", {}, ["Blind-v0 cannot render"]),
         ("--env probe_envs:Blind-v0 --render", {}, ["Blind-v0 cannot render"]),
-        ("--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
+        ("--total-timesteps -1", {}, ["--total-timesteps", "at least"]),
         ("--seed -1", {}, ["--seed", "at least 0"]),
         ("--checkpoint-every nan", {}, ["--checkpoint-every", "nan"]),
         ("--device cuda:99", {}, ["cuda:99", "cpu"]),
@@ -58,11 +61,12 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
     "script, flags, env_kwargs, phrases",
     cases(
         [
+            (ONLINE, "--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
             (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
             (SCRIPTS, "", {"actions": "multi"}, ["Box"]),
             (FLAT, "", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
-            ([DAGGER, GAIL, SAC_RNN, DIAYN], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
-            ([SAC_RNN, DIAYN], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
+            ([DAGGER, GAIL, SAC_RNN, DIAYN, SFBC], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
+            ([SAC_RNN, DIAYN, SFBC], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
             ([SAC_RNN], "--obs-keep 2", {}, ["--obs-keep", "0 to 1"]),
             ([SAC_RNN], "--stride 4", {}, ["--stride", "--window"]),
             ([SAC_RNN], "--buffer-size 9", {}, ["--buffer-size", "10"]),
@@ -194,7 +198,7 @@ def test_a_checkpoint_that_does_not_fit_the_environment(script):
         ({"reward": np.inf}, "reward is not finite"),
     ],
 )
-@only(FLAT)
+@only(FLAT_ONLINE)
 def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, phrase):
     spy.at_step[script.prelude + 18] = lambda: outcome
     with refused(phrase, "training step 18"):

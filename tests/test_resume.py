@@ -5,22 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripts import WITH_REPLAY, assert_same_run, checkpoint, metrics, only, same_weights
+from scripts import ONLINE, WITH_REPLAY, Killed, assert_same_run, checkpoint, die, metrics, only, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
 
 
-class Killed(BaseException):
-    """Stands in for kill -9: nothing is saved on the way out."""
-
-
-def die():
-    raise Killed
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("step", [5, 14, 46])  # in the prefill, at an episode's end, after the replay has wrapped
+@only(ONLINE)
 def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, step):
     handler = signal.getsignal(number)
     spy.at_step[script.prelude + step] = lambda: signal.raise_signal(number)
@@ -40,6 +33,7 @@ def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, ste
 
 
 @pytest.mark.parametrize("awkward", [False, True])
+@only(ONLINE)
 def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, awkward):
     env_kwargs = script.awkward if awkward else {}
     spy.at_step = {script.prelude + 20: lambda: signal.raise_signal(signal.SIGTERM), script.prelude + 85: die}
@@ -115,6 +109,7 @@ def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
     assert same_weights("run/last.pt", "whole/last.pt")
 
 
+@only(ONLINE)
 def test_a_crash_in_the_final_evaluation_loses_no_training(script, spy):
     spy.at_step[script.prelude + 62] = die
     with pytest.raises(Killed):

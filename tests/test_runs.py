@@ -16,10 +16,13 @@ from scripts import (
     DAGGER,
     DIAYN,
     FLAT,
+    FLAT_ONLINE,
     GAIL,
+    ONLINE,
     ROOT,
     SAC_RNN,
     SCRIPTS,
+    SFBC,
     WORLD_MODELS,
     cases,
     checkpoint,
@@ -76,7 +79,7 @@ def test_a_run_writes_its_files(script, capsys):
     assert Path("run/metrics.csv").read_text().startswith("step,seconds,tag,value\n")
     assert ",charts/SPS," in Path("run/metrics.csv").read_text()
     tags = {tag for _, tag, _ in metrics()}
-    assert "charts/episodic_return" in tags and any(tag.startswith("losses/") for tag in tags)
+    assert ("charts/episodic_return" in tags) == (script in ONLINE) and any(tag.startswith("losses/") for tag in tags)
     scores = {step: value for step, tag, value in metrics() if tag == "eval/return"}
     assert list(scores) == [25, 50, 60] and scores[60] == result["return_mean"]
 
@@ -166,7 +169,8 @@ def as_input(obs):
             ([DAGGER, GAIL], "", {"actions": "float64", "observations": "integer"}),
             ([DAGGER, GAIL], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
             ([GAIL], "--rnn", {}),
-            ([SAC_RNN, DIAYN], "", {"actions": "float64", "observations": "integer"}),
+            ([SFBC], "--network large --picks 3 --solver-calls 4", {}),
+            ([SAC_RNN, DIAYN, SFBC], "", {"actions": "float64", "observations": "integer"}),
             ([SAC_RNN], "--cell gru --obs-keep 1", {}),
             ([SAC_RNN], "--cell none", {}),
             ([SAC_RNN], "--reward-input", {}),
@@ -181,6 +185,8 @@ def as_input(obs):
 )
 def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwargs):
     script.train(f"--export --eval-episodes 1 --total-timesteps 30 {flags}", **env_kwargs)
+    if script is DIAYN:  # training scores every skill
+        script.cli("--evaluate run/last.pt --device cpu --skill 1")
     evaluated = spy.actions[-env_kwargs.get("length", 7) :]
     policy, facts = torch.export.load("run/policy.pt2").module(), json.loads(Path("run/policy.json").read_text())
 
@@ -199,7 +205,7 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
             state[facts["last_reward"]] = float(reward)
 
 
-@only(FLAT)
+@only(FLAT_ONLINE)
 def test_units_of_observations_and_rewards_do_not_matter(script):
     """Scaling by a power of two is exact in floating point, so the runs agree closely."""
 
@@ -215,6 +221,7 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
             torch.testing.assert_close(weights("scaled/last.pt")[key], value)
 
 
+@only(ONLINE)
 def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypatch, spy):
     monkeypatch.setattr(common.recorder, "LONG_EPISODE", 20)
     with pytest.warns(UserWarning, match="max_episode_steps"):

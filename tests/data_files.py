@@ -1,0 +1,65 @@
+"""The same few rows in each layout of demonstrations and offline data."""
+
+import pickle
+import warnings
+from pathlib import Path
+
+import h5py
+import minari
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from minari.data_collector import EpisodeBuffer
+
+# Three episodes in an environment whose limit is 4 steps: it runs out, terminates after 2, and runs out.
+OBS, ACTIONS, REWARDS = np.arange(20.0).reshape(10, 2), np.linspace([-1, 2], [3, 5], 10), np.arange(10.0)
+TERMINAL, END = np.arange(10) == 5, np.isin(np.arange(10), [3, 5, 9])
+BARE = {"observations": OBS, "actions": ACTIONS}
+D4RL = BARE | {"rewards": REWARDS, "terminals": TERMINAL, "timeouts": END & ~TERMINAL}
+LAYOUTS = {
+    "d4rl": D4RL,
+    "columns and floats": {key: value.reshape(10, -1).astype(float) for key, value in D4RL.items()},
+    "both flags": D4RL | {"timeouts": END},
+    "no last flag": D4RL | {"timeouts": np.arange(10) == 3},
+    "no timeouts": BARE | {"rewards": REWARDS, "terminals": TERMINAL},
+    "d3rlpy": BARE | {"rewards": REWARDS, "terminals": 1.0 * TERMINAL, "episode_terminals": 1.0 * END, "version": 1},
+    "baselines": {"obs": OBS, "actions": ACTIONS, "rewards": REWARDS, "episode_starts": np.roll(END, 1)},
+    "imitation": {
+        "obs": np.insert(OBS, [4, 6, 10], -1, 0),
+        "acts": ACTIONS,
+        "rews": REWARDS,
+        "indices": [4, 6],
+        "terminal": [True] * 3,
+    },
+}
+
+BAD_FILES = [  # each writes to a path, after write_both("good", D4RL)
+    (lambda path: path.write_bytes(b""), "not HDF5 or .npz"),
+    (lambda path: path.write_bytes(pickle.dumps(D4RL)), "Pickles"),
+    (lambda path: torch.save({"observations": torch.zeros(1)}, path), "observations is missing"),
+    (lambda path: path.write_bytes(Path("good.hdf5").read_bytes()[:1500]), "damaged"),
+    (lambda path: path.write_bytes(Path("good.npz").read_bytes().replace(OBS.tobytes(), bytes(160))), "damaged"),
+]
+
+
+def write_both(stem, arrays):
+    """As .npz and as HDF5, each with the kind of extra entry that real files have."""
+    np.savez(f"{stem}.npz", **arrays, infos=np.array([{}]))
+    with h5py.File(f"{stem}.hdf5", "w") as file:
+        file.update(arrays | {"metadata/algorithm": b"SAC"})
+
+
+def write_minari(name, observe=lambda obs: obs, **settings):
+    episodes = [
+        EpisodeBuffer(
+            observations=observe(np.vstack([OBS[rows], [-1, -1]])),
+            actions=ACTIONS[rows],
+            rewards=list(REWARDS[rows]),
+            terminations=list(1.0 * TERMINAL[rows]),
+            truncations=list(D4RL["timeouts"][rows]),
+        )
+        for rows in np.split(np.arange(10), [4, 6])
+    ]
+    spaces = {"observation_space": Box(-99, 99, (2,), np.float64), "action_space": Box(-9, 9, (2,), np.float64)}
+    with warnings.catch_warnings(action="ignore"):  # of the descriptions that it lacks
+        minari.create_dataset_from_buffers(name, episodes, **spaces | settings)

@@ -1,0 +1,248 @@
+"""The data that diffusion_critic.py reads: files, D4RL's ids and Minari's."""
+
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from data_files import ACTIONS, BAD_FILES, BARE, D4RL, END, LAYOUTS, OBS, REWARDS, TERMINAL, write_both, write_minari
+from gymnasium.spaces import Box, Dict
+from scripts import SFBC, refused, shared_file
+
+import diffusion_critic as sfbc
+
+
+def read(name, limit=4):
+    return sfbc.read_dataset(str(name), gym.make("probe_envs:Probe-v0", max_episode_steps=limit))
+
+
+def train(flags):
+    """With no --env."""
+    return SFBC.cli(f"{SFBC.tiny} --device cpu --eval-episodes 1 --run-dir run {flags}")
+
+
+def assert_the_three_episodes(data):
+    columns = (data.obs, data.action, data.reward, data.end)
+    for column, expected in zip(columns, (OBS, ACTIONS, REWARDS, END), strict=True):
+        np.testing.assert_allclose(column, expected, rtol=1e-6)
+        assert column.shape == expected.shape
+
+
+# ---- Files ----
+
+
+@pytest.mark.parametrize("layout", [name for name, arrays in LAYOUTS.items() if "observations" in arrays])
+def test_every_layout_gives_the_same_rows_in_either_container(layout):
+    write_both("data", LAYOUTS[layout])
+    assert_the_three_episodes(read("data.npz"))
+    assert_the_three_episodes(read("data.hdf5"))
+
+
+def test_without_timeouts_a_jump_in_the_state_ends_an_episode():
+    write_both("data", LAYOUTS["no timeouts"] | {"next_observations": OBS + np.where(END[:, None], 50, 2)})
+    assert_the_three_episodes(read("data.npz", limit=3))
+
+
+@pytest.mark.parametrize("name, mean", [("pendulum_replay_d3rlpy.h5", -180.5), ("pendulum_random_d3rlpy.h5", -1223.6)])
+def test_d3rlpys_files(name, mean):
+    data = sfbc.read_dataset(str(shared_file(f"demos/{name}")), gym.make("Pendulum-v1"))
+    assert data.end.nonzero().flatten().tolist() == list(range(198, 99_500, 199))
+    assert data.scores["data_return_mean"] == pytest.approx(mean, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "arrays, phrases",
+    [
+        (BARE | {"terminals": TERMINAL}, ["rewards is missing"]),
+        (D4RL | {"observations": np.zeros((10, 3))}, ["observations", "(10, 3)", "(10, 2)"]),
+        (D4RL | {"actions": ACTIONS[:, 0]}, ["actions", "(10,)", "(10, 2)"]),
+        (D4RL | {"timeouts": END[1:]}, ["timeouts", "(9,)"]),
+        (D4RL | {"rewards": np.where(TERMINAL, np.inf, REWARDS)}, ["rewards", "not finite", "5"]),
+        (D4RL | {"observations": np.array([{}] * 10)}, ["observations", "Pickles"]),
+        (D4RL | {"discrete_action": True}, ["discrete", "gail.py"]),
+        ({key: value[:0] for key, value in D4RL.items()}, ["observations", "empty"]),
+    ],
+)
+def test_a_bad_array_is_named_before_a_run_begins(arrays, phrases):
+    np.savez("data.npz", **arrays)
+    with refused("data.npz", *phrases):
+        SFBC.train("--dataset data.npz")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("write, phrase", [(lambda path: None, "not a file"), *BAD_FILES])
+def test_a_bad_file_is_named(write, phrase):
+    write_both("good", D4RL)
+    write(Path("data.bin"))
+    with refused("data.bin", phrase):
+        read("data.bin")
+
+
+def test_an_environment_without_data_is_refused():
+    with refused("--dataset"):
+        train("--env Pendulum-v1")
+
+
+def test_without_an_environment_it_trains_and_exports(capsys):
+    write_both("data", D4RL)
+    result = train("--dataset data.npz --export")
+    assert "cannot be scored" in capsys.readouterr().err and "return_mean" not in result
+    assert Path("run/curve.png").exists() and SFBC.cli("--evaluate run/last.pt")["steps"] == 75
+
+    facts = json.loads(Path("run/policy.json").read_text())
+    assert (facts["action_low"], facts["action_high"]) == ([-1, 2], [3, 5])
+    assert torch.export.load("run/policy.pt2").module()(torch.ones(2), torch.zeros(0))[0].shape == (2,)
+    assert "return_mean" in SFBC.cli("--evaluate run/last.pt --env probe_envs:Probe-v0")
+
+
+def test_a_run_is_not_continued_on_other_data():
+    write_both("data", D4RL)
+    train("--dataset data.npz --total-timesteps 5")
+    write_both("data", D4RL | {"rewards": -REWARDS})
+    with refused("data.npz has changed"):
+        train("--dataset data.npz")
+
+
+# ---- D4RL ----
+
+
+@pytest.mark.parametrize(
+    "dataset, file, limit",
+    [
+        ("hopper-medium-replay-v2", "gym_mujoco_v2/hopper_medium_replay-v2.hdf5", 1000),
+        ("walker2d-medium-replay-v0", "gym_mujoco/walker_mixed.hdf5", 1000),
+        ("ant-expert-v0", "gym_mujoco/ant_expert.hdf5", 1000),
+        ("maze2d-umaze-v1", "maze2d/maze2d-umaze-sparse-v1.hdf5", 300),
+        ("maze2d-large-dense-v1", "maze2d/maze2d-large-dense-v1.hdf5", 800),
+        ("antmaze-umaze-v0", "ant_maze_new/Ant_maze_u-maze_noisy_multistart_False_multigoal_False_sparse.hdf5", 700),
+        (
+            "antmaze-medium-play-v2",
+            "ant_maze_v2/Ant_maze_big-maze_noisy_multistart_True_multigoal_False_sparse_fixed.hdf5",
+            1000,
+        ),
+        ("pen-human-v1", "hand_dapg_v1/pen-human-v1.hdf5", 100),
+        ("kitchen-mixed-v0", "kitchen/kitchen_microwave_kettle_bottomburner_light-v0.hdf5", 280),
+    ],
+)
+def test_d4rls_ids(dataset, file, limit):
+    task = sfbc.d4rl_task(dataset)
+    assert (task.file, task.limit) == (file, limit)
+
+
+def prepared(dataset, arrays, env=None):
+    return sfbc.Dataset(sfbc.Source(dataset, arrays, env), dataset)
+
+
+def test_a_maze_is_one_path():
+    assert prepared("maze2d-umaze-v1", D4RL).end.tolist() == [False] * 8 + [True]
+
+
+def test_an_ant_maze_loses_its_repeated_goals_and_false_rewards():
+    rows = np.arange(30)
+    goal = np.isin(rows, [5, 22, 23, 24])  # the first is far from (20, 20)
+    arrays = {"observations": np.stack([rows, rows], 1), "actions": rows, "rewards": goal, "terminals": goal}
+    arrays["timeouts"] = np.isin(rows, [11, 26])
+
+    data = prepared("antmaze-large-play-v2", arrays)
+    assert data.obs[:, 0].tolist() == [*range(11), *range(12, 23)] and data.obs[data.end, 0].tolist() == [5, 10, 22]
+    data = prepared("antmaze-medium-play-v2", arrays)
+    assert data.obs[data.end, 0].tolist() == [10, 22] and data.reward.sum() == 1
+
+
+def test_the_ants_contact_forces_are_dropped_where_the_environment_lacks_them():
+    arrays = D4RL | {"observations": np.ones((10, 111))}
+    for width in (27, 111):
+        env = sfbc.NoEnv(width, -torch.ones(2), torch.ones(2))
+        assert prepared("ant-medium-v2", arrays, env).obs.shape == (10, width)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Stands in for D4RL's, on loopback. It serves `body`, less `lost` bytes at the end."""
+    write_both("data", D4RL)
+
+    class Handler(BaseHTTPRequestHandler):
+        body, status, lost, paths = Path("data.hdf5").read_bytes(), 200, 0, []
+
+        def do_GET(self):
+            self.paths.append(self.path)
+            self.send_response(self.status)
+            self.send_header("Content-Length", str(len(self.body)))
+            self.end_headers()
+            self.wfile.write(self.body[: len(self.body) - self.lost])
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as http:
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(sfbc, "D4RL_URL", f"http://127.0.0.1:{http.server_port}/")
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        yield Handler
+        http.shutdown()
+
+
+def test_a_d4rl_file_is_downloaded_once_and_scored_approximately(server, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "d4rl", None)
+    monkeypatch.setitem(sfbc.D4RL_TASKS, "hopper", sfbc.D4RL_TASKS["hopper"]._replace(env="probe_envs:Probe-v0"))
+    for _ in range(2):
+        result = train("--dataset hopper-medium-v2 --overwrite")
+    assert server.paths == ["/gym_mujoco_v2/hopper_medium-v2.hdf5"] and "100%" in capsys.readouterr().err
+    assert Path("d4rl_cache/hopper_medium-v2.hdf5").read_bytes() == server.body
+    assert result["approximate_normalised_score"] == pytest.approx((result["return_mean"] + 20.272305) / 32.54572305)
+
+
+@pytest.mark.parametrize("fault, value", [("status", 404), ("lost", 100), ("body", b"<html>Sign in</html>")])
+def test_a_failed_download_gives_the_address_and_the_path(server, fault, value):
+    setattr(server, fault, value)
+    with refused(f"{sfbc.D4RL_URL}gym_mujoco_v2/hopper_medium-v2.hdf5", "d4rl_cache/hopper_medium-v2.hdf5"):
+        read("hopper-medium-v2")
+    assert not list(Path("d4rl_cache").glob("*.hdf5"))
+
+
+STAND_IN = """
+import gym, numpy as np
+
+class Hopper(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-9, 9, (2,)), gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self):
+        return np.zeros(2, np.float32)
+
+    def step(self, action):
+        return self.reset(), 3234.3 / 5, False, {}
+
+gym.register("hopper-medium-v2", entry_point=Hopper, max_episode_steps=5)
+"""
+
+
+def test_where_d4rl_imports_its_own_environment_gives_the_score(server, monkeypatch, request):
+    Path("d4rl.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    request.addfinalizer(lambda: sys.modules.pop("d4rl"))
+    assert train("--dataset hopper-medium-v2")["normalised_score"] == pytest.approx(100)
+    assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == pytest.approx(100)
+
+
+# ---- Minari ----
+
+
+def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder):
+    assert_the_three_episodes(read(minari_folder))
+    assert_the_three_episodes(read("probe/mine-v0"))
+    with refused("minari download probe/other-v0"):
+        read("probe/other-v0")
+
+
+def test_a_minari_dataset_brings_its_environment_and_its_scale(spy):
+    write_minari("probe/mine-v0", env=gym.make("probe_envs:Probe-v0", length=3), ref_min_score=-10, ref_max_score=40)
+    result = train("--dataset probe/mine-v0")
+    assert len(spy.actions) == 3 * 3 and result["normalised_score"] == pytest.approx(2 * (result["return_mean"] + 10))
+
+
+def test_a_dicts_entries_lie_side_by_side_in_the_order_of_their_names():
+    space = Dict([(key, Box(-99, 99, (1,), np.float64)) for key in "ba"])
+    write_minari("probe/goals-v0", lambda obs: {"b": obs[:, 1:], "a": obs[:, :1]}, observation_space=space)
+    assert_the_three_episodes(read("probe/goals-v0"))
