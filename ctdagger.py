@@ -345,10 +345,10 @@ def expert_label(env: common.Recorder) -> Tensor:
 
 
 def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    space, actions = env.observation_space, env.action_space
-    require(
-        isinstance(space, Graph), f"Unsupported observations: a {type(space).__name__}, not a Graph. Use dagger.py."
-    )
+    space: Any = env.observation_space
+    actions: Any = env.action_space
+    kind = type(space).__name__
+    require(isinstance(space, Graph), f"Unsupported observations: a {kind}, not a Graph. Use dagger.py.")
     nodes, edges = space.node_space, space.edge_space
     fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
     require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
@@ -381,7 +381,7 @@ class BoxActions(nn.Module):
 
 
 def make_actions(env: gym.Env) -> BoxActions:
-    space = env.action_space
+    space: Any = env.action_space
     alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
     require(alike, "All nodes share one policy, so every row of the action needs the same bounds.")
     return BoxActions(space.low[0], space.high[0])
@@ -410,10 +410,8 @@ class Replay:
 
 
 def make_replay(agent: DAgger, args: Args) -> Replay:
-    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(
-        min(args.buffer_size, args.total_timesteps), {"inputs": torch.zeros(agent.input_shape), "label": label}
-    )
+    inputs, label = torch.zeros(agent.input_shape), torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
 
 
 # ---- The environment, and the command line ----

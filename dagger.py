@@ -231,7 +231,7 @@ class Player:
         self.observe(obs, info)
 
     def observe(self, obs: Any, info: dict[str, Any]) -> None:
-        if isinstance(obs, GraphInstance):
+        if self.agent.on_graph:
             require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
             self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
         else:
@@ -291,13 +291,13 @@ class Expert:
         except (TypeError, ValueError):
             raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
 
-        fits = label.squeeze().shape == np.empty(space.shape).squeeze().shape
+        fits = label.squeeze().shape == np.empty(space.shape or ()).squeeze().shape
         require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
         require(np.isfinite(label).all(), f"{stop} is None or not finite. Check the expert.")
         if isinstance(space, Discrete):
             require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
             return torch.tensor(int(label.item()))
-        return torch.from_numpy(label).reshape(space.shape)
+        return torch.from_numpy(label).reshape(space.shape or ())
 
     def ask_info(self) -> Any:
         remedy = "Pass --expert module:function or --expert FILE.pt2, or set it in every reset and step."
@@ -317,7 +317,7 @@ class Expert:
         function: Any = getattr(module, function_name, None)
         require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
         self.ask = lambda: function(copy.deepcopy(self.env.obs))
-        self.files = [Path(module.__file__)] if getattr(module, "__file__", None) else []
+        self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
 
     def load_program(self, path: Path) -> None:
         self.program, self.facts = common.load_policy(path, self.env.observation_space)
@@ -366,9 +366,11 @@ class Moments(nn.Module):
 
 
 def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    space, actions = env.observation_space, env.action_space
+    space: Any = env.observation_space
+    actions: Any = env.action_space
     if isinstance(space, Graph):
-        nodes, edges = space.node_space, space.edge_space
+        nodes: Any = space.node_space
+        edges = space.edge_space
         fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
         require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
         require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
@@ -417,7 +419,7 @@ class DiscreteActions(nn.Module):
 
 
 def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
-    space = env.action_space
+    space: Any = env.action_space
     if isinstance(space, Discrete):
         return DiscreteActions(space)
     floats = isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
@@ -453,10 +455,8 @@ class Replay:
 
 
 def make_replay(agent: DAgger, args: Args) -> Replay:
-    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(
-        min(args.buffer_size, args.total_timesteps), {"inputs": torch.zeros(agent.input_shape), "label": label}
-    )
+    inputs, label = torch.zeros(agent.input_shape), torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
 
 
 # ---- The environment, and the command line ----
@@ -484,7 +484,7 @@ def film(agent: DAgger, args: Args, folder: Path) -> None:
 
 
 def export(agent: DAgger, space: gym.Space, folder: Path, step: int) -> None:
-    obs = torch.zeros(agent.input_shape[-1]).view(agent.args.taps, -1) if agent.on_graph else torch.zeros(space.shape)
+    obs = torch.zeros(agent.input_shape[-1]).view((agent.args.taps, -1) if agent.on_graph else space.shape or ())
     facts = {"state_size": 0, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
     common.export_policy(agent.policy, obs, facts, folder)
 

@@ -122,7 +122,7 @@ def behavior_loss(behavior: nn.Module, state: Tensor, action: Tensor) -> Tensor:
 
 def mlp(*sizes: int) -> nn.Sequential:
     hidden = [module for pair in pairwise(sizes[:-1]) for module in (nn.Linear(*pair), nn.SiLU())]
-    return nn.Sequential(*hidden, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*hidden, nn.Linear(sizes[-2], sizes[-1]))
 
 
 def join(*parts: Tensor) -> Tensor:
@@ -578,7 +578,7 @@ class Source:
         self.timeouts[-1] = True
 
         if not marks and "next_observations" in self.file:
-            after = self.take("next_observations", *obs.shape, columns=obs.shape[1])
+            after = self.take("next_observations", len(obs), obs.shape[1], columns=obs.shape[1])
             self.timeouts[:-1] = ~np.isclose(after[:-1], obs[1:], atol=0).all(1)
         elif not marks and limit:
             common.say(f"{self.name} has no timeouts, so its episodes are cut every {limit:,} steps.")
@@ -823,7 +823,8 @@ def choose_env(args: Args) -> Args:
     if args.env or args.evaluate:
         return args
 
-    env, kwargs = "" if args.dataset else "folio_envs:Car-v0", {}
+    env = "" if args.dataset else "folio_envs:Car-v0"
+    kwargs: dict[str, Any] = {}
     if task := d4rl_task(args.dataset):
         env = task.env
         kwargs = {"max_episode_steps": task.limit} if env else {}

@@ -149,7 +149,7 @@ class Policy(nn.Module):
         super().__init__()
         self.actions, self.moments = actions, Moments((obs_size,))
         self.net = Network(obs_size, actions.size, args)
-        self.net.mlp[-1].weight.data *= 0.1  # start near the middle of the actions
+        self.net.mlp[-1].get_parameter("weight").data.mul_(0.1)  # start near the middle of the actions
         continuous = isinstance(actions, BoxActions)
         self.log_std = nn.Parameter(torch.full((actions.size,), args.first_log_std)) if continuous else None
 
@@ -844,13 +844,13 @@ class Expert:
         except (TypeError, ValueError):
             raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
 
-        fits = label.squeeze().shape == np.empty(space.shape).squeeze().shape
+        fits = label.squeeze().shape == np.empty(space.shape or ()).squeeze().shape
         require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
         require(np.isfinite(label).all(), f"{stop} is None or not finite. Check the expert.")
         if isinstance(space, Discrete):
             require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
             return torch.tensor(int(label.item()))
-        return torch.from_numpy(label).reshape(space.shape)
+        return torch.from_numpy(label).reshape(space.shape or ())
 
     def ask_info(self) -> Any:
         remedy = "Pass --demos, --expert module:function or --expert FILE.pt2, or set it in every reset and step."
@@ -870,7 +870,7 @@ class Expert:
         function: Any = getattr(module, function_name, None)
         require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
         self.ask = lambda: function(copy.deepcopy(self.env.obs))
-        self.files = [Path(module.__file__)] if getattr(module, "__file__", None) else []
+        self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
 
     def load_program(self, path: Path) -> None:
         self.program, self.facts = common.load_policy(path, self.env.observation_space)

@@ -340,11 +340,11 @@ class SAC(nn.Module):
 
     def encoder_grad_norms(self) -> Tensors:
         """Of the last update, after clipping."""
-        encoders = {"actor": self.actor.encoder, "critic": self.critic.encoder}
-        return {
-            f"losses/{name}_encoder_grad_norm": nn.utils.get_total_norm([p.grad for p in encoder.parameters()])
-            for name, encoder in encoders.items()
-        }
+        norms = {}
+        for name, network in [("actor", self.actor), ("critic", self.critic)]:
+            gradients = [p.grad for p in network.encoder.parameters() if p.grad is not None]
+            norms[f"losses/{name}_encoder_grad_norm"] = nn.utils.get_total_norm(gradients)
+        return norms
 
 
 # ---- The replay ----

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +23,13 @@ class Recorder(gym.Wrapper):
         self.observation_space, self.action_space = env.observation_space, env.action_space  # not looked up each step
         self.role = "evaluation"  # until a run starts on it
         self.total_steps, self.ended = 0, True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> Literal[False]:
+        self.close()
+        return False  # as Gymnasium's, but it tells a type checker that no exception is swallowed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_seed, self.ended, self.endless = seed, False, False

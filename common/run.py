@@ -88,7 +88,13 @@ class Run:
         require(not self.dir.is_file(), f"--run-dir {self.dir} is a file. Name a folder.")
 
     def start(
-        self, env: Recorder, agent: nn.Module, replay: Ring | None = None, sources: Iterable[Path] = (), **parts: Any
+        self,
+        env: Recorder,
+        agent: nn.Module,
+        replay: Ring | None = None,
+        sources: Iterable[Path] = (),
+        /,
+        **parts: Any,
     ) -> None:
         """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict().
 

@@ -124,7 +124,7 @@ class Broken(Probe):
         Probe(no_such_argument=1)
 
 
-gym.register("Probe-v0", Probe)
+gym.register("Probe-v0", f"{__name__}:Probe")
 gym.register("GraphProbe-v0", Probe, kwargs={"observations": "graph", "actions": "nodes"})
 gym.register("Blind-v0", Blind)
 gym.register("Broken-v0", Broken)

@@ -109,6 +109,21 @@ def test_the_online_step_is_mixing_then_autograds_gradient_then_projection(flags
     assert_close(found, (actions, expected), atol=1e-4, rtol=1e-4)
 
 
+def test_a_links_weight_follows_its_own_two_robots():
+    links = torch.cat([LINKS, torch.tensor([[3, 4], [4, 3]])])
+    mixed = ctdagger.mix(torch.eye(5)[..., None], links, torch.tensor([1, 2, 1, 1, 1]))
+    assert_close(mixed[[0, 3], :, 0], torch.tensor([[2 / 3, 1 / 3, 0, 0, 0], [0, 0, 0, 0.5, 0.5]]))
+
+
+def test_the_online_player_takes_that_step_with_the_environments_links_gain_and_dt():
+    agent, env = swarm("--no-half-convex --online-lr 0.7", dt=0.02)
+    player = ctdagger.OnlinePlayer(agent, env)
+    player.reset(seed=0)
+    links = torch.tensor(env.obs.edge_links)
+    actions, copies = ctdagger.online_step(agent.policy, player.copies, player.inputs, links, 0.2, agent.args)
+    assert_close((player.decide(), player.copies), (actions.clamp(-1, 1), copies))
+
+
 def test_a_robot_is_moved_by_its_neighbours_only():
     agent, _ = swarm()
     inputs, copies = torch.randn(4, 18), torch.randn(4, 70, 6)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from scripts import ROOT, checkpoint, weights
+from scripts import CTDAGGER, ROOT, checkpoint, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -24,6 +24,11 @@ def test_a_run_continues_on_the_gpu(script, awkward):
 def test_a_run_moves_between_devices(script):
     for device, steps in [("cuda", 25), ("cpu", 50), ("cuda", 75)]:
         assert script.train(f"--device {device} --total-timesteps {steps}")["steps"] == steps
+
+
+def test_the_online_step_agrees_with_the_cpus():
+    result = CTDAGGER.train("--device cuda --env folio_envs:Flocking-v0 --online", n_agents=10, max_episode_steps=10)
+    assert CTDAGGER.cli("--evaluate run/last.pt --device cpu") == pytest.approx(result, rel=1e-3)
 
 
 def test_a_machine_without_a_gpu_opens_the_checkpoint_and_the_export(script):

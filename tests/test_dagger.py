@@ -10,7 +10,19 @@ import probe_envs
 import pytest
 import torch
 from gymnasium.spaces import GraphInstance
-from scripts import CTDAGGER, DAGGER, DREAMER, assert_same_run, checkpoint, metrics, only, refused, shared_file
+from scripts import (
+    CTDAGGER,
+    DAGGER,
+    DREAMER,
+    SAC_RNN,
+    assert_same_run,
+    cases,
+    checkpoint,
+    metrics,
+    only,
+    refused,
+    shared_file,
+)
 from swarms import placed, small_swarm
 
 import common
@@ -222,22 +234,23 @@ def test_a_bug_in_the_expert_keeps_its_traceback(write_expert):
         DAGGER.train(write_expert("raise ValueError('mine')"))
 
 
-def test_an_exported_teacher_with_memory_is_told_what_was_really_done(spy):
-    DREAMER.train("--run-dir teacher --export --action-repeat 2 --total-timesteps 20")
+@pytest.mark.parametrize("script, flags", cases([([DREAMER], "--action-repeat 2"), ([SAC_RNN], "--reward-input")]))
+def test_an_exported_teacher_with_memory_is_told_what_was_really_done(spy, script, flags):
+    script.train(f"--run-dir teacher --export --total-timesteps 20 {flags}")
     flags = "--expert teacher/policy.pt2 --total-timesteps 20 --eval-every 0 --expert-decay 0"
     spy.actions.clear()
     DAGGER.train(flags)
 
-    teacher, facts = (
-        torch.export.load("teacher/policy.pt2").module(),
-        json.loads(Path("teacher/policy.json").read_text()),
-    )
+    teacher = torch.export.load("teacher/policy.pt2").module()
+    facts = json.loads(Path("teacher/policy.json").read_text())
     for step, (obs, label) in enumerate(zip(stored("inputs"), stored("label"), strict=True)):
         if step % 7 == 0:
             state = torch.zeros(facts["state_size"])
         else:
             state[slice(*facts["last_action"])] = torch.tensor(spy.actions[step - 1])
-        if step % 7 % 2 == 0:
+            if script is SAC_RNN:
+                state[facts["last_reward"]] = float(spy.actions[step - 1][0])
+        if step % 7 % facts["action_repeat"] == 0:
             action, state = teacher(obs, state)
         torch.testing.assert_close(label, (action - torch.tensor([1, 3.5])) / torch.tensor([2, 1.5]))
 

@@ -67,6 +67,23 @@ def test_an_update_by_hand(monkeypatch):
     assert losses["charts/skill_accuracy"] == 0.75
 
 
+def test_the_target_reads_the_next_observation_and_both_losses_the_current_one(monkeypatch):
+    agent, batch = build("--gamma 0.5 --alpha 0.3 --critic-lr 1e-30")
+    monkeypatch.setattr(torch, "randn", torch.zeros)
+    make_constant(agent.classifier.net, 0, 0)  # no reward
+    agent.target.nets[0][-1].bias -= 1
+    now, after = (agent.inputs(batch[name], batch["skill"]) for name in ("obs", "next_obs"))
+
+    def soft_value(critic, features):
+        action, log_prob = agent.actor.sample(features)
+        return critic(features, action[0]).amin(0) - 0.3 * log_prob[0]
+
+    errors = agent.critic(now, batch["action"]) - 0.5 * ~batch["terminal"] * soft_value(agent.target, after)
+    expected = errors.square().mean(), -soft_value(agent.critic, now).mean()
+    losses = agent.update(batch)
+    close((losses["losses/critic"], losses["losses/actor"]), expected)
+
+
 def test_old_steps_get_todays_reward_and_sac_leaves_the_classifier_alone():
     agent, batch = build()
     assert agent.update(batch)["charts/skill_reward"] < agent.update(batch)["charts/skill_reward"]

@@ -306,7 +306,7 @@ def drive(push):
 
 def test_the_car():
     right, left, slow = drive(1), drive(-1), drive(0.6)
-    assert len(right) == 64 and right[-1] == pytest.approx([10.08, 1, True, False]) and right[:, 1].sum() == 1
+    assert len(right) == 64 and right[-1] == pytest.approx([10.08, 1, 1, 0]) and right[:, 1].sum() == 1
     assert (left == right * [-1, 1, 1, 1]).all()
     assert len(slow) == 100 and slow[-1, 1:].tolist() == [0, False, True]
 

@@ -45,6 +45,12 @@ def test_a_pair_and_a_loner_by_hand():
     assert reward == pytest.approx(-np.var([1.5, 0, -1]) - np.var([2, 0, 1])) and not terminated
 
 
+def test_the_experts_gain_stops_at_one_over_dt():
+    velocities = np.outer(np.resize([0.01, -0.01], 300), [1, 0])
+    _, _, info = placed(np.outer(2 * np.arange(300), [1, 0]), velocities)
+    np.testing.assert_allclose(info["expert_action"], -100 * velocities / 10, atol=1e-12)
+
+
 def test_a_graph_with_no_links_is_ordinary():
     env = flock(n_agents=10, link_failure=1.0)
     obs, info = env.reset(seed=0)

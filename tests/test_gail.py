@@ -60,6 +60,12 @@ def test_the_discriminators_loss_by_hand():
     assert [value.item() for value in accuracies.values()] == [1, 0]
 
 
+def test_the_penalty_has_a_gradient():
+    linear, rows = torch.nn.Linear(3, 1), torch.zeros(4, 3)
+    gail.discriminator_loss(linear, rows, rows, gail.Args(gradient_penalty=5))[0].backward()
+    close(linear.weight.grad, 2 * 5 * linear.weight * torch.tensor([1, 1, 0]))
+
+
 def test_the_reward_forms():
     logits = torch.tensor([-1e4, -3, -0.1, 0, 2, 1e4])
     softplus, logit, logd = (gail.learned_reward(logits, form) for form in ("softplus", "logit", "logd"))
@@ -148,6 +154,15 @@ def test_advantages_by_hand_and_within_each_episode(terminal, absorbing_reward, 
     assert gail.advantages(twice, absorbing_reward, 0.9, 0.8).tolist() == pytest.approx(2 * expected, abs=1e-5)
 
 
+def test_the_absorbing_state_is_shifted_and_scaled_like_every_reward(monkeypatch, spy):
+    seen, advantages = [], gail.advantages
+    monkeypatch.setattr(gail, "advantages", lambda *args: seen.append(args) or advantages(*args))
+    spy.at_step = {7 + step: lambda step=step: {"reward": [1.0, 7.0][step % 2]} for step in range(1, 5)}
+    GAIL.train("--algo rl --total-timesteps 4")
+    rollout, absorbing_reward, *_ = seen[0]  # the rewards' mean is 4, and their root mean square 5
+    assert [*rollout["reward"][:2].tolist(), absorbing_reward.item()] == pytest.approx([0.6, -0.6, -0.8])
+
+
 def test_a_shift_of_all_rewards_matters_only_without_absorbing():
     plain = gail.advantages(two_steps(True), -0.1, 0.9, 0.8)
     close(gail.advantages(two_steps(True, shift=3), 2.9, 0.9, 0.8), plain)
@@ -222,7 +237,7 @@ def test_minibatches_hold_every_row_once(flags):
 
 
 def test_both_objectives_by_hand():
-    old, new = (Independent(Normal(torch.full((4, 1), mean), 1), 1) for mean in (0.0, 2.0))
+    old, new = (Independent(Normal(torch.full((4, 1), mean), std), 1) for mean, std in [(0.0, 2), (2.0, 1)])
     action, ratio = torch.zeros(4, 1), torch.tensor([2, 2, 0.5, 0.5])
     batch = {
         "action": action,
@@ -232,7 +247,22 @@ def test_both_objectives_by_hand():
     clipped = gail.policy_loss(new, old, batch, 7, gail.Args(clip=0.2, entropy_bonus=0.5))
     assert clipped.item() == pytest.approx(-(1.2 - 2 + 1.5 - 0.8) / 4 - 0.5 * math.log(2 * math.pi * math.e) / 2)
     penalised = gail.policy_loss(new, old, batch, 7, gail.Args(generator="ppo_kl", entropy_bonus=0))
-    assert penalised.item() == pytest.approx(-(2 - 2 + 1.5 - 0.5) / 4 + 7 * 2)
+    assert penalised.item() == pytest.approx(-(2 - 2 + 1.5 - 0.5) / 4 + 7 * (3.5 - math.log(2)))
+
+
+def test_a_first_update_has_a_ratio_of_1_and_the_critics_error_is_the_advantage():
+    agent, collect = build("--epochs 1 --batch-size 9 --entropy-bonus 0 --generator ppo_kl")
+    rollout, advantage, objective = collect(9), torch.randn(9), agent.policy_loss
+    rollout |= gail.estimate_values(agent.critic, rollout, torch.zeros(0))[0]
+
+    def checked(new, old, batch, *rest):
+        close(new.log_prob(batch["action"]), batch["log_prob"])
+        return objective(new, old, batch, *rest)
+
+    agent.policy_loss = checked
+    losses = agent.update_generator(rollout, advantage, hold_policy=False)
+    close(losses["losses/critic"], advantage.square().mean() / 2)
+    assert losses["losses/policy"].item() == pytest.approx(0, abs=1e-5)  # the advantages' mean
 
 
 def test_beta_adapts_and_carries_across_iterations():

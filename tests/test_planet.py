@@ -32,11 +32,16 @@ def losses(agent, batch):
 
 
 def test_the_model_loss_by_hand():
-    agent, replay = build(f"{BY_HAND} --global-kl-beta 11 --collision-head --foresight 0", ending="terminated")
+    agent, replay = build(f"{BY_HAND} --global-kl-beta 11 --collision-head --foresight 0.5", ending="terminated")
     batch = replay.sample(20, 4)
     make_constant(agent.model.collision_head, -math.log(4))  # a probability of 0.2
     collision = -(torch.where(batch["collision"], 0.2, 0.8).log() * ~batch["first"]).mean()
     expected = model_loss_by_hand(agent.model, replay, batch) + 11 * BY_HAND_KL + 3 * collision
+
+    make_constant(agent.model.ending_head, -math.log(3))  # e = 0.25
+    target = 0.5 * torch.where(batch["terminal"][1:], 1, 0.25)
+    expected -= ((target * math.log(0.25) + (1 - target) * math.log(0.75)) * ~batch["first"][1:]).sum() / 80
+    assert agent.model.ends_soon(torch.zeros(11)).item() == pytest.approx(0.25)
     loss, reward_loss, _ = losses(agent, batch)
     assert batch["collision"].any()
     close(loss + reward_loss, expected)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from maths import close, make_constant, moved
-from scripts import SAC_RNN, metrics
+from scripts import SAC_RNN, checkpoint, metrics
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import sac_rnn
@@ -192,18 +192,38 @@ def test_the_target_and_both_losses_by_hand():
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_an_update_pairs_each_step_with_its_own_action_reward_and_next_features(monkeypatch, ending):
     monkeypatch.setattr(torch, "randn", torch.zeros)
-    agent, replay = build("--gamma 0.5 --alpha 0.3 --window 7 --stride 7", episodes=1, ending=ending)
+    agent, replay = build("--gamma 0.5 --alpha 0.3 --critic-lr 1e-30 --rnn-lr 1e-30", episodes=1, ending=ending)
     make_constant(agent.target.head.nets[1], 1e6)  # the other target is the smaller
-    actor_z, critic_z = (whole_episode(agent, replay, name) for name in ("actor", "critic"))
+    agent.target.encoder.present.bias += 1
+    actor_z, critic_z, target_z = (whole_episode(agent, replay, name)[4:] for name in ("actor", "critic", "target"))
 
-    action, log_prob = agent.actor.head.sample(actor_z[1:])
-    value = agent.target.head(critic_z[1:], action[0])[0] - 0.3 * log_prob[0]
+    action, log_prob = (x[0] for x in agent.actor.head.sample(actor_z))
+    value = (agent.target.head(target_z, action)[0] - 0.3 * log_prob)[1:]
     value[-1] *= ending == "truncated"
-    target = replay.columns["reward"][1:8] / 2 + 0.5 * value
-    errors = agent.critic.head(critic_z[:-1], replay.columns["action"][1:8]) - target
+    target = replay.columns["reward"][5:8] / 2 + 0.5 * value
+    errors = agent.critic.head(critic_z[:-1], replay.columns["action"][5:8]) - target
+    cost = 0.3 * log_prob - agent.critic.head(critic_z, action).amin(0)
 
-    losses, _ = agent.update(every_window(replay) | {"weight": torch.tensor([0.5])})
-    close(losses["losses/critic"], 0.5 * errors.square().sum() / 2 / 7)
+    losses, priority = agent.update(replay.gather(torch.tensor([4])) | {"weight": torch.tensor([0.5])})
+    close(losses["losses/critic"], 0.5 * errors.square().sum() / 2 / 3)
+    close(losses["losses/actor"], cost[:-1].mean())
+    close(losses["losses/temperature"], math.log(0.3) * (2 - log_prob[:-1].mean()))
+    close(priority[0], 0.9 * errors.abs().mean(0).max() + 0.1 * errors.abs().mean())
+
+
+def test_training_rewrites_priorities_and_passes_on_its_flags(monkeypatch):
+    calls, sample = set(), sac_rnn.Gaussian.sample
+    monkeypatch.setattr(sac_rnn.Gaussian, "sample", lambda *args: calls.add(args[2:]) or sample(*args))
+    SAC_RNN.train("--no-reparam --action-samples 3 --anneal-lr")
+    parts = checkpoint()["parts"]
+    assert calls == {(), (3, False)} and len(parts["priorities"]["levels"][-1].unique()) > 8
+    assert [group["lr"] for group in parts["critic"]["param_groups"]] == [0, 0]
+
+
+def test_far_inputs_keep_their_order():
+    inputs = build()[0].inputs
+    x = inputs({"obs": torch.tensor([[1e2, 0], [1e4, 0]]), "action": torch.zeros(2, 2)})[:, 0]
+    assert 10 < x[0] < x[1] < 20
 
 
 def test_with_time_limits_alone_the_value_is_the_whole_geometric_sum(spy):
