@@ -65,7 +65,7 @@ class Args(common.RunArgs):
 
     # The behaviour model
     behavior: str = ""  # take it from this checkpoint, and train the critic alone
-    behavior_updates: Count = 10_000  # the length of its stage
+    behavior_updates: Count = 5000  # the length of its stage
     behavior_lr: Positive = 3e-3  # Adam's rate for it
     anneal_lr: bool = True  # lower that rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
@@ -78,7 +78,7 @@ class Args(common.RunArgs):
 
     # The critic
     rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
-    critic_updates: Count = 5000  # the length of a round
+    critic_updates: Count = 3000  # the length of a round
     critic_lr: Positive = 1e-3  # Adam's rate for it
     critic_units: tuple[int, ...] = (128, 128)  # its hidden layers
     batch_size: Count = 256  # rows per update, of both networks
@@ -87,7 +87,7 @@ class Args(common.RunArgs):
     min_return_std: NonNegative = 0.0  # a floor under v, the spread by which targets are divided
 
     # Planning
-    planning_candidates: Count = 8  # M, actions drawn for each state of the data
+    planning_candidates: Count = 4  # M, actions drawn for each state of the data
     alpha: NonNegative = 20.0  # α, how sharply a state's value leans to its best candidate
     recursion: Literal["code", "paper"] = "code"  # take the maximum with V at the row itself, or at the next
 
@@ -127,7 +127,7 @@ def mlp(*sizes: int) -> nn.Sequential:
 
 def join(*parts: Tensor) -> Tensor:
     """Side by side. One that is shared, such as a time or a state, is repeated along the leading axes."""
-    leading = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    leading = max(part.shape[:-1] for part in parts)  # (N, M) before (N, 1) before ()
     return torch.cat([part.expand(*leading, -1) for part in parts], -1)
 
 
@@ -474,7 +474,7 @@ def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[st
     return scores | ({"success_rate": float(np.mean(successes))} if successes else {})
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
     """One episode, pausing at each state. The seed decides the policy's noise too, and the first is torch's seed 0."""
     agent.fitted = bool(agent.critic.round)

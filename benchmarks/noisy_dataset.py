@@ -1,6 +1,6 @@
 """Record an exported expert with noise on its actions, under D4RL's keys.
 
-python benchmarks/noisy_dataset.py runs/experts/Hopper-v5/policy.pt2 Hopper-v5 runs/demos/hopper_noisy.hdf5
+python benchmarks/noisy_dataset.py runs/experts/Hopper-v5/policy.pt2 Hopper-v5 runs/data/hopper_noisy.hdf5
 """
 
 import sys
@@ -43,9 +43,8 @@ def main(expert: Path, env_id: str, output: Path, /, rows: int = 100_000, noise:
     keys = ("observations", "actions", "rewards", "terminals", "timeouts")
     output.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(output, "w") as file:
-        file.update(
-            {key: np.array(copies * column) for key, column in zip(keys, zip(*steps, strict=True), strict=True)}
-        )
+        for key, column in zip(keys, zip(*steps, strict=True), strict=True):
+            file[key] = np.array(copies * column)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ def main(checkpoint: Path, /, paths: int = 8) -> None:
     print(f"The closest two end {torch.pdist(torch.stack(ends)).min():.2f} apart.")
     labels = ["step", *(f"entry {entry}" for entry in entries)]
     axes.set(xlabel=labels[-2], ylabel=labels[-1])
+    axes.locator_params(nbins=5)
     figure.legend(loc="outside right center")
     figure.savefig(checkpoint.with_name("skills.png"), dpi=100)
     print(checkpoint.with_name("skills.png"))

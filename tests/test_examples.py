@@ -5,10 +5,10 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, PLANET, SAC_RNN, checkpoint, only, refused
+from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, PLANET, SAC_RNN, SFBC, checkpoint, only, refused
 
 import dreamer
-from examples import candidates, flock, imagine, read_memory, reward_map, robot_trainer, skills
+from examples import candidates, flock, imagine, modes, read_memory, reward_map, robot_trainer, skills
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -58,6 +58,12 @@ def test_skills_draws_a_picture(flags):
     DIAYN.train(f"--total-timesteps 20 {flags}")
     skills.main(Path("run/last.pt"), paths=2)
     assert imageio.imread("run/skills.png").std() > 0
+
+
+def test_modes_draws_a_picture():
+    SFBC.train()
+    modes.main(Path("run/last.pt"), entry=1, dimension=1)
+    assert imageio.imread("run/modes.png").std() > 0
 
 
 @pytest.mark.parametrize("env_kwargs", KINDS)
