@@ -17,7 +17,7 @@ import tyro
 import common
 
 
-def main(expert: Path, env_id: str, output: Path, /, rows: int = 100_000, noise: float = 0.3, copies: int = 1) -> None:
+def main(expert: Path, env_id: str, output: Path, /, rows: int = 100_000, noise: float = 0.2, copies: int = 1) -> None:
     """Record a data set.
 
     Args:
