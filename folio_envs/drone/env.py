@@ -61,7 +61,9 @@ class Drone(gym.Env):
         ids = self.tasks["train"].layout_ids
         self.has_real_view = ids >= 6000 if lani and ids.max() >= 6000 else ids % 10 == 0  # for each training task
         self.split, self.style, self.render_mode, self.camera = split, style, render_mode, camera.Camera(int(width))
-        self.action_space = Box(np.float32([0, -flight.TOP_TURN, 0]), np.float32([flight.TOP_SPEED, flight.TOP_TURN, 1]))
+        self.action_space = Box(
+            np.float32([0, -flight.TOP_TURN, 0]), np.float32([flight.TOP_SPEED, flight.TOP_TURN, 1])
+        )
         self.observation_space = Dict(
             image=Box(0, 255, (self.camera.height, self.camera.width, 3), np.uint8),
             pose=Box(np.array([0, 0, -2 * np.pi]), np.array([SIDE, SIDE, 2 * np.pi]), dtype=np.float64),

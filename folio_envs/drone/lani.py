@@ -118,7 +118,9 @@ def parse_record(record: dict) -> tuple[int, list[str], list[Any], np.ndarray]:
     if not (record["valid"] and named and len(texts) == len(rows) > 0):
         raise ValueError
 
-    positions = METRES * (20 * (rows[:, :4] - 225) if record["moves"] else rows[:, :4])  # templated ones are in map units
+    positions = METRES * (
+        20 * (rows[:, :4] - 225) if record["moves"] else rows[:, :4]
+    )  # templated ones are in map units
     starts = np.column_stack([positions[:, :2], np.pi / 2 - np.radians(rows[:, 4])])
     return int(record["id"]), texts, list(map(tuple, starts.tolist())), positions[:, 2:]
 

@@ -115,7 +115,9 @@ def draw_task(
 
         text, corners = ", then ".join(texts), np.array(points).view(float).reshape(-1, 2)
         if not CAMERA.sees(start, *layout.positions[targets[0]]):
-            text = f"turn {'left' if in_body_frame(start, *layout.positions[targets[0]])[1] > 0 else 'right'} and {text}"
+            text = (
+                f"turn {'left' if in_body_frame(start, *layout.positions[targets[0]])[1] > 0 else 'right'} and {text}"
+            )
         if np.isfinite(corners).all():
             task = Task(text, layout, start, along(corners), named, kinds[0] if clauses == 1 else "")
             if is_fair(task, must_see):
