@@ -30,6 +30,7 @@ import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -362,11 +363,13 @@ def stage_after(step: int, args: Args) -> int:
 
 def learn(agent: SfBC, data: Dataset, env: common.Recorder, run: common.Run, args: Args) -> None:
     if args.behavior:
-        load_behavior(agent, Path(args.behavior))
+        load_behavior(agent, Path(args.behavior), data)
     elif args.standardise:
         agent.units.fit(data.obs)
     run.start(env, agent, None, [*data.files, Path(args.behavior)], data=data, **agent.optimizers)
     state, action = agent.units.standardise(data.obs.to(agent.device)), agent.units.from_env(data.action)
+    if (beyond := agent.units.share_beyond(data.action)) > 0.05:
+        common.say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
 
     while run.step < run.budget:
         stage = stage_after(run.step, args)
@@ -395,6 +398,9 @@ def learn(agent: SfBC, data: Dataset, env: common.Recorder, run: common.Run, arg
             if stage_ends:
                 data.scores[f"round_{stage}_return_mean" if stage else "behavior_return_mean"] = scores["return_mean"]
         run.checkpoint()
+
+    if agent.critic.round < args.rounds:
+        common.say(f"The budget ended after {int(agent.critic.round)} of the critic's {args.rounds} rounds had begun.")
 
 
 def begin_round(agent: SfBC, data: Dataset, state: Tensor, run: common.Run) -> None:
@@ -436,9 +442,10 @@ def cached_candidates(agent: SfBC, state: Tensor, folder: Path) -> Tensor:
     paths = [place / "candidates" / f"{key}.pt" for place in (folder, Path(args.behavior or folder / "_").parent)]
 
     for path in filter(Path.exists, paths):
-        found = common.files.load(path)["candidates"]
-        if found.shape == (len(state), args.planning_candidates, len(agent.units.low)):
-            return found
+        with suppress(common.UserError):  # a damaged file is drawn again
+            found = common.files.load(path)["candidates"]
+            if found.shape == (len(state), args.planning_candidates, len(agent.units.low)):
+                return found
 
     with common.own_random_state(int(key[:8], 16)):
         candidates = torch.cat([agent.propose(chunk, args.planning_candidates) for chunk in state.split(CHUNK)])
@@ -453,12 +460,20 @@ def fingerprint(*tensors: Tensor, text: str = "") -> str:
     return digest.hexdigest()
 
 
-def load_behavior(agent: SfBC, path: Path) -> None:
+def load_behavior(agent: SfBC, path: Path, data: Dataset) -> None:
     """The behaviour model, with the units that it was trained in."""
-    stored = common.files.read_checkpoint(path, common.flags.script_of(agent.args).stem)["args"]
+    own_folder = agent.args.run_dir and path.resolve().parent == Path(agent.args.run_dir).resolve()
+    require(not own_folder, f"{path} lies in --run-dir, where this run would replace it. Choose another --run-dir.")
+    saved = common.files.read_checkpoint(path, common.flags.script_of(agent.args).stem)
+    stored, clipped = saved["args"], agent.units.share_beyond(data.action)
+    if not stored["behavior"] and saved["step"] < stored["behavior_updates"]:
+        common.say(f"{path} is unfinished: it had {saved['step']:,} of its {stored['behavior_updates']:,} updates.")
+
     sizes = f"--network {stored['network']} --units {stored['units']}"
     require(sizes == f"--network {agent.args.network} --units {agent.args.units}", f"{path} needs {sizes}.")
     common.load_weights(nn.ModuleDict({"behavior": agent.behavior, "units": agent.units}), path)
+    fits = agent.units.share_beyond(data.action) <= clipped + 0.01
+    require(fits, f"{path} was trained with narrower actions than this data's. Drop --behavior.")
 
 
 def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
@@ -479,6 +494,8 @@ def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
     """One episode, pausing at each state. The seed decides the policy's noise too, and the first is torch's seed 0."""
     agent.fitted = bool(agent.critic.round)
     with common.own_random_state(seed - 1000):
+        if agent.args.env == D4RL_SHIM:
+            np.random.seed(seed)  # its mazes draw their goals from NumPy's global generator
         env.reset(seed=seed)
         yield
         while not env.ended and not env.endless:
@@ -546,8 +563,10 @@ class Source:
         where = f"{self.name}: {key}"
         require(key in self.file, f"{where} is missing. The file holds: {', '.join(list(self.file)[:8])}.")
         try:
-            array = np.array(self.file[key], dtype=float if key == "rewards" else np.float32, ndmin=1)
-        except (ValueError, TypeError):
+            stored = self.file[key]
+            stored = as_vector(stored, leading=1).numpy() if isinstance(stored, Mapping) else stored
+            array = np.array(stored, dtype=float if key == "rewards" else np.float32, ndmin=1)
+        except (ValueError, TypeError, RuntimeError):
             raise common.UserError(f"{where} is not a plain array of numbers. Pickles are never opened.") from None
 
         require(array.size, f"{where} is empty: it has shape {array.shape}.")
@@ -575,16 +594,21 @@ class Source:
         limit = limit or (self.env.spec.max_episode_steps if self.env and self.env.spec else None)
         marks = next((key for key in ("timeouts", "episode_terminals") if key in self.file), "")
         self.timeouts = self.take(marks, len(obs)) != 0 if marks else np.zeros_like(terminal)
-        self.timeouts[-1] = True
 
-        if not marks and "next_observations" in self.file:
+        if "next_observations" in self.file:
             after = self.take("next_observations", len(obs), obs.shape[1], columns=obs.shape[1])
-            self.timeouts[:-1] = ~np.isclose(after[:-1], obs[1:], atol=0).all(1)
-        elif not marks and limit:
-            common.say(f"{self.name} has no timeouts, so its episodes are cut every {limit:,} steps.")
+            jumps = ~np.isclose(after[:-1], obs[1:], rtol=1e-3, atol=1e-7).all(1)  # it may be in half precision
+            inside = jumps[~(terminal | self.timeouts)[:-1]]
+            problem = f"{self.name}: most rows do not lead to the next, so returns cannot be summed."
+            require(inside.sum() <= len(inside) / 2, f"{problem}\nSave the rows in time order, episode by episode.")
+            self.timeouts[:-1] |= jumps & ~terminal[:-1] & (not self.timeouts.any())
+
+        known, self.timeouts[-1] = self.timeouts.any(), True
+        if not known and limit:
+            common.say(f"{self.name} marks no timeouts, so its episodes are cut every {limit:,} steps.")
             for before, last in pairwise([-1, *(terminal | self.timeouts).nonzero()[0]]):
                 self.timeouts[before + limit : last : limit] = True
-        elif not marks:
+        elif not known and not marks:
             common.say(f"{self.name} has no timeouts and no time limit is known, so only terminals end its episodes.")
         return terminal | self.timeouts
 
@@ -601,7 +625,7 @@ def read_dataset(name: str, env: gym.Env | None) -> Dataset:
     task = d4rl_task(name)
     path = download(task.file) if task else Path(name).expanduser()
     require(path.is_file(), f"--dataset {name} is not a file, a D4RL id such as hopper-medium-v2, or a Minari id.")
-    remedy = "Pickles are never opened. Save the arrays with numpy.savez; docs/diffusion_critic.md shows how."
+    remedy = "Pickles are never opened. Save observations, actions, rewards, terminals and timeouts with numpy.savez."
     require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{path} is damaged, or not HDF5 or .npz.\n{remedy}")
     try:
         with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
@@ -741,6 +765,8 @@ def minari_metadata(folder: Path) -> dict[str, Any]:
 def read_minari(folder: Path) -> dict[str, Any]:
     """Under D4RL's keys, with a Dict's entries side by side."""
     metadata, episodes = minari_metadata(folder), []
+    is_nested = "subspaces" in metadata["action_space"]
+    require(not is_nested, f"{folder} has Dict or Tuple actions. This script takes a Box.")
     try:
         for episode in filter(len, importlib.import_module("minari").MinariDataset(folder)):
             steps = len(episode)
@@ -778,6 +804,9 @@ class Units(nn.Module):
 
     def to_env(self, action: Tensor) -> Tensor:
         return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(self.shape)
+
+    def share_beyond(self, action: Tensor) -> float:
+        return (action.clamp(self.low.cpu(), self.high.cpu()) != action).float().mean().item()
 
     def from_env(self, action: Tensor) -> Tensor:
         """Beyond a bound counts as at it."""
@@ -854,10 +883,11 @@ def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
         if args.env != D4RL_SHIM:
             common.say(f"{args.env} is not D4RL's own environment, so the normalised score is approximate.")
             name = "approximate_normalised_score"
-    elif not args.evaluate and (folder := minari_folder(args.dataset)):
-        low, high = (minari_metadata(folder).get(key, 0) for key in ("ref_min_score", "ref_max_score"))
     else:
-        return {}
+        low = high = 0.0
+        with suppress(common.UserError):  # under --evaluate, the data may be gone
+            if folder := minari_folder(args.dataset):
+                low, high = (minari_metadata(folder).get(key, 0) for key in ("ref_min_score", "ref_max_score"))
     return {name: 100 * (scores["return_mean"] - low) / (high - low)} if high > low else {}
 
 

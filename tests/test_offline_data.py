@@ -48,6 +48,37 @@ def test_without_timeouts_a_jump_in_the_state_ends_an_episode():
     assert_the_three_episodes(read("data.npz", limit=3))
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"timeouts": np.zeros(10)},
+        {"next_observations": np.roll(OBS, -1, 0)},
+        {"next_observations": (OBS + np.where(END[:, None], 50, 2.0001)).astype(np.float16)},
+    ],
+)
+def test_marks_that_say_nothing_do_not_join_or_split_episodes(extra):
+    write_both("data", LAYOUTS["no timeouts"] | extra)
+    assert_the_three_episodes(read("data.npz"))
+
+
+def test_actions_in_other_units_are_pointed_out(capsys):
+    write_both("data", D4RL | {"actions": 57 * ACTIONS})
+    SFBC.train("--dataset data.npz --total-timesteps 1")
+    printed = capsys.readouterr().err
+    assert "100% of the data's actions" in printed and "0 of the critic's 2 rounds" in printed
+
+
+def test_a_behaviour_model_must_suit_the_data_and_lie_elsewhere(capsys):
+    write_both("narrow", D4RL | {"actions": ACTIONS / 10 + [0, 3]})
+    write_both("data", D4RL)
+    train("--dataset narrow.npz --total-timesteps 1")
+    with refused("narrower actions"):
+        train("--dataset data.npz --behavior run/last.pt --run-dir other")
+    assert "unfinished" in capsys.readouterr().err
+    with refused("--run-dir"):
+        train("--dataset narrow.npz --behavior run/last.pt --overwrite")
+
+
 @pytest.mark.parametrize("name, mean", [("pendulum_replay_d3rlpy.h5", -180.5), ("pendulum_random_d3rlpy.h5", -1223.6)])
 def test_d3rlpys_files(name, mean):
     data = sfbc.read_dataset(str(shared_file(f"demos/{name}")), gym.make("Pendulum-v1"))
@@ -64,6 +95,7 @@ def test_d3rlpys_files(name, mean):
         (D4RL | {"timeouts": END[1:]}, ["timeouts", "(9,)"]),
         (D4RL | {"rewards": np.where(TERMINAL, np.inf, REWARDS)}, ["rewards", "not finite", "5"]),
         (D4RL | {"observations": np.array([{}] * 10)}, ["observations", "Pickles"]),
+        (D4RL | {"next_observations": OBS[::-1]}, ["time order"]),
         (D4RL | {"discrete_action": True}, ["discrete", "gail.py"]),
         ({key: value[:0] for key, value in D4RL.items()}, ["observations", "empty"]),
     ],
@@ -240,9 +272,12 @@ def test_a_minari_dataset_brings_its_environment_and_its_scale(spy):
     write_minari("probe/mine-v0", env=gym.make("probe_envs:Probe-v0", length=3), ref_min_score=-10, ref_max_score=40)
     result = train("--dataset probe/mine-v0")
     assert len(spy.actions) == 3 * 3 and result["normalised_score"] == pytest.approx(2 * (result["return_mean"] + 10))
+    assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == result["normalised_score"]
 
 
 def test_a_dicts_entries_lie_side_by_side_in_the_order_of_their_names():
     space = Dict([(key, Box(-99, 99, (1,), np.float64)) for key in "ba"])
     write_minari("probe/goals-v0", lambda obs: {"b": obs[:, 1:], "a": obs[:, :1]}, observation_space=space)
     assert_the_three_episodes(read("probe/goals-v0"))
+    arrays = D4RL | {"observations": {"b": OBS[:, 1:], "a": OBS[:, :1]}}
+    assert_the_three_episodes(prepared("mine", arrays))
