@@ -56,7 +56,7 @@ class RunArgs:
 
 A = TypeVar("A", bound=RunArgs)
 BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "seed"}
-BOOKKEEPING |= {"skill"}  # diayn.py's choice of what to show
+BOOKKEEPING |= {"skill", "supervised_device"}  # diayn.py's choice of what to show; pvn_sureal.py's second device
 
 
 def script_of(args: RunArgs) -> Path:

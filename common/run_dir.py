@@ -15,7 +15,7 @@ from .errors import UserError
 from .flags import RunArgs, plain, script_of, settings
 
 RUN_FILE = re.compile(
-    r"(args|result|policy)\.json|(last|best|bc|behavior|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
+    r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
     r"|policy\.pt2|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
 

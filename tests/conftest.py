@@ -1,10 +1,11 @@
 import os
+import shutil
 
 import data_files
 import probe_envs
 import pytest
 import torch
-from scripts import ROOT, SCRIPTS
+from scripts import PVN, ROOT, SCRIPTS
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +35,16 @@ def script(request):
 def minari_folder(isolated, tmp_path):
     data_files.write_minari("probe/mine-v0")
     return tmp_path / "probe/mine-v0"
+
+
+@pytest.fixture(scope="session")
+def pvn_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pvn")
+    PVN.train(f"--run-dir {folder}")
+    return folder
+
+
+@pytest.fixture
+def pvn_start(pvn_run, isolated):
+    """A tiny PVN with both stages trained, as ./start.pt."""
+    shutil.copy(pvn_run / "last.pt", "start.pt")

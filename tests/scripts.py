@@ -75,7 +75,7 @@ DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
 
-# A script joins the suite with one entry here.
+# A script that takes the probe environment joins the suite with one entry here.
 SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
@@ -93,6 +93,18 @@ WORLD_MODELS = [DREAMER, PLANET]
 WITH_REPLAY = [script for script in ONLINE if script is not GAIL]
 FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box
 FLAT_ONLINE = [script for script in FLAT if script in ONLINE]
+
+# These need the drone's simulator. test_pvn_runs.py checks them, with those tests of the suite that take any script.
+TINY_PVN = "--channels 2 --image-layers 2 --units 2 --map-cells 8 --levels 2 --frames 2 --plan-every 1 --batch-size 1"
+DRONE = {"env": "folio_envs:Drone-v0"}
+TINY_PVN += " --layouts 3 --dev-episodes 2 --keep-every 0"
+PVN = Script("pvn_supervised", f"{TINY_PVN} --control-updates 25 --visitation-updates 35", **DRONE)
+TINY_PHASE = f"{TINY_PVN} --init start.pt --no-anneal-lr"
+PHASES = [
+    PVN_DAGGER := Script("pvn_dagger", f"{TINY_PHASE} --memory-size 2 --rollouts 1 --minibatch 8", **DRONE),
+    PVN_BIDOMAIN := Script("pvn_bidomain", f"{TINY_PHASE} --sim-only 1 --critic-steps 1", **DRONE),
+    PVN_SUREAL := Script("pvn_sureal", f"{TINY_PHASE} --rollouts 2 --minibatches 2 --rounds 1", **DRONE),
+]
 
 
 def only(scripts):
@@ -145,6 +157,12 @@ def weights(path="run/last.pt"):
 def same_weights(path, other):
     mine, theirs = weights(path), weights(other)
     return mine.keys() == theirs.keys() and all(torch.equal(mine[key], theirs[key]) for key in mine)
+
+
+def changed(path="run/last.pt", start="start.pt"):
+    """The networks of `start` whose weights differ."""
+    now = weights(path)
+    return {key[0] for key, value in weights(start).items() if key in now and not now[key].equal(value)}
 
 
 def metrics(folder="run"):

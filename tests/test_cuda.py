@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from scripts import CTDAGGER, ROOT, checkpoint, weights
+from scripts import CTDAGGER, PHASES, PVN, ROOT, checkpoint, only, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -24,6 +24,13 @@ def test_a_run_continues_on_the_gpu(script, awkward):
 def test_a_run_moves_between_devices(script):
     for device, steps in [("cuda", 25), ("cpu", 50), ("cuda", 75)]:
         assert script.train(f"--device {device} --total-timesteps {steps}")["steps"] == steps
+
+
+@only([PVN, *PHASES])
+def test_pvn_moves_between_devices(script, pvn_start):
+    for device, steps in [("cuda", 30), ("cpu", 100), ("cuda", 170)]:
+        assert script.train(f"--device {device} --total-timesteps {steps}")["steps"] >= steps
+    assert "success_rate" in script.cli("--evaluate run/last.pt --device cpu")
 
 
 def test_the_online_step_agrees_with_the_cpus():

@@ -1,5 +1,6 @@
 """The promises that only real processes can show."""
 
+import io
 import json
 import shutil
 import signal
@@ -10,9 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from scripts import DREAMER, FLAT, ROOT, assert_same_run, checkpoint, only, weights
+from scripts import DREAMER, FLAT, PVN, PVN_SUREAL, ROOT, SCRIPTS, assert_same_run, checkpoint, only, weights
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +33,12 @@ def running(command):
 
 
 def wait_for_step(process, step):
+    wait_until(process, lambda: Path("run/last.pt").exists() and checkpoint_step() >= step)
+
+
+def wait_until(process, condition):
     deadline = time.monotonic() + 300
-    while not Path("run/last.pt").exists() or checkpoint_step() < step:
+    while not condition():
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.02)
 
@@ -42,10 +48,11 @@ def checkpoint_step():
         return checkpoint(file)["step"]
 
 
+@only([*SCRIPTS, PVN])
 def test_kills_and_signals_change_nothing(script):
-    flags = "--total-timesteps 600 --eval-every 100"
+    flags = "--total-timesteps 300 --eval-every 50"
     command = script.command(f"{flags} --run-dir run --checkpoint-every 0")
-    for step, number, status in [(30, signal.SIGKILL, -9), (120, signal.SIGTERM, 143), (220, signal.SIGKILL, -9)]:
+    for step, number, status in [(30, signal.SIGKILL, -9), (70, signal.SIGTERM, 143), (110, signal.SIGKILL, -9)]:
         with running(command) as process:
             wait_for_step(process, step)
             process.send_signal(number)
@@ -120,3 +127,33 @@ def test_robot_and_trainer_share_a_folder_and_survive_a_kill():
     chunks = [checkpoint(f"run/replay/{start}-{stop}.pt") for start, stop in checkpoint()["chunks"]]
     taken = torch.cat([chunk["reward"][~chunk["first"]] for chunk in chunks])
     np.testing.assert_allclose(taken, written, rtol=1e-6)
+
+
+def test_when_either_process_of_sureal_dies_the_other_saves_and_a_rerun_continues(pvn_start):
+    command = PVN_SUREAL.command("--run-dir run --parallel --total-timesteps 1000000 --eval-every 0")
+
+    def updates(name):
+        saved = checkpoint(io.BytesIO(Path("run", name).read_bytes()))
+        return (saved["parts"]["supervisor"] if name == "last.pt" else saved)["updates"]
+
+    def helper_after(first, count):
+        wait_for_step(first, 0)
+        wait_until(first, lambda: updates("last.pt") > count)
+        return next(child for child in psutil.Process(first.pid).children() if "spawn_main" in str(child.cmdline()))
+
+    with running([*command, "--checkpoint-every", "0"]) as first:
+        helper_after(first, 0)
+        first.kill()
+        deadline = time.monotonic() + 60
+        while not Path("run/supervised.pt").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert updates("supervised.pt") >= updates("last.pt")
+
+    with running([*command, "--checkpoint-every", "0"]) as first:
+        second = helper_after(first, updates("supervised.pt"))
+        second.kill()
+        assert first.wait(60) == 1
+    step = checkpoint_step()
+    assert not weights()["lingunet", "cells.0.weight"].equal(weights("start.pt")["lingunet", "cells.0.weight"])
+    assert PVN_SUREAL.train(f"--parallel --total-timesteps {step + 1}")["steps"] > step

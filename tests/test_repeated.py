@@ -18,6 +18,7 @@ REPEATED = {
     ("dreamer", "sac_rnn"): "Moments",
     ("sac_rnn", "diayn"): """mlp Gaussian TwinQ follow updates_due Moments chosen_entries flat BoxActions make_actions
         make_env""",
+    ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",
 }
 
 

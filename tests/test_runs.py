@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import inspect
 import json
 import shlex
 from pathlib import Path
@@ -19,6 +20,8 @@ from scripts import (
     FLAT_ONLINE,
     GAIL,
     ONLINE,
+    PHASES,
+    PVN,
     ROOT,
     SAC_RNN,
     SCRIPTS,
@@ -37,28 +40,30 @@ import common
 
 def test_every_script_is_in_the_suite_and_imports_only_common():
     names = {path.stem for path in ROOT.glob("*.py")}
-    assert names == {script.name for script in SCRIPTS}
+    assert names == {script.name for script in [*SCRIPTS, PVN, *PHASES]}
     for name in names:
         nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8"))))
         imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         ours = names | {"folio_envs", "examples", "benchmarks", "tests", "tools"}
-        assert not {module.split(".")[0] for module in imported} & ours
+        allowed = {PVN.name} if name in {script.name for script in PHASES} else set()
+        assert {module.split(".")[0] for module in imported} & ours == allowed
 
 
+@only([*SCRIPTS, PVN, *PHASES])
 def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
     with pytest.raises(SystemExit):
         script.parse(["--help"])
     text = capsys.readouterr().out
     assert text.index("--env ") < text.index("--run-dir") < text.index("--total-timesteps")
 
-    source = (ROOT / f"{script.name}.py").read_text(encoding="utf-8") + (ROOT / "common/flags.py").read_text()
+    source = "".join(inspect.getsource(cls) for cls in script.module.Args.__mro__[:-1])
     for field in dataclasses.fields(script.module.Args):
         assert any(line.startswith(f"    {field.name}: ") and "  # " in line for line in source.splitlines())
         assert field.name == "resolved" or "--" + field.name.replace("_", "-") in text
 
 
-@only([script for script in SCRIPTS if script.presets])
+@only([script for script in [*SCRIPTS, PVN] if script.presets])
 def test_flags_override_the_preset_even_when_they_equal_the_default(script):
     Args, paper = script.module.Args, script.module.PAPER
     name, other = [key for key in paper if type(paper[key]) is int and paper[key] != getattr(Args, key)][:2]

@@ -70,6 +70,10 @@ class Drone(gym.Env):
             instruction=Text(2000, min_length=0, charset=frozenset(string.printable).union(*self.corpus)),
         )
 
+    def demonstrate(self, task: Task, style: str) -> flight.Flight:
+        """The flight to learn from. With recorded ones, override this and `view`."""
+        return self.begin(task).follow_oracle()
+
     def view(self, task: Task, pose: Pose, style: str) -> np.ndarray:
         return self.camera.view(task.layout, pose, style)
 

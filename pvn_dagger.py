@@ -1,0 +1,120 @@
+"""DAggerFM: PVN's controller learns from the oracle's labels on its own flights, in a memory of fixed size.
+
+    python pvn_dagger.py                           # starts from pvn_supervised.py's default run
+    python pvn_dagger.py --init runs/pvn/last.pt
+
+Paper: Blukis et al., Mapping Navigation Instructions to Continuous Control Actions with Position-Visitation Prediction,
+CoRL 2018, https://arxiv.org/abs/1811.04179. Departure: by default the controller sees stage 1's predictions, as it will
+when it is scored, and not the true distributions. docs/pvn_phases.md has the rest.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+import common
+import pvn_supervised as pvn
+from common import Count, Fraction, Positive, Whole, require
+from pvn_supervised import PVN, Data, Tensors
+
+
+@dataclass
+class Args(pvn.SharedArgs, common.RunArgs):
+    """DAggerFM on PVN's stage 2. Rerun a command to continue its run."""
+
+    total_timesteps: Count = 60_000  # the budget, in steps flown; the last iteration is finished
+    eval_every: Whole = 10_000  # steps between flights on the dev split, which choose best.pt
+
+    inputs: Literal["predicted", "true"] = "predicted"  # the distributions that the controller learns from
+    memory_size: Count = 500  # flights kept from before each iteration
+    rollouts: Count = 50  # flights added in each
+    oracle_decay: Fraction = 0.92  # in iteration k, the oracle takes each step with this chance to the power of k
+    minibatch: Count = 64  # steps per update; an iteration is one pass over the memory
+    lr: Positive = 1e-3  # Adam's rate
+    anneal_lr: bool = True  # lower it to 0 over the budget
+
+
+def collect(agent: PVN, data: Data, count: int, oracle_share: float, args: Args) -> list[Tensors]:
+    """Each flight's views and labels. The oracle labels every step, whoever takes it."""
+    source = agent.source if args.inputs == "predicted" else "targets"
+    fleet, steps = pvn.Fleet(agent, data, data.tasks(data.pick(count)), data.world.style, source), []
+    while fleet.flying:
+        view, label = fleet.look(), fleet.labels()
+        steps.append((fleet.batch["index"], view, label))
+        with torch.no_grad():
+            own = agent.controller.act(view, args.stop_threshold)
+        fleet.step(torch.where(torch.rand_like(own[:, :1]) < oracle_share, label, own), leash=2)
+
+    flight, view, label = map(torch.cat, zip(*steps, strict=True))
+    return [{"view": view[flight == index], "label": label[flight == index]} for index in range(count)]
+
+
+class FixedMemory:
+    def __init__(self) -> None:
+        self.flights: list[Tensors] = []
+        self.iteration = 0
+
+    def prune(self, size: int) -> None:
+        """At random, so the oracle's first flights fade but an iteration's cost does not grow."""
+        self.flights = [self.flights[index] for index in torch.randperm(len(self.flights))[:size].tolist()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+
+
+def fit(agent: PVN, flights: list[Tensors], optimizer: torch.optim.Optimizer, data: Data, minibatch: int) -> Tensors:
+    view, label = (torch.cat([flight[key].to(data.device) for flight in flights]) for key in ("view", "label"))
+    for rows in torch.randperm(len(view)).tensor_split(max(1, len(view) // minibatch)):
+        metrics = pvn.descend(optimizer, {"control": pvn.control_loss(agent.controller, view[rows], label[rows])})
+    return metrics
+
+
+def learn(agent: PVN, data: Data, before: pvn.Before, run: common.Run, args: Args) -> None:
+    remedy = "Train it with pvn_supervised.py, or pass --inputs true."
+    require(agent.source != "targets" or args.inputs == "true", f"{args.init} has no trained stage 1. {remedy}")
+    agent.controller.trained.fill_(True)
+    optimizer = torch.optim.Adam(agent.controller.parameters(), args.lr, fused=True)
+    memory, best = FixedMemory(), pvn.Best(run)
+    run.start(data.env, agent, None, data.sources, optimizer=optimizer, memory=memory, best=best)
+
+    if run.step == 0:
+        before.measure(agent, data)
+        for group in pvn.in_groups(range(args.memory_size)):
+            memory.flights += collect(agent, data, len(group), 1, args)
+
+    while run.step < run.budget:
+        oracle_share = args.oracle_decay**memory.iteration
+        memory.prune(args.memory_size)
+        memory.flights += (new := collect(agent, data, args.rollouts, oracle_share, args))
+
+        optimizer.param_groups[0]["lr"] = args.lr * (1 - args.anneal_lr * run.step / run.budget)
+        metrics = fit(agent, memory.flights, optimizer, data, args.minibatch)
+        memory.iteration += 1
+        run.step += sum(len(flight["label"]) for flight in new)
+
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log({**metrics, "charts/oracle_share": oracle_share})
+        if run.due("dev", args.eval_every) or run.step >= run.budget:
+            best.consider_flying(agent, data)
+        run.checkpoint()
+
+
+def train(args: Args) -> dict[str, float]:
+    args = pvn.with_start(args)
+    with common.Run(args, args.total_timesteps) as run:
+        agent, data = pvn.build(args, run.device)
+        agent.before = before = pvn.Before()
+        if args.evaluate:
+            run.load(agent, args.evaluate)
+        else:
+            learn(agent, data, before, run, args)
+        return pvn.conclude(agent, data, run, before.scores(), plot="dev/success_rate")
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args))

@@ -1,0 +1,1036 @@
+"""PVN: a drone reads an instruction, predicts where on its map to pass and to stop, and flies there.
+
+    python pvn_supervised.py --run-dir runs/pvn              # makes the data, trains both stages, flies unseen layouts
+    python pvn_supervised.py --evaluate runs/pvn/last.pt --instruction "go behind the yellow cone"
+    python pvn_supervised.py --data lani/configs             # human instructions
+
+Papers: Blukis et al., Mapping Navigation Instructions to Continuous Control Actions with Position-Visitation
+Prediction, CoRL 2018, https://arxiv.org/abs/1811.04179; and Learning to Map Natural Language Instructions to Physical
+Quadcopter Control using Simulated Flight, CoRL 2019, https://arxiv.org/abs/1910.09664, whose model this is.
+Departures (docs/pvn_supervised.md has the reasons):
+- The start frame is centred on the arena, and LingUNet also reads the coverage and the coordinates.
+- The grounding filter is unconstrained, and probabilities, not logits, are moved between frames.
+- Small networks, and a few frames from each of several episodes per update. `--preset paper` has the authors' sizes.
+
+The file reads: geometry, stage 1, its targets and losses, stage 2, flying, loop. Data and plumbing follow.
+Shapes: B episodes, T frames, C channels, E text; a map is (..., x, y) or (..., forward, left); a pose is (x, y, yaw).
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+import common
+from common import Count, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+Task = Flight = Any  # the environment's; docs/drone.md lists what they hold
+Stage = Literal["control", "overhead", "visitation"]
+Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingunet", "heads", "controller"]
+
+
+@dataclass
+class SharedArgs(common.RunArgs):
+    """The task and the model, which every phase of training has."""
+
+    env: str = "folio_envs:Drone-v0"  # Gymnasium id of the simulator, or of your subclass of it
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"two_clauses": 0.5}' or '{"split": "compositional"}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    init: str = ""  # start from this checkpoint, of any PVN script
+    eval_episodes: Count = 500  # unseen episodes behind the result
+    dev_episodes: Count = 200  # those of each evaluation during training
+
+    # The data
+    data: str = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
+    layouts: Whole = 0  # train on at most this many layouts; 0 is all
+    part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
+    ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
+    instruction: str = ""  # with --evaluate: fly this sentence, and film it
+
+    # The model
+    word_size: Count = 24  # of a word's embedding
+    text_size: Count = 48  # E, the LSTM's width
+    channels: Count = 16  # C, of the image network and the map
+    image_layers: Count = 4  # its convolutions
+    blend: Fraction = 0.5  # λ, how much of a cell in view each frame replaces
+    map_cells: Count = 32  # across the start frame, a multiple of 2 to the power of --levels
+    levels: Count = 4  # of LingUNet
+    level_convs: Count = 1  # convolutions in each
+    units: Count = 24  # their width; the text's filters give half as many channels
+    unobserved: bool = True  # predict "somewhere not yet seen" too; without it this is the 2018 model
+    blur: Positive = 1.0  # σ of the targets, in cells of the world map
+    stop_threshold: Fraction = 0.5  # stop when P(stop) exceeds this
+
+    # A batch for stage 1
+    batch_size: Count = 8  # B, episodes
+    frames: Count = 4  # T, from each: the first, and random later ones
+    plan_every: Count = 3  # predict at the first of them, and at every so many after it
+    yaw_noise: NonNegative = 0.2  # σ of the turn given to the start frame in training
+
+
+@dataclass
+class Args(SharedArgs, common.RunArgs):
+    """PVN, learned from the oracle's flights. Rerun a command to continue its run."""
+
+    total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last
+    preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
+    eval_every: Whole = 500  # an epoch: updates between scores on the dev split, which choose best.pt
+    keep_every: Whole = 500  # updates between numbered copies of the weights
+
+    stages: tuple[Stage, ...] = ("control", "visitation")  # in order: stage 2, top-down pretraining, stage 1
+    control_updates: Count = 2000  # the length of stage 2
+    overhead_updates: Count = 1500  # of top-down pretraining
+    visitation_updates: Count = 5000  # of stage 1
+    lr: Positive = 3e-3  # Adam's rate
+    anneal_lr: bool = True  # in each stage, raise it over 50 updates, and lower it to 0 over the last 40%
+    modules: tuple[Module, ...] = ()  # those to take from --init; none means all
+    freeze: tuple[Module, ...] = ()  # those to leave as they are
+
+
+LaterArgs = TypeVar("LaterArgs", bound=SharedArgs)
+PAPER: dict[str, Any] = {
+    "env_kwargs": '{"width": 128}', "word_size": 50, "text_size": 50, "channels": 32, "image_layers": 13, "blend": 0.2,
+    "map_cells": 64, "levels": 5, "level_convs": 2, "units": 48, "blur": 1 / 3, "batch_size": 1, "frames": 35,
+    "plan_every": 5, "yaw_noise": 1.0, "lr": 1e-3, "anneal_lr": False, "eval_every": 20_000, "keep_every": 20_000,
+    "control_updates": 60_000, "visitation_updates": 400_000,
+}  # fmt: skip
+
+
+# ---- Geometry: a map is a square of cells, centred on a pose and turned with it ----
+
+SIDE, CELLS = 4.7, 32  # the arena's side L in metres, and the world map's cells across
+CELL, NEAR = SIDE / CELLS, 0.1 * SIDE  # a stop within NEAR of the goal is a success
+START_SIDE = 1.42 * SIDE  # so that the start frame holds the whole arena however it is turned
+
+
+def to_body(points: Tensor, pose: Tensor) -> Tensor:
+    """World coordinates to metres forward and left. (B, ..., 2), (B, 3) -> (B, ..., 2)"""
+    return ((points.flatten(1, -2) - pose[:, None, :2]) @ rotation(pose)).view(points.shape)
+
+
+def rotation(pose: Tensor) -> Tensor:
+    cos, sin = pose[:, 2].cos(), pose[:, 2].sin()
+    return torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+
+
+def ticks(cells: int, side: float, like: Tensor) -> Tensor:
+    """The centres of the cells along one axis, from the map's middle."""
+    return side * ((torch.arange(cells, device=like.device) + 0.5) / cells - 0.5)
+
+
+def cell_centres(frame: Tensor, cells: int, side: float) -> Tensor:
+    """In world coordinates. (B, 3) -> (B, cells, cells, 2)"""
+    offsets = torch.cartesian_prod(*[ticks(cells, side, frame)] * 2)
+    return (frame[:, None, :2] + offsets @ rotation(frame).mT).view(-1, cells, cells, 2)
+
+
+def arena_frame(yaw: Tensor) -> Tensor:
+    """Centred on the arena. At yaw 0 it is the world map's. (B,) -> (B, 3)"""
+    return F.pad(yaw[:, None], (2, 0), value=SIDE / 2)
+
+
+def world_cells(like: Tensor) -> Tensor:
+    return cell_centres(arena_frame(like.new_zeros(1)), CELLS, SIDE).expand(len(like), -1, -1, -1)
+
+
+def sample(maps: Tensor, at: Tensor, outside: str = "zeros") -> Tensor:
+    """Bilinear, where -1 and 1 are the edges of each axis. (B, C, X, Y), (B, H, W, 2) -> (B, C, H, W)"""
+    return F.grid_sample(maps, at.flip(-1), padding_mode=outside, align_corners=False)
+
+
+def read_world(maps: Tensor, points: Tensor, outside: str = "zeros") -> Tensor:
+    return sample(maps, 2 * points / SIDE - 1, outside)
+
+
+def to_world(visits: Tensor, frame: Tensor) -> Tensor:
+    """Probabilities, from the start frame to the world map. Their sum is kept, and so is P(∅) = 1 - sum."""
+    moved = sample(visits, to_body(world_cells(frame), frame) / (START_SIDE / 2))
+    return moved * visits.sum((2, 3), keepdim=True) / moved.sum((2, 3), keepdim=True).clamp(min=1e-12)
+
+
+def project(pose: Tensor, camera: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For each world cell: its (row, column) in the image from -1 to 1, M if it is in view, N if in the blind spot."""
+    forward, left = to_body(world_cells(pose), pose).unbind(-1)
+    cos, sin = math.cos(camera.pitch), math.sin(camera.pitch)
+    depth, below = forward * cos + camera.altitude * sin, camera.altitude * cos - forward * sin
+    on_plane = torch.stack([below / camera.height, -left / camera.width], -1)
+    pixel = 2 * camera.focal * on_plane / depth.clamp(min=1e-6)[..., None]
+    in_view = (depth > 0) & (pixel.abs() < 1).all(-1)
+
+    distance, ahead = forward.hypot(left), left.abs() < forward * camera.width / (2 * camera.focal)
+    blind = (distance < 2 * CELL) | (ahead & (distance < 8 * CELL))
+    return pixel, in_view[:, None].float(), blind[:, None].float()
+
+
+# ---- Stage 1: from text and images to where the drone should pass and stop ----
+
+
+class Trainable(nn.Module):
+    """A network that a run may leave out. `trained` says whether it means anything."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.trained = nn.Buffer(torch.tensor(False))
+
+
+class TextEncoder(nn.Module):
+    """Token 0 is padding and 1 an unknown word. The lexicon lies in a buffer, so that a checkpoint carries it."""
+
+    def __init__(self, lexicon: Lexicon, args: SharedArgs) -> None:
+        super().__init__()
+        self.lexicon = nn.Buffer(torch.tensor(list(json.dumps(lexicon).encode()), dtype=torch.uint8))
+        self.embed = nn.Embedding(2 + len(lexicon.words), args.word_size, padding_idx=1)  # the unknown stays at 0
+        self.lstm = nn.LSTM(args.word_size, args.text_size, batch_first=True)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """e, the output at the last real token. (B, words) -> (B, E)"""
+        outputs, _ = self.lstm(self.embed(tokens))
+        return outputs[torch.arange(len(tokens)), (tokens > 0).sum(1) - 1]
+
+
+class ImageNet(Trainable):
+    def __init__(self, stride: int, args: SharedArgs) -> None:
+        super().__init__()
+        margin, width = (stride + 1) // 2, args.channels  # this kernel centres each feature on its patch
+        self.first = nn.Conv2d(3, width, stride + 2 * margin, stride, margin)
+        spreads = [1 + layer % 2 for layer in range(args.image_layers - 1)]
+        self.rest = nn.ModuleList(nn.Conv2d(width, width, 3, padding=spread, dilation=spread) for spread in spreads)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(..., H, W, 3) uint8 -> (..., C, H / stride, W / stride)"""
+        x = F.layer_norm(images.flatten(0, -4).float(), images.shape[-3:])
+        x = self.first(x.permute(0, 3, 1, 2))
+        for conv in self.rest:
+            x = x + conv(F.leaky_relu(x))
+        return x.unflatten(0, images.shape[:-3])
+
+
+class Memory(NamedTuple):
+    map: Tensor  # S, (..., C, 32, 32)
+    coverage: Tensor  # B, 1 where the ground has been observed, (..., 1, 32, 32)
+
+
+def accumulate(memory: Memory | None, features: Tensor, pose: Tensor, camera: Any, blend: float) -> Memory:
+    """Lay one frame's features on the ground: S ← (1 - λM) S + λM F, and B ← min(1, B + M + N)."""
+    pixel, in_view, blind = project(pose, camera)
+    projected, observed = in_view * sample(features, pixel), in_view.maximum(blind)
+    if memory is None:
+        return Memory(projected, observed)
+    return Memory(memory.map.lerp(projected, blend * in_view), memory.coverage.maximum(observed))
+
+
+class Grounding(nn.Module):
+    """The logits of R = sigmoid(K S + b), where the text gives K and b. The first is trained to mean "mentioned"."""
+
+    def __init__(self, args: SharedArgs) -> None:
+        super().__init__()
+        self.filter = nn.Linear(args.text_size, 3 * (args.channels + 1))
+
+    def forward(self, maps: Tensor, text: Tensor) -> Tensor:
+        weights = self.filter(text).view(len(text), 3, -1)
+        return filtered(maps, weights[..., 1:]) + weights[..., :1, None]
+
+
+def filtered(maps: Tensor, kernel: Tensor) -> Tensor:
+    """A 1 x 1 convolution with a kernel per episode. (B, C, H, W), (B, D, C) -> (B, D, H, W)"""
+    return (kernel @ maps.flatten(2)).unflatten(2, maps.shape[2:])
+
+
+def conv_block(inputs: int, outputs: int, stride: int = 1, convs: int = 1) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.LeakyReLU()]
+    for _ in range(convs - 1):
+        layers += [nn.Conv2d(outputs, outputs, 3, 1, 1), nn.LeakyReLU()]
+    return nn.Sequential(*layers, nn.GroupNorm(outputs, outputs, affine=False))  # instance norm, by a quicker kernel
+
+
+class LingUNet(nn.Module):
+    """A U-Net whose skip connections pass through filters made from the text (Misra et al., EMNLP 2018)."""
+
+    def __init__(self, args: SharedArgs) -> None:
+        super().__init__()
+        inputs, wide, narrow, convs = args.channels + 6, args.units, math.ceil(args.units / 2), args.level_convs
+        levels, joined = range(args.levels), narrow + wide
+        self.down = nn.ModuleList(conv_block(wide if k else inputs, wide, 2, convs) for k in levels)
+        self.filters = nn.ModuleList(nn.Linear(args.text_size, narrow * wide) for _ in levels)
+        self.up = nn.ModuleList(conv_block(joined if k else narrow, wide, 1, convs) for k in levels[:-1])
+        self.cells = nn.Sequential(nn.Conv2d(joined, 2 * 4, 3, padding=1), nn.PixelShuffle(2))
+        self.unobserved = nn.Conv2d(joined, 2, 3, padding=1) if args.unobserved else None
+
+    def forward(self, x: Tensor, text: Tensor) -> Tensor:
+        """Log-probabilities of path and goal, over the cells and lastly ∅. (B, C + 6, n, n) -> (B, 2, n² + 1)"""
+        text, skips = F.normalize(text), []
+        for down, make_kernel in zip(self.down, self.filters, strict=True):
+            x = down(x)
+            skips.append(filtered(x, F.normalize(make_kernel(text)).view(len(x), -1, x.shape[1])))
+
+        y = skips.pop()
+        for up in self.up:
+            y = torch.cat([skips.pop(), F.interpolate(up(y), scale_factor=2)], 1)
+
+        cells = self.cells(y).flatten(2)
+        elsewhere = y.new_full((len(y), 2), -1e4)
+        if self.unobserved is not None:
+            elsewhere = self.unobserved(y).mean((2, 3)) + math.log(cells.shape[2])  # at first, as likely as all cells
+        return torch.cat([cells, elsewhere[..., None]], 2).log_softmax(2)
+
+
+class PVN(nn.Module):
+    def __init__(self, data: Data, args: SharedArgs) -> None:
+        super().__init__()
+        fits = (
+            args.levels >= 2 and args.map_cells.bit_length() > args.levels + 1 and not args.map_cells % 2**args.levels
+        )
+        require(fits, "--levels must be at least 2, and --map-cells must halve that many times to 2 or more.")
+        self.args, self.camera, classes = args, data.world.camera, len(data.lexicon.classes)
+
+        self.text = TextEncoder(data.lexicon, args)
+        self.image = ImageNet(self.camera.width // 32, args)
+        self.real_image = ImageNet(self.camera.width // 32, args)  # for pvn_bidomain.py's second domain
+        self.overhead = ImageNet(2, args)
+        self.grounding, self.lingunet = Grounding(args), LingUNet(args)
+        self.heads = nn.ModuleDict(
+            {"object": nn.Linear(args.channels, classes), "language": nn.Linear(args.text_size, classes)}
+        )
+        self.controller = Controller()
+        self.to(data.device)
+        if args.compile:
+            self.lingunet.compile()
+
+    @property
+    def source(self) -> str:
+        """What the map is best made from. With neither network trained, the true distributions stand in."""
+        return "images" if self.image.trained else "overhead" if self.overhead.trained else "targets"
+
+    def stage_one(self) -> nn.Module:
+        return nn.ModuleList([self.text, self.image, self.real_image, self.grounding, self.lingunet, self.heads])
+
+    def eyes(self, style: str) -> ImageNet:
+        return self.real_image if style == "real" and self.real_image.trained else self.image
+
+    def remember(self, features: Tensor, poses: Tensor) -> Memory:
+        """The memory at each of P planning steps. (B, T, C, H, W), (B, T, 3) -> (B, P, ...)"""
+        memory, history = None, []
+        for frame, pose in zip(features.unbind(1), poses.unbind(1), strict=True):
+            memory = accumulate(memory, frame, pose, self.camera, self.args.blend)
+            history.append(memory)
+        return Memory(*(torch.stack(column, 1) for column in zip(*history[:: self.args.plan_every], strict=True)))
+
+    def survey(self, pictures: Tensor) -> Memory:
+        """Top-down pretraining's memory: the whole arena at once."""
+        maps = self.overhead(pictures)
+        return Memory(maps, torch.ones_like(maps.narrow(-3, 0, 1)))
+
+    def predict(self, text: Tensor, memory: Memory, start: Tensor) -> tuple[Tensor, Tensor]:
+        """LingUNet's output in the start frame, from which "left" and "behind" are meant; and R's logits."""
+        grounding = self.grounding(memory.map, text)
+        points = cell_centres(arena_frame(start[:, 2]), self.args.map_cells, START_SIDE)
+        features = read_world(torch.cat([memory.map, grounding.sigmoid()], 1), points)
+        coordinates = to_body(points, start).movedim(-1, 1) / SIDE
+        inputs = torch.cat([features, read_world(memory.coverage, points), coordinates], 1)
+        return self.lingunet(inputs, text), grounding
+
+
+def as_map(log_visits: Tensor) -> Tensor:
+    """The cells' probabilities. ∅ has what they lack of 1. (B, 2, n² + 1) -> (B, 2, n, n)"""
+    return log_visits[..., :-1].exp().unflatten(2, (math.isqrt(log_visits.shape[2]), -1))
+
+
+# ---- Its targets and losses ----
+
+
+def true_visits(path: Tensor, coverage: Tensor, frame: Tensor, args: SharedArgs) -> Tensor:
+    """d* B: a Gaussian round each point of the path, and round its last, where observed. -> (B, 2, n, n)"""
+    offsets = to_body(path, frame)[..., None] - ticks(args.map_cells, START_SIDE, path)  # (B, points, 2, n)
+    forward, left = (-0.5 * (offsets / (args.blur * CELL)).square()).softmax(-1).unbind(2)
+    each_point = forward.mT @ left / path.shape[1]
+    visits = torch.stack([each_point, forward[:, -1, :, None] * left[:, -1, None]], 1)
+
+    observed = read_world(coverage, cell_centres(frame, args.map_cells, START_SIDE), outside="border")
+    return visits * observed if args.unobserved else visits
+
+
+def unseen(visits: Tensor) -> Tensor:
+    """P(∅). (B, 2, n, n) -> (B, 2)"""
+    return (1 - visits.sum((2, 3))).clamp(min=0)
+
+
+def visitation_loss(log_visits: Tensor, target: Tensor) -> Tensor:
+    """The cross-entropy over the cells and ∅, summed over path and goal."""
+    return -(torch.cat([target.flatten(2), unseen(target)[..., None]], 2) * log_visits).sum((1, 2)).mean()
+
+
+def planning_losses(agent: PVN, batch: Tensors, memory: Memory, yaw_noise: float) -> tuple[Tensors, Tensors]:
+    """The losses, and what the accuracies need, at each of the memory's (B, P) planning steps."""
+    steps, text = memory.map.shape[1], agent.text(batch["tokens"])
+    memory = Memory(*(part.flatten(0, 1) for part in memory))
+    text, start, path, landmarks, classes, mentioned = (
+        part.repeat_interleave(steps, 0)
+        for part in (text, *map(batch.__getitem__, ("start", "path", "landmarks", "classes", "mentioned")))
+    )
+
+    start[:, 2] += yaw_noise * torch.randn_like(start[:, 2])
+    frame = arena_frame(start[:, 2])
+    log_visits, grounding = agent.predict(text, memory, start)
+    target = true_visits(path, memory.coverage, frame, agent.args)
+
+    features, says_mentioned, observed = (
+        read_world(maps, landmarks[:, None])[:, :, 0].mT for maps in (memory.map, grounding, memory.coverage)
+    )  # (B, landmarks, ...)
+    weight = (observed[..., 0] > 0.5) / (observed > 0.5).sum().clamp(min=1)
+    naming = F.cross_entropy(agent.heads["object"](features).mT, classes, reduction="none")
+    noticing = F.binary_cross_entropy_with_logits(
+        says_mentioned[..., 0], mentioned.gather(1, classes), reduction="none"
+    )
+    losses = {
+        "visitation": visitation_loss(log_visits, target),
+        "object": (weight * naming).sum(),
+        "grounding": (weight * noticing).sum(),
+        "language": F.binary_cross_entropy_with_logits(agent.heads["language"](text), mentioned),
+        "sparsity": memory.map.abs().mean(),
+    }
+    return losses, {"log_visits": log_visits, "frame": frame, "goal": path[:, -1], "coverage": memory.coverage}
+
+
+def perception_losses(
+    agent: PVN, data: Data, flights: Sequence[Flight], source: str, style: str
+) -> tuple[Tensors, Tensors]:
+    """Stage 1 on a batch of flights, or its top-down pretraining."""
+    if source == "overhead":
+        tasks = [flight.task for flight in flights]
+        memory = agent.survey(data.overheads(tasks)[:, None])
+        losses, outputs = planning_losses(agent, data.describe(tasks), memory, 0.5 * agent.training)
+        return {"visitation": losses["visitation"]} | {
+            key: 0.1 * losses[key] for key in ("object", "grounding")
+        }, outputs
+
+    batch = data.batch(flights, style)
+    features = agent.eyes(style)(batch["images"])
+    memory = agent.remember(features, batch["poses"])
+    losses, outputs = planning_losses(agent, batch, memory, agent.args.yaw_noise * agent.training)
+    return losses, outputs | {"features": features}
+
+
+# ---- Stage 2: from the two distributions to an action. It never sees text or images ----
+
+CROP = 16
+
+
+def local_view(visits: Tensor, coverage: Tensor, pose: Tensor) -> Tensor:
+    """From the drone: the distributions near by, what is unobserved and the fence far and wide, and P(∅). -> (B, V)"""
+    near = 30 * read_world(visits, cell_centres(pose, CROP, CROP * CELL))
+    fence = F.pad(torch.zeros_like(coverage[..., 2:, 2:]), (1, 1, 1, 1), value=1)
+    far = read_world(F.avg_pool2d(torch.cat([1 - coverage, fence], 1), 4), cell_centres(pose, CROP, 2 * SIDE))
+    return torch.cat([near.flatten(1), far.flatten(1), unseen(visits)], 1)
+
+
+class Trunk(nn.Module):
+    """(B, V) -> (B, 32)"""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.near, self.far, self.code = conv_block(2, 4, 2), conv_block(2, 4, 2), nn.Buffer(torch.randn(16))
+        size = 2 * CROP**2 + 2 * 16
+        self.first, self.second = nn.Linear(size, 32), nn.Linear(size + 32, 32)
+
+    def forward(self, view: Tensor) -> Tensor:
+        near, far = view[:, :-2].unflatten(1, (2, 2, CROP, CROP)).unbind(1)
+        parts = self.near(near), self.far(far), (1 - 2 * view[:, -2:, None]) * self.code
+        x = torch.cat([part.flatten(1) for part in parts], 1)
+        return F.leaky_relu(self.second(torch.cat([x, F.leaky_relu(self.first(x))], 1)))
+
+
+class Controller(Trainable):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trunk, self.head, self.spread = Trunk(), nn.Linear(32, 3), nn.Linear(32, 2)
+        nn.init.zeros_(self.spread.weight)
+        nn.init.constant_(self.spread.bias, -1.25)  # σ = 0.25. Cloning leaves it there, for PPO
+
+    def forward(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean and deviation of speed and turn, as shares of their top values, and the logit of stopping."""
+        hidden = self.trunk(view)
+        output = self.head(hidden)
+        return output[:, :2], F.softplus(self.spread(hidden)), output[:, 2]
+
+    def act(self, view: Tensor, threshold: float) -> Tensor:
+        mean, _, stop = self(view)
+        return torch.cat([mean, (stop.sigmoid() > threshold)[:, None]], 1)
+
+
+def control_loss(controller: Controller, view: Tensor, label: Tensor) -> Tensor:
+    mean, _, stop = controller(view)
+    return (mean - label[:, :2]).square().sum(1).mean() + F.binary_cross_entropy_with_logits(stop, label[:, 2])
+
+
+def demonstrated_steps(agent: PVN, data: Data, flights: Sequence[Flight]) -> tuple[Tensor, Tensor]:
+    """Every step's view of the true distributions, and the oracle's action."""
+    lengths, batch = [len(flight.poses) for flight in flights], data.describe([flight.task for flight in flights])
+    poses = data.tensor([pose for flight in flights for pose in flight.poses])
+    owner = torch.arange(len(flights)).repeat_interleave(torch.tensor(lengths))
+
+    _, in_view, blind = project(poses, agent.camera)
+    coverage = torch.cat([part.cumsum(0).clamp(max=1) for part in (in_view + blind).split(lengths)])
+    frame = arena_frame(batch["start"][owner, 2])
+    visits = to_world(true_visits(batch["path"][owner], coverage, frame, agent.args), frame)
+    labels = data.tensor([label for flight in flights for label in flight.labels]) / data.top_action
+    return local_view(visits, coverage, poses), labels
+
+
+# ---- Flying ----
+
+
+class Fleet:
+    """Flights stepped as one batch. Tensors have a row for each one still `flying`, and actions are in shares."""
+
+    @torch.no_grad()
+    def __init__(self, agent: PVN, data: Data, tasks: Sequence[Task], style: str, source: str) -> None:
+        self.agent, self.data, self.style, self.source = agent, data, style, source
+        self.flights = [data.world.begin(task) for task in tasks]
+        self.flying, self.batch = list(self.flights), data.describe(tasks)
+        self.batch |= {"text": agent.text(self.batch["tokens"]), "index": torch.arange(len(tasks), device=data.device)}
+        self.memory = agent.survey(data.overheads(tasks)) if source == "overhead" else None
+
+    @torch.no_grad()
+    def look(self) -> Tensor:
+        """Take in the current frames, predict `visits` on the world map, and return the controller's view."""
+        agent, batch = self.agent, self.batch
+        pose, frame = self.data.tensor([flight.poses[-1] for flight in self.flying]), arena_frame(batch["start"][:, 2])
+        if self.source != "overhead":
+            features = pose.new_zeros(len(pose), 1, 1, 1)  # the true distributions need the coverage alone
+            if self.source == "images":
+                shots = [(flight.task, flight.poses[-1]) for flight in self.flying]
+                features = agent.eyes(self.style)(self.data.images(shots, self.style))
+            self.memory = accumulate(self.memory, features, pose, agent.camera, agent.args.blend)
+        assert self.memory is not None
+
+        if self.source == "targets":
+            visits = true_visits(batch["path"], self.memory.coverage, frame, agent.args)
+        else:
+            visits = as_map(agent.predict(batch["text"], self.memory, batch["start"])[0])
+        self.visits = to_world(visits, frame)
+        return local_view(self.visits, self.memory.coverage, pose)
+
+    def labels(self) -> Tensor:
+        return self.data.tensor([flight.labels[-1] for flight in self.flying]) / self.data.top_action
+
+    def step(self, actions: Tensor, leash: float = math.inf) -> None:
+        """A flight also ends if it strays `leash` metres from its path."""
+        for flight, action in zip(self.flying, (actions * self.data.top_action).tolist(), strict=True):
+            flight.step(action)
+        going = [
+            row for row, flight in enumerate(self.flying) if not flight.done and flight.distance_from_path() <= leash
+        ]
+        self.flying, self.batch = [self.flying[row] for row in going], {key: x[going] for key, x in self.batch.items()}
+        self.memory = self.memory and Memory(*(part[going] for part in self.memory))
+
+
+@torch.no_grad()
+def fly(agent: PVN, data: Data, tasks: Sequence[Task], style: str) -> list[Flight]:
+    flights = []
+    for group in in_groups(tasks):
+        fleet = Fleet(agent, data, group, style, agent.source)
+        while fleet.flying:
+            fleet.step(agent.controller.act(fleet.look(), agent.args.stop_threshold))
+        flights += fleet.flights
+    return flights
+
+
+def in_groups(items: Sequence[Any], size: int = 50) -> Iterator[Sequence[Any]]:
+    return (items[first : first + size] for first in range(0, len(items), size))
+
+
+# ---- The loop ----
+
+
+def schedule(args: Args) -> list[tuple[Stage, range]]:
+    """Each stage, and its steps."""
+    stages, first = [], 0
+    for position, stage in enumerate(args.stages, 1):
+        end = first + getattr(args, f"{stage}_updates")
+        stages.append((stage, range(first, max(end, args.total_timesteps) if position == len(args.stages) else end)))
+        first = end
+    return stages
+
+
+def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
+    for name in args.freeze:
+        agent.get_submodule(name).requires_grad_(False)
+    optimizer, best = torch.optim.Adam(agent.parameters(), args.lr, weight_decay=1e-7, fused=True), Best(run)
+    run.start(data.env, agent, None, data.sources, optimizer=optimizer, best=best)
+
+    while run.step < run.budget:
+        stage, steps = next(entry for entry in schedule(args) if run.step in entry[1])
+        share = min(1, (run.step + 1 - steps.start) / 50, (steps.stop - run.step) / (0.4 * len(steps)))
+        optimizer.param_groups[0]["lr"] = args.lr * (share if args.anneal_lr else 1)
+
+        flights, style = data.demonstrations(args.batch_size, data.world.style), data.world.style
+        if stage == "control":
+            network, losses = (
+                agent.controller,
+                {"control": control_loss(agent.controller, *demonstrated_steps(agent, data, flights))},
+            )
+        else:
+            network = agent.overhead if stage == "overhead" else agent.eyes(style)
+            losses, _ = perception_losses(agent, data, flights, stage, style)
+        metrics = descend(optimizer, losses)
+        network.trained.fill_(True)
+        run.step += 1
+
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log(metrics)
+        if run.due("epoch", args.eval_every) or run.step == run.budget:
+            scores = assess(agent, data, data.held_out("dev", args.dev_episodes), stage, style)
+            best.consider(scores, -scores["loss"] if stage == args.stages[-1] else -math.inf)
+        run.checkpoint()
+
+
+def total(losses: Tensors) -> Tensor:
+    return torch.stack(list(losses.values())).sum()
+
+
+def descend(optimizer: torch.optim.Optimizer, losses: Tensors, most_norm: float = 5) -> Tensors:
+    """One step on the sum of the losses. Returns them under their tags."""
+    optimizer.zero_grad()
+    total(losses).backward()
+    norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], most_norm)
+    optimizer.step()
+    return {f"losses/{name}": value.detach() for name, value in (losses | {"grad_norm": norm}).items()}
+
+
+class Best:
+    """Logs scores on the dev split, and keeps best.pt by them, so that the test split chooses nothing."""
+
+    def __init__(self, run: common.Run) -> None:
+        self.run, self.merit, run.best = run, -math.inf, math.inf
+
+    def consider(self, scores: dict[str, float], merit: float) -> None:
+        self.run.log({f"dev/{name}": value for name, value in scores.items()})
+        common.say(f"Step {self.run.step}: dev " + ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
+        if merit > self.merit:
+            self.merit = merit
+            self.run.keep("best.pt")
+
+    def consider_flying(self, agent: PVN, data: Data) -> None:
+        flights = fly(agent, data, data.held_out("dev", agent.args.dev_episodes), data.style_for(agent))
+        scores = summarise(flights)
+        self.consider(scores, scores["success_rate"])
+
+    def state_dict(self) -> dict[str, float]:
+        return {"merit": self.merit}
+
+    def load_state_dict(self, saved: dict[str, float]) -> None:
+        self.merit = saved["merit"]
+
+
+# ---- Scores ----
+
+
+@torch.no_grad()
+def assess(agent: PVN, data: Data, tasks: Sequence[Task], source: str, style: str) -> dict[str, float]:
+    """The loss on the oracle's flights, and how well stage 1 places the goal.
+
+    Later steps give the oracle's route away, so `goal_accuracy` is that of the first, over the goals observed then.
+    """
+    columns: dict[str, list[Tensor]] = {}
+    agent.eval()
+    with common.own_random_state(0):
+        for group in in_groups(tasks, agent.args.batch_size):
+            flights = [data.world.demonstrate(task, style) for task in group]
+            if source == "control":
+                rows = {"loss": control_loss(agent.controller, *demonstrated_steps(agent, data, flights))}
+            else:
+                losses, outputs = perception_losses(agent, data, flights, source, style)
+                rows = {"loss": total(losses)} | goal_checks(outputs, len(group))
+            for name, values in rows.items():
+                columns.setdefault(name, []).append(values.flatten().float())
+    agent.train()
+    return {name: torch.cat(column).mean().item() for name, column in columns.items() if sum(map(len, column))}
+
+
+def goal_checks(outputs: Tensors, episodes: int) -> Tensors:
+    visits, frame, goal, coverage = (
+        as_map(outputs["log_visits"]),
+        *map(outputs.__getitem__, ("frame", "goal", "coverage")),
+    )
+    points, likeliest = (
+        cell_centres(frame, visits.shape[2], START_SIDE).flatten(1, 2),
+        visits[:, 1].flatten(1).argmax(1),
+    )
+    right = (points[torch.arange(len(goal)), likeliest] - goal).norm(dim=1) < NEAR
+    observed = read_world(coverage, goal[:, None, None], outside="border").flatten() > 0.5
+    first = slice(None, None, len(goal) // episodes)
+    return {
+        "goal_accuracy": right[first][observed[first]],
+        "goal_accuracy_all_steps": right,
+        "unobserved_accuracy": (unseen(visits)[:, 1] > 0.5) != observed,
+    }
+
+
+def summarise(flights: Sequence[Flight]) -> dict[str, float]:
+    scores = [flight.scores() for flight in flights]
+    success, distance, emd = ([score[key] for score in scores] for key in ("is_success", "stop_distance", "emd"))
+    return {"success_rate": mean(success), "stop_distance": mean(distance), "emd": mean(emd)}
+
+
+def mean(values: Sequence[Any]) -> float:
+    return float(np.mean(values))
+
+
+def flight_scores(data: Data, flights: Sequence[Flight]) -> dict[str, float]:
+    """With the success of each kind of clause, and of the episodes whose goal starts out of view."""
+    scores, groups = summarise(flights), dict[str, list[bool]]()
+    for flight in flights:
+        hidden = not data.world.camera.sees(flight.task.start, *flight.task.path[-1])
+        for name in filter(None, (flight.task.kind, "goal_hidden" * hidden)):
+            groups.setdefault(f"success_{name}", []).append(flight.scores()["is_success"])
+
+    rate = scores["success_rate"]
+    return (
+        {"return_mean": rate, "return_std": math.sqrt(rate * (1 - rate))}
+        | scores
+        | {
+            "stop_distance_median": float(np.median([flight.scores()["stop_distance"] for flight in flights])),
+            "timeout_rate": mean([not flight.stopped for flight in flights]),
+            **{name: mean(groups[name]) for name in sorted(groups)},
+        }
+    )
+
+
+def baselines(data: Data, tasks: Sequence[Task]) -> dict[str, float]:
+    """Stop at once; fly the oracle's mean action on the training set for its mean time; or be the oracle."""
+    examples = data.training[:: math.ceil(len(data.training) / 200)].tolist()
+    moves = [data.world.demonstrate(task, "sim").actions[:-1] for task in data.tasks(examples)]
+    average = np.reshape([action for actions in moves for action in actions], (-1, 3))
+
+    def blindly(task: Task, actions: Sequence[Any]) -> Flight:
+        flight = data.world.begin(task)
+        for action in [*actions, (0, 0, 1)]:
+            flight.step(action)
+        return flight
+
+    plan = [average.mean(0)] * round(len(average) / len(moves)) if len(average) else []
+    flights = {
+        "stop": [blindly(task, []) for task in tasks],
+        "average": [blindly(task, plan) for task in tasks],
+        "oracle": [data.world.begin(task).follow_oracle() for task in tasks],
+    }
+    return {f"baseline_{name}_{key}": value for name in flights for key, value in summarise(flights[name]).items()}
+
+
+def evaluate(agent: PVN, data: Data) -> dict[str, float]:
+    """On unseen layouts, in the second domain if the agent has one. It scores as much as has been trained."""
+    tasks, style, scores = data.held_out(data.world.split, agent.args.eval_episodes), data.style_for(agent), {}
+    if agent.controller.trained:
+        scores |= flight_scores(data, fly(agent, data, tasks, style))
+        if agent.real_image.trained:
+            scores["sim_success_rate"] = summarise(fly(agent, data, tasks, "sim"))["success_rate"]
+    else:
+        common.say("Stage 2 has not been trained, so nothing is flown.")
+    if agent.source == "targets":
+        common.say("Stage 1 has not been trained, so the controller is given the true distributions.")
+    else:
+        scores |= assess(agent, data, tasks, agent.source, style)
+    return scores | baselines(data, tasks)
+
+
+# ---- The data: tasks from the environment, with their frames drawn on demand ----
+
+
+class Lexicon(NamedTuple):
+    words: list[str]
+    classes: list[str]
+
+
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
+
+
+class Data:
+    """`training` indexes the training tasks that the flags allow, and `common` those with a second domain's view."""
+
+    def __init__(self, args: SharedArgs, device: torch.device | str = "cpu", lexicon: Lexicon | None = None) -> None:
+        self.args, self.device, self.env = args, device, make_env(args, lexicon)
+        self.world: Any = self.env.unwrapped
+        self.top_action, self.sources = self.tensor(self.world.action_space.high), [*self.world.files, Path(args.init)]
+        if self.world.skipped:
+            common.say("Skipped " + " and ".join(f"{count} {what}" for what, count in self.world.skipped.items()) + ".")
+
+        vocabulary = sorted({word for text in self.world.corpus for word in words_in(text)})
+        self.lexicon = lexicon or Lexicon(vocabulary, self.world.classes)
+        self.ids = {word: index for index, word in enumerate(self.lexicon.words, 2)}
+        problem = f"{args.evaluate or args.init} was trained on other landmarks. Give the --data of its run."
+        require(self.lexicon.classes == self.world.classes, problem)
+
+        _, rank = np.unique(self.world.tasks["train"].layout_ids, return_inverse=True)
+        count = min(args.layouts or math.inf, rank.max() + 1)
+        low, high = {"all": (0, count), "major": (0, 0.8 * count), "minor": (0.8 * count, count)}[args.part]
+        allowed = (low <= rank) & (rank < high)
+        require(allowed.any(), f"--part {args.part} of {count} layouts is empty. Use at least 5.")
+        self.training, self.common = (
+            torch.tensor(x.nonzero()[0]) for x in (allowed, allowed & self.world.has_real_view)
+        )
+
+    def style_for(self, agent: PVN) -> str:
+        """The second domain once the agent has one, unless --env-kwargs names a style."""
+        return (
+            "real" if agent.real_image.trained and "style" not in json.loads(self.args.env_kwargs) else self.world.style
+        )
+
+    def pick(self, count: int, pool: Tensor | None = None) -> list[int]:
+        pool = self.training if pool is None else pool
+        return pool[torch.randint(len(pool), (count,))].tolist()
+
+    def tasks(self, indices: Sequence[int]) -> list[Task]:
+        return [self.world.tasks["train"][index] for index in indices]
+
+    def demonstrations(self, count: int, style: str, pool: Tensor | None = None) -> list[Flight]:
+        return [self.world.demonstrate(task, style) for task in self.tasks(self.pick(count, pool))]
+
+    def held_out(self, split: str, count: int) -> list[Task]:
+        """Task i is the one that the environment's seed 1000 + i gives."""
+        tasks = self.world.tasks[split][:count]
+        if self.args.ablate != "pairing":
+            return tasks
+        others = tasks[len(tasks) // 2 :] + tasks[: len(tasks) // 2]
+        return [replace(task, instruction=other.instruction) for task, other in zip(tasks, others, strict=True)]
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float32)).to(self.device)
+
+    def tokens(self, texts: Sequence[str]) -> Tensor:
+        rows = [[self.ids.get(word, 1) for word in words_in(text) if self.args.ablate != "text"] for text in texts]
+        return pad_sequence([torch.tensor(row or [1]) for row in rows], batch_first=True).to(self.device)
+
+    def describe(self, tasks: Sequence[Task]) -> Tensors:
+        """What does not change in flight. Lists of landmarks are padded with one far outside, which is never seen."""
+        most = max(1, *(len(task.layout.classes) for task in tasks))
+        landmarks, classes = np.full((len(tasks), most, 2), -SIDE), np.zeros((len(tasks), most))
+        mentioned = np.zeros((len(tasks), len(self.lexicon.classes)))
+        for row, task in enumerate(tasks):
+            count = len(task.layout.classes)
+            landmarks[row, :count], classes[row, :count] = task.layout.positions, task.layout.classes
+            mentioned[row, list(task.mentioned)] = 1
+
+        return {
+            "tokens": self.tokens([task.instruction for task in tasks]),
+            "start": self.tensor([task.start for task in tasks]),
+            "path": self.tensor(
+                [task.path[np.linspace(0, len(task.path) - 1, 64).round().astype(int)] for task in tasks]
+            ),
+            "landmarks": self.tensor(landmarks),
+            "classes": self.tensor(classes).long(),
+            "mentioned": self.tensor(mentioned),
+        }
+
+    def pictures(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.stack(arrays) * np.uint8(self.args.ablate != "images")).to(self.device)
+
+    def images(self, shots: Sequence[tuple[Task, Any]], style: str) -> Tensor:
+        return self.pictures([self.world.view(task, pose, style) for task, pose in shots])
+
+    def overheads(self, tasks: Sequence[Task]) -> Tensor:
+        return self.pictures([self.world.overhead(task, 2 * CELLS) for task in tasks])
+
+    def batch(self, flights: Sequence[Flight], style: str) -> Tensors:
+        """With T poses of each flight, in order, and their images. One that is too short hovers at its end."""
+        count, shots = min(self.args.frames, max(len(flight.poses) for flight in flights)), []
+        for flight in flights:
+            last = len(flight.poses) - 1
+            steps = [0, *sorted((1 + torch.randperm(last)[: count - 1]).tolist()), *[last] * count]
+            shots += [(flight.task, flight.poses[step]) for step in steps[:count]]
+
+        frames = {"poses": self.tensor([pose for _, pose in shots]), "images": self.images(shots, style)}
+        described = self.describe([flight.task for flight in flights])
+        return described | {name: column.unflatten(0, (len(flights), count)) for name, column in frames.items()}
+
+
+def make_env(args: SharedArgs, lexicon: Lexicon | None = None) -> common.Recorder:
+    mode = "rgb_array" if args.video or args.render or args.instruction else None
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
+    kwargs |= {"lani": args.data, "classes": lexicon and lexicon.classes} if args.data else {}
+    try:
+        with common.opening_env(args.env, kwargs):
+            env = gym.make(args.env, **kwargs)
+    except OSError as error:
+        if not kwargs.get("lani"):
+            raise
+        raise common.UserError(str(error)) from None
+
+    is_drone = getattr(env.unwrapped, "side", None) == SIDE and hasattr(env.unwrapped, "demonstrate")
+    require(is_drone, f"PVN needs folio_envs:Drone-v0 or a subclass, not {args.env}. docs/drone.md describes it.")
+    return common.Recorder(env)
+
+
+# ---- Opening and closing a run, in every phase ----
+
+SIZES = (
+    "word_size",
+    "text_size",
+    "channels",
+    "image_layers",
+    "map_cells",
+    "levels",
+    "level_convs",
+    "units",
+    "unobserved",
+)
+
+
+def check_outputs(args: SharedArgs) -> None:
+    require(not args.export, "PVN has no --export: it is no function of one observation. last.pt holds its weights.")
+    require(args.evaluate or not args.instruction, "--instruction needs a trained model. Add --evaluate RUN/last.pt.")
+
+
+def read_pvn(path: Path) -> dict[str, Any]:
+    saved = common.files.load(path)
+    script = str(saved.get("script")) if isinstance(saved, dict) else ""
+    require(script.startswith("pvn_"), f"{path} is not a checkpoint of PVN. Name a last.pt that a pvn_ script wrote.")
+    return common.files.read_checkpoint(path, script)
+
+
+def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequence[str] = ()) -> tuple[PVN, Data]:
+    """With the weights of --evaluate, or else the named modules of --init; none means all."""
+    check_outputs(args)
+    if not (args.evaluate or args.init):
+        require(not modules, "--modules needs --init, the checkpoint to take them from.")
+        data = Data(args, device)
+        return PVN(data, args), data
+
+    path, modules = Path(args.evaluate or args.init).expanduser(), () if args.evaluate else modules
+    saved = read_pvn(path)
+    other = [
+        f"{common.flags.flag(name)} {saved['args'][name]}" for name in SIZES if saved["args"][name] != vars(args)[name]
+    ]
+    require(not other or modules, f"{path} has other sizes: {', '.join(other)}. Give the same flags.")
+
+    lexicon = Lexicon(*json.loads(bytes(saved["networks"]["text"]["lexicon"].tolist())))
+    data = Data(args, device, lexicon if not modules or "text" in modules else None)
+    agent = PVN(data, args)
+    common.load_weights(
+        nn.ModuleDict({name: agent.get_submodule(name) for name in modules}) if modules else agent, path
+    )
+    return agent, data
+
+
+def with_start(args: LaterArgs) -> LaterArgs:
+    """For a later phase with no --init: this script's default run, with the shared flags that the user gave."""
+    args = common.resolve(args)
+    check_outputs(args)
+    if args.init or args.evaluate:
+        return args
+
+    shared = {field.name for field in fields(SharedArgs)} - common.flags.BOOKKEEPING | {"device", "threads"}
+    given = {name: vars(args)[name] for name in shared if vars(args)[name] != getattr(type(args), name)}
+    first = Args(**given)
+    data = Data(first)
+    folder = common.run_dir.default_dir(first, data.env, data.sources)
+    common.say(f"There is no --init, so this starts from pvn_supervised.py's run in {folder}, finishing it if need be.")
+    with redirect_stdout(sys.stderr):
+        train(first)
+    return replace(args, init=str(folder / "last.pt"))
+
+
+class Before(nn.Module):
+    """A later phase's scores at its starting point. As a network, they are in every checkpoint."""
+
+    names = "success_rate", "success_goal_hidden", "emd"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values = nn.Buffer(torch.full((3,), -1, dtype=torch.float64))
+
+    def measure(self, agent: PVN, data: Data) -> None:
+        tasks = data.held_out(data.world.split, agent.args.eval_episodes)
+        scores = flight_scores(data, fly(agent, data, tasks, data.style_for(agent)))
+        self.values.copy_(torch.tensor([scores.get(name, -1) for name in self.names], dtype=torch.float64))
+
+    def scores(self) -> dict[str, float]:
+        return {f"{name}_before": x for name, x in zip(self.names, self.values.tolist(), strict=True) if x >= 0}
+
+
+def own_task(agent: PVN, data: Data) -> Task:
+    """The user's sentence, in the first unseen layout that shows the most of what the model takes it to mention."""
+    text = agent.args.instruction
+    require(len(text) <= 2000, "--instruction is over 2,000 characters. Give a sentence or two.")
+    if unknown := [word for word in dict.fromkeys(words_in(text)) if word not in data.ids]:
+        common.say(f"Words that the model does not know: {', '.join(unknown)}")
+    logits = agent.heads["language"](agent.text(data.tokens([text])))[0].tolist()
+
+    def shown(task: Task) -> int:
+        landmarks = zip(task.layout.classes, task.layout.positions, strict=True)
+        return sum(logits[k] > 0 and agent.camera.sees(task.start, *spot) for k, spot in landmarks)
+
+    return replace(max(data.held_out(data.world.split, agent.args.eval_episodes), key=shown), instruction=text)
+
+
+def replay(env: gym.Env, flight: Flight) -> Iterator[Any]:
+    env.reset(options={"task": flight.task})
+    yield env.render()
+    for action in flight.actions:
+        env.step(np.array(action))
+        yield env.render()
+
+
+def conclude(agent: PVN, data: Data, run: common.Run, also: dict[str, float], plot: str) -> dict[str, float]:
+    """Score, show and report. The user's own sentence has no known goal, so its result is where the drone stopped."""
+    args, style, flights = agent.args, data.style_for(agent), []
+    if data.env.render_mode:
+        require(agent.controller.trained, "Stage 2 has not been trained, so there is no flight to show.")
+        tasks = [own_task(agent, data)] if args.instruction else data.held_out(data.world.split, args.eval_episodes)
+        flights = fly(agent, data, tasks if args.render else tasks[-1:], style)
+
+    if args.instruction:
+        run.finish(dict(zip(("stop_x", "stop_y"), flights[0].poses[-1], strict=False)))
+    elif not run.result:
+        run.finish(evaluate(agent, data) | also)
+
+    data.world.style = style
+    if args.video or args.instruction:
+        common.write_video(replay(data.env.env, flights[-1]), data.env.metadata["render_fps"], run.dir)
+    if args.render:
+        with gym.wrappers.HumanRendering(data.env.env) as window:
+            for flight in flights:
+                list(replay(window, flight))
+    return run.report(plot)
+
+
+def check_stages(args: Args) -> None:
+    require(0 < len(args.stages) == len(set(args.stages)), "--stages must name one or more, each once.")
+    shared = {"text", "grounding", "lingunet", "heads"}
+    trains = {"control": {"controller"}, "overhead": shared | {"overhead"}, "visitation": shared | {"image"}}
+    for stage in args.stages:
+        require(trains[stage] - set(args.freeze), f"--freeze leaves {stage} nothing to train. Drop it from --stages.")
+    flies = "control" in args.stages or args.init or not args.render_modes()
+    require(flies, "With no stage 2 there is no flight to show. Add control to --stages, or drop --video and --render.")
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, paper=PAPER)
+    check_stages(args)
+    with common.Run(args, args.total_timesteps or schedule(args)[-1][1].stop) as run:
+        agent, data = build(args, run.device, args.modules)
+        if args.evaluate:
+            run.load(agent, args.evaluate)
+        else:
+            learn(agent, data, run, args)
+        return conclude(agent, data, run, {}, plot="dev/loss")
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, paper=PAPER))
