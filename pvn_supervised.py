@@ -1002,9 +1002,9 @@ def conclude(agent: PVN, data: Data, run: common.Run, also: dict[str, float], pl
 
     data.world.style = style
     if args.video or args.instruction:
-        common.write_video(replay(data.env.env, flights[-1]), data.env.metadata["render_fps"], run.dir)
+        common.write_video(replay(data.world, flights[-1]), data.env.metadata["render_fps"], run.dir)
     if args.render:
-        with gym.wrappers.HumanRendering(data.env.env) as window:
+        with gym.wrappers.HumanRendering(data.world) as window:
             for flight in flights:
                 list(replay(window, flight))
     return run.report(plot)

@@ -137,7 +137,7 @@ def test_returns_stay_within_each_flight_and_the_first_ratio_is_1():
     for row in range(4):
         rewards = batch["reward"][batch["rows"] == row]
         expected = (rewards * 0.5 ** torch.arange(len(rewards))).sum()
-        assert batch["return"][batch["rows"] == row][0] == pytest.approx(expected, rel=1e-5)
+        assert batch["return"][batch["rows"] == row][0] == pytest.approx(float(expected), rel=1e-5)
         assert len(rollouts[row][1]) - len(rewards) in (0, 1)
 
     batch["advantage"] = torch.ones_like(batch["advantage"])
