@@ -45,11 +45,12 @@ def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
     result = script.train(common.parse_args(script.Args, argv, paper=getattr(script, "PAPER", {})))
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"task": task, "seed": seed, **{key: round(value, 3) for key, value in result.items()}} | {
-        "peak_mb": round(peak / 1e6),
-        "checkpoint_ms": round(1e3 * statistics.median(seconds for seconds, _ in costs[1:])),
-        "checkpoint_mb": round(statistics.median(size for _, size in costs[1:]) / 1e6, 2),
-    }
+    row = {"task": task, "seed": seed, **{key: round(value, 3) for key, value in result.items()}}
+    row["peak_mb"] = round(peak / 1e6)
+    if costs:  # --evaluate saves nothing
+        row["checkpoint_ms"] = round(1e3 * statistics.median(seconds for seconds, _ in costs[1:]))
+        row["checkpoint_mb"] = round(statistics.median(size for _, size in costs[1:]) / 1e6, 2)
+    return row
 
 
 def record(row: dict[str, Any], path: Path) -> None:

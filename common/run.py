@@ -117,7 +117,7 @@ class Run:
             (self.dir / "result.json").unlink(missing_ok=True)
             versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
             versions["python"] = platform.python_version()
-            write_json(plain(self.args) | {"versions": versions}, self.dir / "args.json")
+            write_json(plain(self.args) | {"script": self.script, "versions": versions}, self.dir / "args.json")
 
         pause = 0.2 if sys.stderr.isatty() else 10
         self.bar = tqdm(total=self.budget, initial=self.step, unit="step", mininterval=pause, disable=bool(self.result))

@@ -1,5 +1,9 @@
 import os
 import shutil
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # also in a project that they were copied into
 
 import data_files
 import probe_envs

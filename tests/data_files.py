@@ -5,11 +5,10 @@ import warnings
 from pathlib import Path
 
 import h5py
-import minari
 import numpy as np
+import pytest
 import torch
 from gymnasium.spaces import Box
-from minari.data_collector import EpisodeBuffer
 
 # Three episodes in an environment whose limit is 4 steps: it runs out, terminates after 2, and runs out.
 OBS, ACTIONS, REWARDS = np.arange(20.0).reshape(10, 2), np.linspace([-1, 2], [3, 5], 10), np.arange(10.0)
@@ -50,8 +49,9 @@ def write_both(stem, arrays):
 
 
 def write_minari(name, observe=lambda obs: obs, **settings):
+    minari = pytest.importorskip("minari")
     episodes = [
-        EpisodeBuffer(
+        minari.data_collector.EpisodeBuffer(
             observations=observe(np.vstack([OBS[rows], [-1, -1]])),
             actions=ACTIONS[rows],
             rewards=list(REWARDS[rows]),

@@ -1,0 +1,47 @@
+"""The `folio-rl` command."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+
+from .loader import PACKAGE, SCRIPTS, load, parse
+
+COMMANDS = {
+    "copy": "Write a script and all that it needs into your project",
+    "sweep": "Run a script over seeds and settings, here or on a cluster",
+    "report": "Make a table and curves from finished runs",
+}
+
+
+def overview() -> str:
+    scripts, commands = (
+        "\n".join(f"  {name:18}{line}" for name, line in table.items()) for table in (SCRIPTS, COMMANDS)
+    )
+    return f"folio-rl SCRIPT [flags]\n{scripts}\n\nfolio-rl COMMAND ...\n{commands}\n\nEach takes --help."
+
+
+def script_name(text: str) -> str:
+    name = text.removesuffix(".py").replace("-", "_")
+    if name not in SCRIPTS:
+        sys.exit(f"There is no script {text}. Choose from: {', '.join(SCRIPTS)}.")
+    return name
+
+
+def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(f"folio-rl {command}", None, description, formatter_class=layout, allow_abbrev=False)
+
+
+def main() -> None:
+    first, *rest = sys.argv[1:] or ["--help"]
+    if first in ("-h", "--help"):
+        print(overview())
+    elif first == "sweep" and not importlib.util.find_spec("dask_jobqueue"):
+        sys.exit('A sweep needs Dask, the extra `sweep`: pip install "dask[distributed]" dask-jobqueue')
+    elif first in COMMANDS:
+        importlib.import_module(f"{PACKAGE}.{first}").main(rest)
+    else:
+        name = script_name(first)
+        sys.argv[0] = f"folio-rl {name}"  # for --help
+        load(name).train(parse(name, rest))

@@ -1,0 +1,59 @@
+"""Write a script, common/, folio_envs/ and the script's tests into a folder. Nothing there is overwritten.
+
+folio-rl copy dreamer my_project
+"""
+
+import sys
+from pathlib import Path
+
+from .cli import parser_for, script_name
+from .loader import HERE, ROOT, SCRIPTS
+
+PVN = [name for name in SCRIPTS if name.startswith("pvn_")]
+
+
+def files_for(script: str) -> dict[Path, Path]:
+    """Each place in the project, and its source. PVN's later phases share their tests, so they go together."""
+    scripts, tests = (PVN, ["pvn_supervised", "pvn_phases"]) if script in PVN[1:] else ([script], [script])
+    sources = [ROOT / f"{name}.py" for name in scripts] + [ROOT / "tests" / f"test_{name}.py" for name in tests]
+    sources += [*ROOT.glob("common/*.py"), ROOT / "LICENSE"]
+    sources += [path for path in ROOT.glob("tests/*.py") if not path.name.startswith("test_")]
+
+    files = {path.relative_to(ROOT): path for path in sources}
+    files[Path("common", "LICENSE")] = files.pop(Path("LICENSE"))  # the project's own is its author's to choose
+    return files | {path.relative_to(HERE.parent): path for path in HERE.parent.glob("folio_envs/**/*.py")}
+
+
+def obstacles(files: dict[Path, Path], folder: Path) -> list[Path]:
+    """Other files of the same names, and a module of the user's that the new `common` would hide or take over."""
+    found = [folder / "common.py"] if (folder / "common.py").exists() else []
+    if not (folder / "common" / "run.py").exists():
+        found += [path for path in folder.glob("common/*.py") if path.relative_to(folder) not in files]
+    for place, source in files.items():
+        target = folder / place
+        is_same = target.is_file() and target.read_bytes() == source.read_bytes()
+        if (target.exists() or target.is_symlink()) and not is_same:
+            found.append(target)
+        found += [parent for parent in target.parents if parent.is_file()]
+    return sorted(set(found))
+
+
+def main(argv: list[str]) -> None:
+    parser = parser_for("copy", __doc__)
+    parser.add_argument("script", type=script_name)
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args(argv)
+
+    files = files_for(options.script)
+    if found := obstacles(files, options.folder):
+        names = ", ".join(map(str, found[:5])) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+        sys.exit(f"Nothing was copied, because of your own {names}.\nName a new folder, such as one inside this one.")
+
+    missing = {place: source for place, source in files.items() if not (options.folder / place).exists()}
+    try:
+        for place, source in missing.items():
+            (options.folder / place).parent.mkdir(parents=True, exist_ok=True)
+            (options.folder / place).write_bytes(source.read_bytes())
+    except OSError as error:
+        sys.exit(f"Cannot write {error.filename}: {error.strerror}.")
+    print(f"Wrote {len(missing)} files to {options.folder}. There, run `python {options.script}.py` or `pytest tests`.")

@@ -1,0 +1,57 @@
+"""From --grid and --seeds to each run's flags."""
+
+import itertools
+import math
+import re
+import sys
+from typing import Any
+
+from .loader import load
+
+MOST_RUNS = 10_000
+
+
+def split_values(text: str) -> list[str]:
+    """At the commas outside brackets and double quotes, so that a value may be JSON."""
+    values, depth = [""], 0
+    for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text, re.DOTALL):
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        if token == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += token
+    return list(dict.fromkeys(values))
+
+
+def as_flags(name: str, value: str, default: Any) -> list[str]:
+    if isinstance(default, bool):
+        if value.lower() not in ("true", "false"):
+            sys.exit(f"--grid {name} takes true and false, not {value}.")
+        return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
+    return [f"--{name}", *value.split()] if isinstance(default, tuple) else [f"--{name}={value}"]
+
+
+def expand(script: str, grids: list[str], seeds: list[int], flags: list[str]) -> list[tuple[str, list[str]]]:
+    """Each run's label and flags. Every setting has its first seed before any has its second."""
+    for flag in flags:
+        if flag.partition("=")[0].replace("_", "-") in ("--seed", "--run-dir", "--evaluate", "--render"):
+            sys.exit(f"A sweep trains each of --seeds in its default folder, unwatched. Leave out {flag}.")
+
+    defaults, axes = vars(load(script).Args()), {}
+    for grid in grids:
+        name, equals, values = grid.partition("=")
+        field = name.lstrip("-").replace("-", "_")
+        if not equals or field not in defaults or field in axes:
+            sys.exit(f"--grid {grid} should be FLAG=A,B, once for a flag that `folio-rl {script} --help` lists.")
+        if field in load("common").flags.BOOKKEEPING | {"total_timesteps", "seed"}:
+            sys.exit(f"--grid cannot vary {name}, as such runs would share a folder. Give it once, after --.")
+        name = field.replace("_", "-")
+        axes[field] = [(f"{name}={value}", as_flags(name, value, defaults[field])) for value in split_values(values)]
+
+    by_seed = [(f"seed={seed}", [f"--seed={seed}"]) for seed in dict.fromkeys(seeds)]
+    if (count := len(by_seed) * math.prod(map(len, axes.values()))) > MOST_RUNS:
+        sys.exit(f"That is {count:,} runs, and a sweep takes at most {MOST_RUNS:,}. Split the grid.")
+    return [
+        (" ".join(label for label, _ in (*rest, seed)), flags + [flag for _, more in (*rest, seed) for flag in more])
+        for seed, *rest in itertools.product(by_seed, *axes.values())
+    ]

@@ -1,0 +1,115 @@
+"""One run of a sweep, in a process of its own, which tells its progress through a file."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .loader import HERE, load, parse
+
+GRACE = 30  # seconds that a run has to save itself, once told to stop
+
+
+@dataclass
+class Job:
+    script: str
+    argv: list[str]
+    label: str
+    home: str  # the folder from which the sweep was started
+    sweep: str  # tells a retry from a rerun of the command
+
+    def file(self, suffix: str) -> Path:
+        digest = hashlib.sha256(json.dumps(self.argv).encode()).hexdigest()[:12]
+        return Path(self.home, "runs", "sweeps", f"{self.script}-{digest}{suffix}")
+
+    def status(self) -> dict[str, Any]:
+        """Of this sweep: `dir`, `step` and `budget` once it has started, and at the end `result` or `error`."""
+        try:
+            saved = json.loads(self.file(".json").read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return saved if saved["sweep"] == self.sweep else {}
+
+    def tell(self, **news: Any) -> None:
+        self.file(".partial").write_text(json.dumps(self.status() | news | {"sweep": self.sweep}))
+        self.file(".partial").replace(self.file(".json"))
+
+    def lock(self) -> filelock.BaseFileLock:
+        """Held while it trains, so that a retry waits for a predecessor that is still saving."""
+        return filelock.FileLock(self.file(".lock"))
+
+
+def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -> dict[str, Any]:
+    """Run it and return its status, which has neither `result` nor `error` if a signal ended it."""
+    program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
+    command = [sys.executable, "-P", "-c", program, str(HERE.parent), json.dumps(asdict(job))]
+    environment = os.environ | variables
+    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting has torch ask the system for each large tensor
+
+    with job.file(".log").open("ab") as log:
+        start = log.tell()
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        with subprocess.Popen(command, cwd=job.home, env=environment, start_new_session=True, **pipes) as process:
+            while process.poll() is None and is_wanted():
+                time.sleep(0.1)
+
+    status = job.status()
+    if 0 <= process.returncode < 128 and not status.keys() & {"result", "error"}:  # as tyro ends on an unknown flag
+        return status | {"error": job.file(".log").read_bytes()[start:].decode(errors="replace").strip()[-2000:]}
+    return status
+
+
+def stop_with_parent(pipe: int) -> None:
+    """The pipe closes when the worker gives the run up, or dies in any way."""
+    os.read(pipe, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE)
+    os._exit(128 + signal.SIGTERM)
+
+
+def main(described: str) -> None:
+    job = Job(**json.loads(described))
+    threading.Thread(target=stop_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with job.lock():
+        if "result" not in job.status():
+            train(job)
+
+
+def train(job: Job) -> None:
+    common = load("common")
+
+    class Watched(common.Run):  # type: ignore[name-defined]
+        told = 0.0
+
+        def start(self, *args: Any, **parts: Any) -> None:
+            super().start(*args, **parts)
+            job.tell(dir=str(self.dir), step=self.step, budget=self.budget)
+
+        def checkpoint(self) -> None:
+            if time.monotonic() - self.told > 1:
+                job.tell(step=self.step)
+                self.told = time.monotonic()
+            super().checkpoint()
+
+    common.Run = Watched
+    args = parse(job.script, job.argv)
+    args.overwrite &= "dir" not in job.status()  # a retry continues
+    try:
+        job.tell(result=load(job.script).train(args))
+    except common.UserError as error:
+        job.tell(error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        job.tell(error=f"{type(error).__name__}: {error}\nThe traceback is in {job.file('.log')}")

@@ -1,0 +1,62 @@
+"""Importing the scripts, unchanged, as modules of this package, so that none of them takes a top-level name."""
+
+import builtins
+import importlib
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+PACKAGE, HERE = __name__.rpartition(".")[0], Path(__file__).resolve().parent
+ROOT = HERE / "scripts" if (HERE / "scripts").is_dir() else HERE.parent  # in a wheel, or in a clone
+
+SCRIPTS = {
+    "dreamer": "Learn from few steps, also from images, with a world model and an actor",
+    "planet": "The same model with no actor: plan at every decision",
+    "dagger": "Imitate an expert that you can query",
+    "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
+    "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
+    "sac_rnn": "Continuous control where one observation does not tell the state",
+    "diayn": "Find distinct skills with no reward",
+    "diffusion_critic": "Learn from a fixed data set with rewards, with no simulator",
+    "pvn_supervised": "Teach a drone to follow written instructions",
+    "pvn_dagger": "Then teach it to recover from its own mistakes",
+    "pvn_bidomain": "Then carry it over to images of another look",
+    "pvn_sureal": "Then improve its flying by reinforcement learning",
+}
+
+
+def load(name: str) -> Any:
+    """A script, or `common`."""
+    return importlib.import_module(f"{PACKAGE}.{name}")
+
+
+def import_beside(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
+    """A script's own `import`. To any other module, `common` still means the user's."""
+    if level == 0 and name in ("common", *SCRIPTS):
+        return load(name)
+    return builtins.__import__(name, scope, local, names, level)
+
+
+class ScriptLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_beside}
+        super().exec_module(module)
+
+
+class ScriptFinder:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, name = fullname.rpartition(".")
+        if package != PACKAGE or name not in ("common", *SCRIPTS):
+            return None
+        if name == "common":
+            return spec_from_file_location(fullname, ROOT / "common" / "__init__.py")
+        return spec_from_file_location(fullname, loader=ScriptLoader(fullname, str(ROOT / f"{name}.py")))
+
+
+def parse(name: str, argv: list[str]) -> Any:
+    """A script's Args, as its own last line reads them."""
+    script = load(name)
+    presets = {"paper": script.PAPER} if hasattr(script, "PAPER") else {}
+    return load("common").parse_args(script.Args, argv, **presets)

@@ -1,0 +1,121 @@
+"""Reading run folders for a report, and grouping them by their settings."""
+
+import csv
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .loader import load
+
+
+class Unusable(Exception):
+    """Why a run is left out."""
+
+
+@dataclass
+class Run:
+    folder: Path
+    seed: int
+    settings: dict[str, str]  # all that decides what is learned, apart from the seed, as text
+    score: float
+    seconds: float
+    curve: np.ndarray  # (points, 3): step, seconds, value
+
+
+def find_folders(roots: list[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for root in roots:
+        for folder, _, names in os.walk(root):
+            if {"args.json", "last.pt", "metrics.csv", "result.json"} & set(names):
+                found.setdefault(Path(folder).resolve(), Path(folder))
+    return sorted(found.values())
+
+
+def read_json(path: Path, keys: set[str]) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        contents = None
+    if not isinstance(contents, dict) or not keys <= contents.keys():
+        raise Unusable(f"{path.name} is missing or damaged")
+    return contents
+
+
+def read_curve(path: Path, tag: str, last_step: int) -> np.ndarray:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            rows = list(filter(None, csv.reader(file)))[1:]
+        points = [(float(step), float(seconds), float(value)) for step, seconds, name, value in rows if name == tag]
+        is_whole = tag != "eval/return" or not points or points[-1][0] == last_step
+    except (OSError, ValueError, csv.Error):
+        raise Unusable(f"{path.name} is missing or damaged") from None
+    if not rows or not is_whole or not np.isfinite(points).all():
+        raise Unusable(f"{path.name} is cut short, or has values that are not finite")
+    return np.reshape(points, (-1, 3))
+
+
+def as_text(value: Any) -> str:
+    """4 and 4.0 are one setting, as is JSON in any order."""
+    plain = json.loads(json.dumps(value), parse_float=lambda x: int(float(x)) if x.endswith(".0") else float(x))
+    return value if isinstance(value, str) else json.dumps(plain, sort_keys=True, ensure_ascii=False)
+
+
+def read_run(folder: Path, score: str, tag: str) -> Run:
+    if not (folder / "result.json").exists():
+        raise Unusable("unfinished")
+    args = read_json(folder / "args.json", {"env", "env_kwargs", "seed"})
+    result = read_json(folder / "result.json", {"steps", "seconds"})
+    for key in (score, "seconds"):
+        if not isinstance(result.get(key), int | float) or not math.isfinite(result[key]):
+            raise Unusable(f"result.json has no finite {key}; it has {', '.join(result)}")
+    try:
+        learning = load("common").flags.settings(args) | {"total_timesteps": args.get("total_timesteps")}
+    except (TypeError, ValueError):
+        raise Unusable("args.json is damaged") from None
+
+    settings = {name: as_text(value) for name, value in sorted(learning.items()) if name not in ("seed", "versions")}
+    curve = read_curve(folder / "metrics.csv", tag, result["steps"])
+    return Run(folder, args["seed"], settings, result[score], result["seconds"], curve)
+
+
+def code_hash(run: Run) -> str:
+    """That in a default folder's name. It differs between equal settings if the code or the data were edited."""
+    match = re.search(r"-([0-9a-f]{8})/seed-\d+$", run.folder.resolve().as_posix())
+    return match[1] if match else ""
+
+
+def gather(roots: list[Path], score: str, tag: str) -> tuple[list[list[Run]], dict[Path, str]]:
+    """The groups of runs that differ in their seed alone, and why each other folder is left out."""
+    alike, left_out = defaultdict(list), {}
+    for folder in find_folders(roots):
+        try:
+            run = read_run(folder, score, tag)
+            alike[json.dumps(run.settings)].append(run)
+        except Unusable as reason:
+            left_out[folder] = str(reason)
+
+    groups: dict[str, dict[str, Run]] = defaultdict(dict)
+    for runs in alike.values():
+        edited = len(set(map(code_hash, runs)) - {""}) > 1
+        for run in runs:
+            run.settings |= {"hash": code_hash(run)} if edited else {}
+            if (first := groups[json.dumps(run.settings)].setdefault(str(run.seed), run)) is not run:
+                left_out[run.folder] = f"the same settings and seed as {first.folder}"
+    return [list(group.values()) for group in groups.values()], left_out
+
+
+def differing(groups: list[list[Run]]) -> list[str]:
+    """The settings that tell the groups apart. One that merely belongs to another script does not."""
+    values = defaultdict(set)
+    for run, *_ in groups:
+        for name, value in run.settings.items():
+            values[None if name in ("script", "env") else run.settings.get("script"), name].add(value)
+    names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
+    return sorted(names, key=lambda name: (name != "script", name != "env", name))

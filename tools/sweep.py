@@ -1,0 +1,132 @@
+"""Run a script for each seed and each combination of settings, on Dask. Flags after -- go to every run.
+
+  folio-rl sweep dreamer --seeds 1 2 3 --grid horizon=5,15 -- --env CartPole-v1
+
+Runs land in runs/, as if started alone. Rerun the command to do what is left.
+"""
+
+import signal
+import sys
+import time
+import uuid
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+from distributed import Future, KilledWorker, get_worker
+from tqdm import tqdm
+
+from . import cluster
+from .cli import parser_for, script_name
+from .grid import expand
+from .job import GRACE, Job, launch
+from .loader import parse
+
+ATTEMPTS = 3  # in a row that are killed before getting further than the last
+
+
+def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    variables = {"CUDA_VISIBLE_DEVICES": gpus[int(str(worker.name)) % len(gpus)]} if gpus else {}
+    return launch(job, variables, lambda: task.state != "cancelled" and not worker.status.name.startswith("clos"))
+
+
+def outcome(job: Job, future: Future) -> dict[str, Any]:
+    """Dask retries a killed worker's task by itself, but only a few times, which pre-emption soon uses up."""
+    try:
+        return future.result()
+    except KilledWorker:
+        return job.status()
+    except Exception as error:
+        advice = "Workers need the same folio-rl as here, and this folder at the same path."
+        return {"error": f"{type(error).__name__}: {error}\n{advice}"}
+
+
+def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, Any]]:
+    """Each job's last status, by its label."""
+
+    def submit(index: int) -> Future:
+        return workers.client.submit(on_worker, jobs[index], workers.gpus, pure=False, priority=-index)
+
+    pending = {index: submit(index) for index in range(len(jobs))}
+    ended, furthest, stalls = {}, Counter[int](), Counter[int]()
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=len(jobs), bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 10, miniters=0) as bar:
+        while pending:
+            workers.replenish()
+            for index in [index for index, future in pending.items() if future.done()]:
+                job = jobs[index]
+                status = outcome(job, pending.pop(index))
+                if not status.keys() & {"result", "error"}:
+                    stalls[index] = 1 if status.get("step", 0) > furthest[index] else stalls[index] + 1
+                    furthest[index] = max(furthest[index], status.get("step", 0))
+                    if stalls[index] < ATTEMPTS:
+                        tqdm.write(f"{job.label}: was killed, and will continue", sys.stderr)
+                        pending[index] = submit(index)
+                        continue
+                    status["error"] = f"Killed {ATTEMPTS} times, perhaps for its memory. See {job.file('.log')}"
+                ended[job.label] = status
+                tqdm.write(f"{job.label}: {headline(status)}", sys.stderr)
+
+            started = [status for index in pending if "budget" in (status := jobs[index].status())]
+            bar.set_description_str(f"{len(ended)} of {len(jobs)} runs ended, {len(started)} under way", refresh=False)
+            bar.update(len(ended) + sum(min(1, status["step"] / status["budget"]) for status in started) - bar.n)
+            time.sleep(0.3 * bool(pending))
+    return ended
+
+
+def headline(status: dict[str, Any]) -> str:
+    if "error" in status:
+        return "failed"
+    score = status["result"].get("return_mean")
+    return ("finished" if score is None else f"return {score:.4g}") + f" in {status['dir']}"
+
+
+def wait_until_stopped(jobs: list[Job]) -> None:
+    deadline = time.monotonic() + GRACE + 5
+    for job in jobs:
+        with suppress(filelock.Timeout), job.lock().acquire(max(0, deadline - time.monotonic())):
+            pass
+
+
+def main(argv: list[str]) -> None:
+    parser = parser_for("sweep", __doc__)
+    parser.add_argument("script", type=script_name)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="N", help="1 2 3 by default")
+    parser.add_argument("--grid", action="append", default=[], metavar="FLAG=A,B", help="repeat it for more flags")
+    cluster.add_flags(parser)
+    cut = argv.index("--") if "--" in argv else len(argv)
+    options, flags = parser.parse_args(argv[:cut]), argv[cut + 1 :]
+    cluster.check_flags(options)
+
+    runs, threads = expand(options.script, options.grid, options.seeds, flags), parse(options.script, flags).threads
+    if options.dry_run:
+        print(cluster.job_script(options, max(1, threads)))
+        return
+    sweep = uuid.uuid4().hex
+    jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep) for label, run_flags in runs]
+    try:
+        jobs[0].file("").parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with cluster.connect(options, len(jobs), max(1, threads)) as workers:
+            ended = run_all(jobs, workers)
+    except KeyboardInterrupt:
+        wait_until_stopped(jobs)
+        print("Stopped. The same command continues the sweep.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+
+    failures = defaultdict(list)
+    for job in jobs:
+        if "error" in ended[job.label]:
+            failures[ended[job.label]["error"]].append(job.label)
+    print(f"{len(jobs) - sum(map(len, failures.values()))} of {len(jobs)} runs finished.", end=" ")
+    print(f"Next: folio-rl report {Path('runs', options.script)}", flush=True)
+    if failures:
+        sys.exit("\n".join(f"Failed: {'; '.join(labels)}\n{message}" for message, labels in failures.items()))

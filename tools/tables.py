@@ -1,0 +1,63 @@
+"""A table as Markdown, CSV and LaTeX. Whatever a cell holds, it stays text."""
+
+import csv
+import io
+import re
+
+Rows = list[list[str]]  # the first is the header
+LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "-": "-{}",
+    "[": "{[}",
+    "*": "{*}",
+} | {character: "\\" + character for character in "&%$#_{}"}
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+\.?\d*(e[-+]\d+)?", text))
+
+
+def padded(rows: Rows) -> Rows:
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    return [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
+
+
+def plain(rows: Rows) -> str:
+    return "\n".join("  ".join(row).rstrip() for row in padded([[printable(cell) for cell in row] for row in rows]))
+
+
+def markdown(rows: Rows) -> str:
+    special = r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word means nothing
+    header, *body = padded([[re.sub(special, r"\\\g<0>", printable(cell)) for cell in row] for row in rows])
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["-" * len(cell) for cell in header], *body])
+
+
+def comma_separated(rows: Rows) -> str:
+    def inert(cell: str) -> str:
+        """A spreadsheet would run one that begins like a formula."""
+        return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell) else cell
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, map(printable, row)) for row in rows)
+    return text.getvalue()
+
+
+def latex(rows: Rows) -> str:
+    def escaped(cell: str) -> str:
+        if is_number(cell) and "e" not in cell:
+            return f"${cell}$"
+        return re.sub(r"-\{\}(?!-)", "-", printable(cell).translate(str.maketrans(LATEX)))
+
+    header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
+    lines = [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\hline", header, r"\hline", *body, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
