@@ -26,7 +26,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -39,7 +39,8 @@ import common
 from common import Count, Fraction, NonNegative, Positive, Whole, require
 
 Tensors = dict[str, Tensor]
-Task = Flight = Any  # the environment's; docs/drone.md lists what they hold
+Task = Any  # these two are the environment's; docs/drone.md lists what they hold
+Flight = Any
 Stage = Literal["control", "overhead", "visitation"]
 Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingunet", "heads", "controller"]
 
@@ -580,10 +581,8 @@ def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
 
         flights, style = data.demonstrations(args.batch_size, data.world.style), data.world.style
         if stage == "control":
-            network, losses = (
-                agent.controller,
-                {"control": control_loss(agent.controller, *demonstrated_steps(agent, data, flights))},
-            )
+            network: Trainable = agent.controller
+            losses = {"control": control_loss(agent.controller, *demonstrated_steps(agent, data, flights))}
         else:
             network = agent.overhead if stage == "overhead" else agent.eyes(style)
             losses, _ = perception_losses(agent, data, flights, stage, style)
@@ -735,7 +734,8 @@ def baselines(data: Data, tasks: Sequence[Task]) -> dict[str, float]:
 
 def evaluate(agent: PVN, data: Data) -> dict[str, float]:
     """On unseen layouts, in the second domain if the agent has one. It scores as much as has been trained."""
-    tasks, style, scores = data.held_out(data.world.split, agent.args.eval_episodes), data.style_for(agent), {}
+    tasks, style = data.held_out(data.world.split, agent.args.eval_episodes), data.style_for(agent)
+    scores: dict[str, float] = {}
     if agent.controller.trained:
         scores |= flight_scores(data, fly(agent, data, tasks, style))
         if agent.real_image.trained:
@@ -766,7 +766,7 @@ class Data:
 
     def __init__(self, args: SharedArgs, device: torch.device | str = "cpu", lexicon: Lexicon | None = None) -> None:
         self.args, self.device, self.env = args, device, make_env(args, lexicon)
-        self.world: Any = self.env.unwrapped
+        self.world = cast(Any, self.env.unwrapped)
         self.top_action, self.sources = self.tensor(self.world.action_space.high), [*self.world.files, Path(args.init)]
         if self.world.skipped:
             common.say("Skipped " + " and ".join(f"{count} {what}" for what, count in self.world.skipped.items()) + ".")

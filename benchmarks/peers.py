@@ -91,7 +91,9 @@ def recurrent_ppo(seed: int, limit: float) -> Clock:
     from stable_baselines3.common.vec_env import VecNormalize
 
     def make() -> gym.Env:
-        return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda obs: obs * np.float32([1, 1, 0]), None)
+        return gym.wrappers.TransformObservation(
+            gym.make("Pendulum-v1"), lambda obs: obs * np.array([1, 1, 0], np.float32), None
+        )
 
     clock, envs = Clock(limit), VecNormalize(make_vec_env(make, 4, seed), gamma=0.9)
     sizes = {"lstm_hidden_size": 64, "enable_critic_lstm": True, "net_arch": {"pi": [64], "vf": [64]}}

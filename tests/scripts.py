@@ -5,6 +5,7 @@ import importlib
 import json
 import shlex
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ class Script:
 
     @property
     def module(self):
+        if not (ROOT / f"{self.name}.py").exists():
+            pytest.skip(f"{self.name}.py was not copied into this project")
         return importlib.import_module(self.name)
 
     @property
@@ -136,6 +139,13 @@ class Killed(BaseException):
 
 def die():
     raise Killed
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def shared_file(name):

@@ -5,10 +5,23 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, PLANET, SAC_RNN, SFBC, checkpoint, only, refused
+from scripts import (
+    CTDAGGER,
+    DAGGER,
+    DIAYN,
+    DREAMER,
+    GAIL,
+    PLANET,
+    PVN_BIDOMAIN,
+    SAC_RNN,
+    SFBC,
+    checkpoint,
+    only,
+    refused,
+)
 
 import dreamer
-from examples import candidates, flock, imagine, modes, read_memory, reward_map, robot_trainer, skills
+from examples import candidates, flock, imagine, modes, read_memory, reward_map, robot_trainer, skills, visits
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -58,6 +71,13 @@ def test_skills_draws_a_picture(flags):
     DIAYN.train(f"--total-timesteps 20 {flags}")
     skills.main(Path("run/last.pt"), paths=2)
     assert imageio.imread("run/skills.png").std() > 0
+
+
+def test_visits_draws_a_picture(pvn_start):
+    PVN_BIDOMAIN.train("--total-timesteps 1")
+    for path in (Path("start.pt"), Path("run/last.pt")):
+        visits.main(path, episode=2)
+        assert imageio.imread(path.with_name("visits.png")).std() > 0
 
 
 def test_modes_draws_a_picture():

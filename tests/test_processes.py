@@ -14,7 +14,19 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from scripts import DREAMER, FLAT, PVN, PVN_SUREAL, ROOT, SCRIPTS, assert_same_run, checkpoint, only, weights
+from scripts import (
+    DREAMER,
+    FLAT,
+    PVN,
+    PVN_SUREAL,
+    ROOT,
+    SCRIPTS,
+    assert_same_run,
+    checkpoint,
+    only,
+    wait_until,
+    weights,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -34,13 +46,6 @@ def running(command):
 
 def wait_for_step(process, step):
     wait_until(process, lambda: Path("run/last.pt").exists() and checkpoint_step() >= step)
-
-
-def wait_until(process, condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def checkpoint_step():

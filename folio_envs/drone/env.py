@@ -61,9 +61,8 @@ class Drone(gym.Env):
         ids = self.tasks["train"].layout_ids
         self.has_real_view = ids >= 6000 if lani and ids.max() >= 6000 else ids % 10 == 0  # for each training task
         self.split, self.style, self.render_mode, self.camera = split, style, render_mode, camera.Camera(int(width))
-        self.action_space = Box(
-            np.float32([0, -flight.TOP_TURN, 0]), np.float32([flight.TOP_SPEED, flight.TOP_TURN, 1])
-        )
+        low, high = np.array([[0, -flight.TOP_TURN, 0], [flight.TOP_SPEED, flight.TOP_TURN, 1]], np.float32)
+        self.action_space = Box(low, high)
         self.observation_space = Dict(
             image=Box(0, 255, (self.camera.height, self.camera.width, 3), np.uint8),
             pose=Box(np.array([0, 0, -2 * np.pi]), np.array([SIDE, SIDE, 2 * np.pi]), dtype=np.float64),
@@ -96,7 +95,7 @@ class Drone(gym.Env):
     def observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         task, pose = self.flight.task, self.flight.poses[-1]
         obs = {"image": self.view(task, pose, self.style), "pose": np.array(pose), "instruction": task.instruction}
-        return obs, {"expert_action": np.float32(self.flight.labels[-1])}
+        return obs, {"expert_action": np.array(self.flight.labels[-1], np.float32)}
 
     def render(self) -> Any:
         """The drone's view, the arena with north up and the path so far, and the instruction."""

@@ -1,0 +1,116 @@
+"""folio-rl report, on run folders written by hand and by a script."""
+
+import csv
+import json
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+from scripts import DIAYN
+
+from tools import report, runs, tables
+
+
+def write_run(folder, seed, score, steps=(10, 20), **settings):
+    folder = Path("runs", folder)
+    folder.mkdir(parents=True)
+    args = {"script": "s", "env": "E-v0", "env_kwargs": "{}", "lr": 1, "threads": seed, "total_timesteps": 20}
+    (folder / "args.json").write_text(json.dumps(args | settings | {"seed": seed, "versions": {"torch": seed}}))
+    (folder / "result.json").write_text(json.dumps({"return_mean": score, "steps": steps[-1], "seconds": 2.0 * seed}))
+    rows = [f"{step},{step * seed / 10},eval/return,{score * step / steps[-1]}" for step in steps]
+    (folder / "metrics.csv").write_text("\n".join(["step,seconds,tag,value", "1,0.1,losses/x,nan", *rows, ""]))
+    return folder
+
+
+def reported(*argv):
+    report.main([*argv] or ["runs"])
+    return list(csv.DictReader(Path("runs/report/table.csv").read_text(encoding="utf-8").splitlines()))
+
+
+def test_groups_differ_in_what_is_learned_and_score_the_interquartile_mean():
+    for seed, score in enumerate([0, 1, 2, 3, 4, 8, 50, 1000], 1):
+        write_run(f"a/{seed}", seed, score, lr=15 if seed % 2 else 15.0)
+    write_run("b", 1, -7, lr=5)
+    few, many = reported("runs", "runs/a")
+
+    assert list(many) == ["lr", "seeds", "return_mean IQM", "95% low", "95% high", "median seconds"]
+    assert list(few.values()) == ["5", "1", "-7", "", "", "2"]
+    assert (many["seeds"], many["return_mean IQM"], many["median seconds"]) == ("8", "4.25", "9")
+    assert 0 < float(many["95% low"]) < 4.25 < float(many["95% high"]) < 1000
+    assert reported() == [few, many]
+    for name in ("steps", "seconds"):
+        assert imageio.imread(f"runs/report/{name}.png").std() > 0
+        assert Path(f"runs/report/{name}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_interval_is_as_wide_as_the_spread_of_the_estimate():
+    random = np.random.default_rng(0)
+    _, low, high = report.estimate(random.normal(size=400), 2000)
+    assert high - low == pytest.approx(3.92 * report.iqm(random.normal(size=(400, 2000))).std(), rel=0.2)
+
+
+def test_a_curve_begins_where_all_runs_have_and_holds_each_last_value():
+    group = [runs.read_run(write_run(str(seed), seed, 4 * seed), "return_mean", "eval/return") for seed in (1, 2)]
+    assert np.array(report.mean_curve(group, 0)[:2]).tolist() == [[10, 20], [3, 6]]
+    assert np.array(report.mean_curve(group, 1)[:2]).tolist() == [[2, 4], [4, 6]]
+
+
+@pytest.mark.parametrize(
+    "name, contents, reason",
+    [
+        ("result.json", None, "unfinished"),
+        ("result.json", '{"return_mean": 1', "result.json is missing or damaged"),
+        ("result.json", '{"return_mean": NaN, "steps": 20, "seconds": 1}', "no finite return_mean"),
+        ("args.json", "[]", "args.json"),
+        ("args.json", '{"env": "E", "seed": 2, "env_kwargs": "{"}', "args.json"),
+        ("metrics.csv", None, "metrics.csv"),
+        ("metrics.csv", "step,seconds,tag,value\n10,1,eval/return,3\n", "cut short"),
+        ("metrics.csv", "step;seconds;tag;value\n20;1;eval/return;3\n", "damaged"),
+    ],
+)
+def test_a_bad_run_is_listed_and_left_out(capsys, name, contents, reason):
+    write_run("good", 1, 5)
+    (path := write_run("bad", 2, 100) / name).unlink()
+    if contents:
+        path.write_text(contents)
+    groups, left_out = runs.gather([Path("runs")], "return_mean", "eval/return")
+    assert [[run.score for run in group] for group in groups] == [[5]] and reason in left_out[path.parent]
+
+
+def test_files_saved_by_windows_programs_give_the_same_report():
+    folder = write_run("a", 1, 5)
+    clean = reported()
+    for path in folder.iterdir():
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert reported() == clean
+
+
+def test_copies_budgets_and_edited_code_are_not_mixed(capsys):
+    write_run("E-0000000a/seed-1", 1, 1), write_run("E-0000000b/seed-1", 1, 2)
+    write_run("long", 1, 3, total_timesteps=40), write_run("long-copy", 1, 3, total_timesteps=40)
+    rows = [(row["hash"], row["total_timesteps"], row["seeds"]) for row in reported()]
+    assert sorted(rows) == [("", "40", "1"), ("0000000a", "20", "1"), ("0000000b", "20", "1")]
+    assert "long-copy: the same settings and seed" in capsys.readouterr().err
+
+
+def test_users_text_stays_text():
+    text = "=a|b_c $\\x$ <i>&%\n[--]"
+    write_run("a", 1, 1, env=text, expert=text), write_run("b", 1, 1, expert="-1")
+    assert [row["expert"] for row in reported()] == ["'=a|b_c $\\x$ <i>&%\\n[--]", "-1"]
+    assert r"=a\|b_c \$\\x\$ \<i\>\&%\\n\[--\]" in Path("runs/report/table.md").read_text()
+    assert r"=a\textbar{}b\_c \$\textbackslash{}x\$ \textless{}i\textgreater{}\&\%" in tables.latex([[text]])
+    assert "{[}-{}-]" in Path("runs/report/table.tex").read_text()
+
+
+def test_a_real_run_with_a_score_and_a_tag_of_its_own():
+    result = DIAYN.train()
+    (row,) = reported("run", "--score", "skill_accuracy", "--tag", "eval/skill_accuracy")
+    assert float(row["skill_accuracy IQM"]) == pytest.approx(result["skill_accuracy"])
+    assert runs.read_run(Path("run"), "return_mean", "eval/return").settings["script"] == "diayn"
+
+
+@pytest.mark.parametrize("folder, message", [("absent", "not a folder"), (".", "no finished run")])
+def test_nothing_to_report_is_an_error(folder, message):
+    with pytest.raises(SystemExit, match=message):
+        report.main([folder])

@@ -1,0 +1,106 @@
+"""The launcher, copying, and what a sweep decides before it starts a cluster."""
+
+import inspect
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from scripts import DAGGER, ROOT, assert_same_run
+
+import common
+from tools import cli, grid, loader
+
+
+@pytest.fixture
+def folio(monkeypatch):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["folio-rl", *shlex.split(line)])
+        cli.main()
+
+    return run
+
+
+def test_alone_it_lists_every_script(folio, capsys):
+    folio("")
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")}
+    assert listed == {path.stem for path in ROOT.glob("*.py")} | {"copy", "sweep", "report"}
+
+
+def test_a_launched_script_trains_as_the_file_does(folio):
+    folio(shlex.join(["dagger.py", *DAGGER.argv("--run-dir launched")]))
+    DAGGER.train()
+    assert_same_run("run", "launched")
+
+
+def test_scripts_import_their_own_neighbours_and_nobody_elses():
+    from tools import pvn_dagger, pvn_supervised
+
+    assert pvn_dagger.pvn is pvn_supervised and pvn_dagger.common is loader.load("common") is not common
+    assert sys.modules["common"] is common and inspect.getfile(pvn_dagger.Args) == str(ROOT / "pvn_dagger.py")
+
+
+def test_copying_adds_what_is_missing(folio):
+    folio("copy gail project")
+    Path("project/gail.py").write_text("edited")
+    folio("copy pvn_dagger project")
+    assert Path("project/gail.py").read_text() == "edited" and not Path("project/dreamer.py").exists()
+    for name in ("pvn_supervised.py", "common/run.py", "folio_envs/drone/env.py", "tests/test_gail.py"):
+        assert Path("project", name).read_bytes() == (ROOT / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["gail.py", "common/__init__.py", "common/mine.py", "common.py", "tests"])
+def test_copying_writes_nothing_where_the_users_file_is_in_the_way(folio, name):
+    (mine := Path("project", name)).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(SystemExit, match=name):
+        folio("copy gail project")
+    assert [path for path in Path("project").rglob("*") if path.is_file()] == [mine] and mine.read_text() == "mine"
+
+
+def test_a_grid_takes_json_switches_lists_and_negative_numbers():
+    grids = ['env-kwargs={"a": [1, 2], "b": "},"},{}', "reward_input=true,False", "--obs-keep=0 1", "gamma=-1,-1"]
+    runs = grid.expand("sac_rnn", grids, [4, 5, 4], ["--gamma", "0.5", "--reward-input"])
+    parsed = [loader.parse("sac_rnn", flags) for _, flags in runs]
+    assert [(args.seed, args.env_kwargs, args.reward_input) for args in parsed] == [
+        (seed, kwargs, on) for seed in (4, 5) for kwargs in ('{"a": [1, 2], "b": "},"}', "{}") for on in (True, False)
+    ]
+    assert {(args.obs_keep, args.gamma) for args in parsed} == {((0, 1), -1)} and len(dict(runs)) == 8
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("dreemer", "no script dreemer"),
+        ("sweep gail --grid nope=1", "FLAG=A,B"),
+        ("sweep gail --grid rnn=maybe", "true and false"),
+        ("sweep gail --grid total-timesteps=1,2", "share a folder"),
+        ("sweep gail -- --run-dir=x", "Leave out --run-dir"),
+        ("sweep gail --partition a", "needs --slurm"),
+        ("sweep gail --workers 0", "at least 1"),
+        ("sweep gail --slurm --dry-run --memory lots", "like 4GB"),
+        (f"sweep gail --seeds {' '.join(map(str, range(10_001)))}", "at most 10,000"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_mistakes_are_refused_before_anything_is_written(folio, line, message):
+    with pytest.raises(SystemExit, match=message):
+        folio(line)
+    assert not Path("runs").exists()
+
+
+def test_the_job_script_for_slurm(folio, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/my envs/python")
+    flags = "--partition gpu --account lab --time 01:30:00 --memory 8GiB --gpus 1"
+    folio(f"sweep dreamer --slurm --dry-run {flags} -- --threads 4 --env 'a; b'")
+    script = capsys.readouterr().out
+    for directive in ("-p gpu", "-A lab", "-t 01:30:00", "--mem=8G", "--gres=gpu:1", "--cpus-per-task=4"):
+        assert f"#SBATCH {directive}\n" in script
+    assert "'/my envs/python' -m distributed.cli.dask_worker" in script and "--nthreads 1 " in script
+    assert "a; b" not in script
+
+
+def test_slurm_is_refused_where_there_is_none(folio, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(SystemExit, match="needs sbatch"):
+        folio("sweep gail --slurm")
