@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -123,7 +123,7 @@ def test_bad_settings_fail_once_and_a_rerun_does_what_is_left():
 @pytest.mark.parametrize("joined", [False, True])
 def test_ctrl_c_saves_and_leaves_no_process(joined):
     with (
-        two_workers() if joined else suppress() as cluster,
+        two_workers() if joined else nullcontext() as cluster,
         sweeping(["--address", cluster.scheduler_address] if joined else ["--workers", "2"], ENDLESS) as process,
     ):
         wait_until(process, lambda: len(list(Path("runs").rglob("metrics.csv"))) == 2)
@@ -146,7 +146,7 @@ def test_a_killed_sweep_leaves_no_process():
 
 def test_a_stand_in_for_slurm_runs_the_job_script_and_an_ended_job_is_replaced(monkeypatch):
     programs = {
-        "sbatch": '[ "$1" = --test-only ] && exit $REFUSE; cp "$1" job.sh; setsid bash job.sh >/dev/null 2>&1 & echo $!',
+        "sbatch": '[ "$1" = --test-only ] && exit $REFUSE; cp "$1" job.sh; setsid bash job.sh &>job.out & echo $!',
         "scancel": 'kill -9 -- "-$1"; true',
     }
     Path("bin").mkdir()
