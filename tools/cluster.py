@@ -112,10 +112,16 @@ def at_address(address: str) -> Iterator[Workers]:
 
 @contextmanager
 def on_this_machine(count: int) -> Iterator[Workers]:
-    quiet = {"silence_logs": logging.CRITICAL, "dashboard_address": LOOPBACK, "worker_dashboard_address": LOOPBACK}
+    settings: dict[str, Any] = {
+        "host": "127.0.0.1",
+        "dashboard_address": LOOPBACK,
+        "worker_dashboard_address": LOOPBACK,
+        "silence_logs": logging.CRITICAL,
+        "preload": ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # the sweep answers Ctrl-C
+    }
     with (
         dask.config.set({"distributed.scheduler.worker-saturation": 1.0}),  # no run waits behind a busy worker
-        LocalCluster(n_workers=count, threads_per_worker=1, memory_limit=0, host="127.0.0.1", **quiet) as cluster,
+        LocalCluster(n_workers=count, threads_per_worker=1, memory_limit=0, **settings) as cluster,
         Client(cluster) as client,
     ):
         yield Workers(client, visible_gpus(), lambda: None)

@@ -50,6 +50,16 @@ class Job:
         return filelock.FileLock(self.file(".lock"))
 
 
+def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
+    """The task. It is not in sweep.py, as a worker's thread cannot import dask_jobqueue."""
+    from distributed import get_worker  # here, to spare the run's own process the import
+
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    variables = {"CUDA_VISIBLE_DEVICES": gpus[int(str(worker.name)) % len(gpus)]} if gpus else {}
+    return launch(job, variables, lambda: task.state != "cancelled" and not worker.status.name.startswith("clos"))
+
+
 def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -> dict[str, Any]:
     """Run it and return its status, which has neither `result` nor `error` if a signal ended it."""
     program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2])"

@@ -15,23 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from distributed import Future, KilledWorker, get_worker
+from distributed import Future, KilledWorker
 from tqdm import tqdm
 
 from . import cluster
 from .cli import parser_for, script_name
 from .grid import expand
-from .job import GRACE, Job, launch
+from .job import GRACE, Job, on_worker
 from .loader import parse
 
 ATTEMPTS = 3  # in a row that are killed before getting further than the last
-
-
-def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
-    worker = get_worker()
-    task = worker.state.tasks[worker.get_current_task()]
-    variables = {"CUDA_VISIBLE_DEVICES": gpus[int(str(worker.name)) % len(gpus)]} if gpus else {}
-    return launch(job, variables, lambda: task.state != "cancelled" and not worker.status.name.startswith("clos"))
 
 
 def outcome(job: Job, future: Future) -> dict[str, Any]:
@@ -113,7 +106,8 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
+        signal.signal(number, signal.default_int_handler)
     try:
         with cluster.connect(options, len(jobs), max(1, threads)) as workers:
             ended = run_all(jobs, workers)
