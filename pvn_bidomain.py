@@ -92,10 +92,11 @@ def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight]
 
 def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: pvn.Before, run: common.Run, args: Args) -> None:
     require(agent.image.trained and agent.controller.trained, f"{args.init} lacks a trained stage. Train both first.")
-    require(len(data.common), "No training layout has a second domain. Raise --layouts, or change --part.")
+    require(len(data.common), "No training layout in use has a second domain. docs/drone.md says which do.")
     if not agent.real_image.trained:
         agent.real_image.load_state_dict(agent.image.state_dict())  # so the run begins as the sim-only model
 
+    pvn.take_over(args, **critics)
     optimizer = torch.optim.Adam(agent.stage_one().parameters(), args.lr, weight_decay=1e-8, fused=True)
     optimizers = {name: torch.optim.Adam(critic.parameters(), args.lr, fused=True) for name, critic in critics.items()}
     best = pvn.Best(run)
@@ -137,7 +138,7 @@ def train(args: Args) -> dict[str, float]:
             run.load(agent, args.evaluate)
         else:
             learn(agent, critics, data, before, run, args)
-        return pvn.conclude(agent, data, run, before.scores(), plot="dev/success_rate")
+        return pvn.conclude(agent, data, run, before.scores(args), plot="dev/success_rate")
 
 
 if __name__ == "__main__":

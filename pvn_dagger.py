@@ -113,7 +113,7 @@ def train(args: Args) -> dict[str, float]:
             run.load(agent, args.evaluate)
         else:
             learn(agent, data, before, run, args)
-        return pvn.conclude(agent, data, run, before.scores(), plot="dev/success_rate")
+        return pvn.conclude(agent, data, run, before.scores(args), plot="dev/success_rate")
 
 
 if __name__ == "__main__":

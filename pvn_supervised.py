@@ -43,6 +43,7 @@ Task = Any  # these two are the environment's; docs/drone.md lists what they hol
 Flight = Any
 Stage = Literal["control", "overhead", "visitation"]
 Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingunet", "heads", "controller"]
+SHARED = {"text", "grounding", "lingunet", "heads"}  # what reads a map, whichever network made it
 
 
 @dataclass
@@ -439,6 +440,11 @@ def local_view(visits: Tensor, coverage: Tensor, pose: Tensor) -> Tensor:
     return torch.cat([near.flatten(1), far.flatten(1), unseen(visits)], 1)
 
 
+def finite(values: Tensor, what: str) -> Tensor:
+    require(values.isfinite().all(), f"{what} is not finite. Try lower learning rates, in a new run.")
+    return values
+
+
 class Trunk(nn.Module):
     """(B, V) -> (B, 32)"""
 
@@ -465,7 +471,7 @@ class Controller(Trainable):
     def forward(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean and deviation of speed and turn, as shares of their top values, and the logit of stopping."""
         hidden = self.trunk(view)
-        output = self.head(hidden)
+        output = finite(self.head(hidden), "Stage 2's action")
         return output[:, :2], F.softplus(self.spread(hidden)), output[:, 2]
 
     def act(self, view: Tensor, threshold: float) -> Tensor:
@@ -523,7 +529,7 @@ class Fleet:
             visits = true_visits(batch["path"], self.memory.coverage, frame, agent.args)
         else:
             visits = as_map(agent.predict(batch["text"], self.memory, batch["start"])[0])
-        self.visits = to_world(visits, frame)
+        self.visits = finite(to_world(visits, frame), "Stage 1's prediction")
         return local_view(self.visits, self.memory.coverage, pose)
 
     def labels(self) -> Tensor:
@@ -588,6 +594,8 @@ def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
             losses, _ = perception_losses(agent, data, flights, stage, style)
         metrics = descend(optimizer, losses)
         network.trained.fill_(True)
+        if stage == "overhead":  # what reads the map is moving away from any first-person features
+            agent.image.trained.fill_(False)
         run.step += 1
 
         common.require_finite(metrics, run.step)
@@ -744,6 +752,7 @@ def evaluate(agent: PVN, data: Data) -> dict[str, float]:
         common.say("Stage 2 has not been trained, so nothing is flown.")
     if agent.source == "targets":
         common.say("Stage 1 has not been trained, so the controller is given the true distributions.")
+        scores["true_distributions"] = 1
     else:
         scores |= assess(agent, data, tasks, agent.source, style)
     return scores | baselines(data, tasks)
@@ -767,7 +776,8 @@ class Data:
     def __init__(self, args: SharedArgs, device: torch.device | str = "cpu", lexicon: Lexicon | None = None) -> None:
         self.args, self.device, self.env = args, device, make_env(args, lexicon)
         self.world = cast(Any, self.env.unwrapped)
-        self.top_action, self.sources = self.tensor(self.world.action_space.high), [*self.world.files, Path(args.init)]
+        self.top_action = self.tensor(self.world.action_space.high)
+        self.sources = [Path(__file__), *self.world.files, Path(args.init)]
         if self.world.skipped:
             common.say("Skipped " + " and ".join(f"{count} {what}" for what, count in self.world.skipped.items()) + ".")
 
@@ -879,17 +889,8 @@ def make_env(args: SharedArgs, lexicon: Lexicon | None = None) -> common.Recorde
 
 # ---- Opening and closing a run, in every phase ----
 
-SIZES = (
-    "word_size",
-    "text_size",
-    "channels",
-    "image_layers",
-    "map_cells",
-    "levels",
-    "level_convs",
-    "units",
-    "unobserved",
-)
+SIZES = ("word_size", "text_size", "channels", "image_layers", "map_cells", "levels", "level_convs", "units")
+FITTED_TO = (*SIZES, "unobserved", "blend", "blur")  # with other values, the weights do not mean what they did
 
 
 def check_outputs(args: SharedArgs) -> None:
@@ -904,6 +905,12 @@ def read_pvn(path: Path) -> dict[str, Any]:
     return common.files.read_checkpoint(path, script)
 
 
+def typed(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return common.flags.flag(name if value else f"no_{name}")
+    return f"{common.flags.flag(name)} {value}"
+
+
 def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequence[str] = ()) -> tuple[PVN, Data]:
     """With the weights of --evaluate, or else the named modules of --init; none means all."""
     check_outputs(args)
@@ -914,10 +921,12 @@ def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequenc
 
     path, modules = Path(args.evaluate or args.init).expanduser(), () if args.evaluate else modules
     saved = read_pvn(path)
-    other = [
-        f"{common.flags.flag(name)} {saved['args'][name]}" for name in SIZES if saved["args"][name] != vars(args)[name]
-    ]
-    require(not other or modules, f"{path} has other sizes: {', '.join(other)}. Give the same flags.")
+    stored = saved["args"]
+    fixed = SIZES if args.evaluate else FITTED_TO
+    other = [typed(name, stored[name]) for name in fixed if stored[name] != vars(args)[name]]
+    width, now = (json.loads(kwargs).get("width", 64) for kwargs in (stored["env_kwargs"], args.env_kwargs))
+    other += [f"""--env-kwargs '{{"width": {width}}}'"""] * (width != now)
+    require(not other or modules, f"{path} has other sizes: {' '.join(other)}. Give the same flags.")
 
     lexicon = Lexicon(*json.loads(bytes(saved["networks"]["text"]["lexicon"].tolist())))
     data = Data(args, device, lexicon if not modules or "text" in modules else None)
@@ -925,6 +934,9 @@ def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequenc
     common.load_weights(
         nn.ModuleDict({name: agent.get_submodule(name) for name in modules}) if modules else agent, path
     )
+    if modules and not SHARED.issubset(modules):  # features alone, with nothing trained to read them
+        for network in (agent.image, agent.real_image, agent.overhead):
+            network.trained.fill_(False)
     return agent, data
 
 
@@ -935,7 +947,11 @@ def with_start(args: LaterArgs) -> LaterArgs:
     if args.init or args.evaluate:
         return args
 
-    shared = {field.name for field in fields(SharedArgs)} - common.flags.BOOKKEEPING | {"device", "threads"}
+    if args.run_dir and (last := Path(args.run_dir, "last.pt")).exists() and not args.overwrite:
+        return replace(args, init=read_pvn(last)["args"]["init"])
+
+    unshared = (common.flags.BOOKKEEPING - {"device", "threads"}) | {"dev_episodes", "stop_threshold"}
+    shared = {field.name for field in fields(SharedArgs)} - unshared
     given = {name: vars(args)[name] for name in shared if vars(args)[name] != getattr(type(args), name)}
     first = Args(**given)
     data = Data(first)
@@ -944,6 +960,13 @@ def with_start(args: LaterArgs) -> LaterArgs:
     with redirect_stdout(sys.stderr):
         train(first)
     return replace(args, init=str(folder / "last.pt"))
+
+
+def take_over(args: SharedArgs, **networks: nn.Module) -> None:
+    """A phase's own networks go on from --init's, if it has them."""
+    saved = read_pvn(Path(args.init).expanduser())["networks"]
+    for name in networks.keys() & saved.keys():
+        networks[name].load_state_dict(saved[name])
 
 
 class Before(nn.Module):
@@ -960,7 +983,11 @@ class Before(nn.Module):
         scores = flight_scores(data, fly(agent, data, tasks, data.style_for(agent)))
         self.values.copy_(torch.tensor([scores.get(name, -1) for name in self.names], dtype=torch.float64))
 
-    def scores(self) -> dict[str, float]:
+    def scores(self, args: SharedArgs) -> dict[str, float]:
+        """None if --evaluate asks for other episodes than they were measured on."""
+        stored = read_pvn(Path(args.evaluate))["args"] if args.evaluate else vars(args)
+        if any(stored[name] != vars(args)[name] for name in ("env", "env_kwargs", "data", "ablate", "eval_episodes")):
+            return {}
         return {f"{name}_before": x for name, x in zip(self.names, self.values.tolist(), strict=True) if x >= 0}
 
 
@@ -968,6 +995,9 @@ def own_task(agent: PVN, data: Data) -> Task:
     """The user's sentence, in the first unseen layout that shows the most of what the model takes it to mention."""
     text = agent.args.instruction
     require(len(text) <= 2000, "--instruction is over 2,000 characters. Give a sentence or two.")
+    require(
+        agent.source != "targets", f"{agent.args.evaluate} has no trained stage 1, so it cannot read. Name a later one."
+    )
     if unknown := [word for word in dict.fromkeys(words_in(text)) if word not in data.ids]:
         common.say(f"Words that the model does not know: {', '.join(unknown)}")
     logits = agent.heads["language"](agent.text(data.tokens([text])))[0].tolist()
@@ -1012,8 +1042,7 @@ def conclude(agent: PVN, data: Data, run: common.Run, also: dict[str, float], pl
 
 def check_stages(args: Args) -> None:
     require(0 < len(args.stages) == len(set(args.stages)), "--stages must name one or more, each once.")
-    shared = {"text", "grounding", "lingunet", "heads"}
-    trains = {"control": {"controller"}, "overhead": shared | {"overhead"}, "visitation": shared | {"image"}}
+    trains = {"control": {"controller"}, "overhead": SHARED | {"overhead"}, "visitation": SHARED | {"image"}}
     for stage in args.stages:
         require(trains[stage] - set(args.freeze), f"--freeze leaves {stage} nothing to train. Drop it from --stages.")
     flies = "control" in args.stages or args.init or not args.render_modes()

@@ -6,8 +6,9 @@
 
 Paper: Blukis et al., Learning to Map Natural Language Instructions to Physical Quadcopter Control using Simulated
 Flight, CoRL 2019, https://arxiv.org/abs/1910.09664. Departures (docs/pvn_phases.md has the reasons):
-- By default the two loops take turns, so that a run repeats.
+- By default the two loops take turns of a few updates, so that a run repeats.
 - The path reward's earth mover's distance is sliced into 16 directions.
+- The rates fall to 0, and the entropy's weight does not.
 
 The file reads: reward, PPO, the supervised loop, the two together. Rewards measure distance in cells.
 """
@@ -296,8 +297,7 @@ def learn(agent: PVN, value: nn.Module, data: Data, before: pvn.Before, run: com
     require(len(data.common) or not needs_common, "No training layout has a second domain. Raise --layouts.")
 
     supervisor, best = Supervisor(agent, data, args), pvn.Best(run)
-    if "critic" in (networks := pvn.read_pvn(Path(args.init).expanduser())["networks"]):
-        supervisor.critic.load_state_dict(networks["critic"])
+    pvn.take_over(args, critic=supervisor.critic, value=value)
     optimizer = torch.optim.Adam([*agent.controller.parameters(), *value.parameters()], args.lr, eps=1e-5, fused=True)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, supervisor=supervisor, best=best)
     if run.step == 0:
@@ -402,7 +402,7 @@ def train(args: Args) -> dict[str, float]:
             run.load(agent, args.evaluate)
         else:
             learn(agent, value, data, before, run, args)
-        return pvn.conclude(agent, data, run, before.scores(), plot="dev/success_rate")
+        return pvn.conclude(agent, data, run, before.scores(args), plot="dev/success_rate")
 
 
 if __name__ == "__main__":

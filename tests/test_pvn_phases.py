@@ -43,6 +43,7 @@ def test_dagger_teaches_a_controller_that_was_hardly_cloned():
     flags = "--inputs true --layouts 50 --memory-size 50 --rollouts 25 --minibatch 16 --total-timesteps 2000"
     saved = checkpoint("start.pt")
     saved["networks"]["image"]["trained"].fill_(False)  # so that it is scored on the true distributions
+    saved["args"]["blur"] = 3
     torch.save(saved, "start.pt")
     result = PVN_DAGGER.train(f"{flags} --blur 3 --eval-episodes 30 --eval-every 0")
     assert result["success_rate"] > result["success_rate_before"] + 0.3

@@ -13,6 +13,7 @@ from scripts import (
     PHASES,
     PVN,
     PVN_DAGGER,
+    PVN_SUREAL,
     assert_same_run,
     changed,
     checkpoint,
@@ -170,3 +171,29 @@ def test_without_a_start_the_supervised_run_is_made_once(monkeypatch, capsys):
         printed = capsys.readouterr()
         assert "no --init" in printed.err and phrase in printed.err and json.loads(printed.out) == result
     assert changed(start=next(Path("runs").rglob("last.pt"))) == {"controller"}
+
+
+@pytest.mark.parametrize(
+    "flags, remedy",
+    [("--blend 0.2", "--blend 0.5"), ("--no-unobserved", "--unobserved"), ("--env-kwargs '{\"width\": 32}'", "64")],
+)
+def test_a_start_fitted_to_other_settings_is_refused_with_the_flags_to_give(flags, remedy):
+    with refused(remedy):
+        PVN_DAGGER.train(flags)
+
+
+def test_scores_from_before_are_not_set_beside_other_episodes():
+    PVN_DAGGER.train("--total-timesteps 1")
+    assert "emd_before" in PVN_DAGGER.cli("--evaluate run/last.pt")
+    assert "emd_before" not in PVN_DAGGER.cli("--evaluate run/last.pt --eval-episodes 1")
+
+
+def test_an_untrained_stage_1_is_marked_and_reads_no_sentence():
+    assert PVN.train("--init start.pt --modules image --stages control --total-timesteps 1")["true_distributions"]
+    with refused("cannot read"):
+        PVN.cli("--evaluate run/last.pt --instruction go")
+
+
+def test_a_flight_on_weights_that_have_diverged_is_stopped():
+    with refused("not finite"):
+        PVN_SUREAL.train("--lr 1e30 --minibatches 1")

@@ -49,7 +49,7 @@ class Drone(gym.Env):
         self.tasks: dict[str, Any]
         if lani:
             corpus = Corpus(Path(lani).expanduser(), 1 + int(two_clauses), classes)
-            self.tasks, self.classes, self.skipped = corpus.splits, corpus.classes, dict(corpus.skipped)
+            self.tasks, self.classes, self.skipped = corpus.splits, corpus.classes, dict(+corpus.skipped)
             self.corpus, self.files = [task.instruction for task in self.tasks["train"]], self.files + corpus.files
         else:
             sizes = dict.fromkeys(templates.SPLITS, 2500) | {"train": int(layouts)}

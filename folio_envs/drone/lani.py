@@ -35,6 +35,7 @@ class Corpus:
         self.root, self.segments = root, segments
         self.files: list[Path] = []
         self.skipped: Counter[str] = Counter()
+        self.fault = ""
         self.names: dict[Layout, list[str]] = {}
         self.splits = {
             split: Split([pair for record in records for pair in self.read_record(record)])
@@ -42,7 +43,7 @@ class Corpus:
         }
         for split, tasks in self.splits.items():
             if not tasks:
-                raise OSError(f"{root} has no usable {split} instruction. Skipped: {dict(self.skipped)}.")
+                raise OSError(f"{root} has no usable {split} instruction. Skipped: {dict(+self.skipped)}.{self.fault}")
 
         found = {name for names in self.names.values() for name in names}
         self.classes = classes or sorted(found)
@@ -76,8 +77,9 @@ class Corpus:
     def read_record(self, record: Any) -> Iterator[tuple[int, Task]]:
         try:
             number, texts, starts, ends = parse_record(record)
-        except MALFORMED:
+        except MALFORMED as error:
             self.skipped["invalid records"] += 1
+            self.fault = f" The last invalid record: {type(error).__name__}: {error!s:.100}"
             return
 
         layout, names = self.read(record["config_file"], parse_layout)
@@ -116,11 +118,12 @@ def parse_record(record: dict) -> tuple[int, list[str], list[Any], np.ndarray]:
     rows = table(record, "start_x", "start_z", "end_x", "end_z", "start_rot")
     named = isinstance(record["config_file"], str) and isinstance(record["path_file"], str)
     if not (record["valid"] and named and len(texts) == len(rows) > 0):
-        raise ValueError
+        raise ValueError("it is marked invalid, or its lists differ in length")
 
-    positions = METRES * (
-        20 * (rows[:, :4] - 225) if record["moves"] else rows[:, :4]
-    )  # templated ones are in map units
+    in_map_units = 20 * (rows[:, :4] - 225) if record["moves"] else rows[:, :4]  # as templated ones are already
+    if abs(in_map_units - 500).max() > 1000:
+        raise ValueError("a position lies far outside the arena")
+    positions = METRES * in_map_units
     starts = np.column_stack([positions[:, :2], np.pi / 2 - np.radians(rows[:, 4])])
     return int(record["id"]), texts, list(map(tuple, starts.tolist())), positions[:, 2:]
 
