@@ -79,7 +79,7 @@ class Args(common.RunArgs):
 
     # The critic
     rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
-    critic_updates: Count = 3000  # the length of a round
+    critic_updates: Count = 10_000  # the length of a round
     critic_lr: Positive = 1e-3  # Adam's rate for it
     critic_units: tuple[int, ...] = (128, 128)  # its hidden layers
     batch_size: Count = 256  # rows per update, of both networks

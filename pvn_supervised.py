@@ -471,12 +471,12 @@ class Controller(Trainable):
     def forward(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean and deviation of speed and turn, as shares of their top values, and the logit of stopping."""
         hidden = self.trunk(view)
-        output = finite(self.head(hidden), "Stage 2's action")
+        output = self.head(hidden)
         return output[:, :2], F.softplus(self.spread(hidden)), output[:, 2]
 
     def act(self, view: Tensor, threshold: float) -> Tensor:
         mean, _, stop = self(view)
-        return torch.cat([mean, (stop.sigmoid() > threshold)[:, None]], 1)
+        return torch.cat([finite(mean, "Stage 2's action"), (stop.sigmoid() > threshold)[:, None]], 1)
 
 
 def control_loss(controller: Controller, view: Tensor, label: Tensor) -> Tensor:
@@ -594,7 +594,7 @@ def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
             losses, _ = perception_losses(agent, data, flights, stage, style)
         metrics = descend(optimizer, losses)
         network.trained.fill_(True)
-        if stage == "overhead":  # what reads the map is moving away from any first-person features
+        if stage == "overhead" and not SHARED.issubset(args.freeze):  # they are leaving first-person features behind
             agent.image.trained.fill_(False)
         run.step += 1
 

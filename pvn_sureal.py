@@ -42,8 +42,8 @@ Rollout = tuple[int, list[tuple[float, float, float]]]  # a training task's inde
 class Args(pvn.SharedArgs, common.RunArgs):
     """PPO on PVN's stage 2, alone or as SuReAL. Rerun a command to continue its run."""
 
-    total_timesteps: Count = 250_000  # the budget, in steps flown; the last iteration is finished
-    eval_every: Whole = 25_000  # steps between flights on the dev split, which choose best.pt
+    total_timesteps: Count = 120_000  # the budget, in steps flown; the last iteration is finished
+    eval_every: Whole = 30_000  # steps between flights on the dev split, which choose best.pt
     anneal_lr: bool = True  # lower both loops' rates to 0 over the budget
 
     # PPO
@@ -119,6 +119,7 @@ class Reward:
 
 def policy(agent: PVN, view: Tensor) -> tuple[Normal, Bernoulli]:
     mean, std, stop = agent.controller(view)
+    pvn.finite(mean + std, "Stage 2's action")
     return Normal(mean, std, validate_args=False), Bernoulli(logits=stop, validate_args=False)
 
 

@@ -82,7 +82,7 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
 
 
 def test_the_walk_through_from_a_git_address(source, install):
-    install(f"folio-rl[sweep] @ git+{source.as_uri()}")
+    install(f"folio-rl[sweep] @ git+file://localhost{source}")  # an older pip insists on a host
     environment = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-environment.md").read_text(), re.DOTALL)[1]
     Path("my_module.py").write_text(environment)
 

@@ -71,7 +71,7 @@ def test_reporting_changes_nothing_and_best_has_the_least_dev_loss():
     [
         ("--stages control", {"controller"}),
         ("--stages visitation --freeze text heads", {"image", "grounding", "lingunet"}),
-        ("--stages overhead", {"overhead", "text", "grounding", "lingunet", "heads"}),
+        ("--stages overhead", {"overhead", "image", *pvn.SHARED}),  # image is only marked as untrained
     ],
 )
 def test_each_stage_trains_its_own_networks(flags, expected):
