@@ -24,8 +24,8 @@ from pvn_supervised import PVN, Data, Flight, Tensors
 class Args(pvn.SharedArgs, common.RunArgs):
     """PVN's stage 1, in two domains. Rerun a command to continue its run."""
 
-    total_timesteps: Count = 4000  # the budget, in updates of the model
-    eval_every: Whole = 500  # updates between flights on the dev split, which choose best.pt
+    total_timesteps: Count = 1000  # the budget, in updates of the model
+    eval_every: Whole = 250  # updates between flights on the dev split, which choose best.pt
     batch_size: Count = 2  # episodes in each J, and from each domain in a step of the critic
 
     sim_only: Whole = 3  # further J's, on any training layout; 0 keeps to those that both domains have

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scripts import PVN_BIDOMAIN, PVN_DAGGER, PVN_SUREAL, changed, checkpoint, metrics
 
+import common
 import pvn_bidomain
 import pvn_dagger
 import pvn_supervised as pvn
@@ -166,3 +167,33 @@ def test_sureal_goes_on_in_both_domains():
     first = PVN_BIDOMAIN.train("--total-timesteps 2 --run-dir two")
     result = PVN_SUREAL.train("--init two/last.pt --total-timesteps 1 --critic-steps 1")
     assert result["emd_before"] == first["emd"] and {"real_image", "critic"} < changed(start="two/last.pt")
+
+
+def test_ppo_raises_the_intrinsic_return_from_nothing():
+    agent, data, args = build(PVN_SUREAL, "--init '' --rollouts 40 --map-cells 16")  # on the true distributions
+    value = torch.nn.Sequential(pvn.Trunk(), torch.nn.Linear(32, 1), torch.nn.Flatten(0))
+    optimizer, returns = torch.optim.Adam([*agent.controller.parameters(), *value.parameters()], 1e-3), []
+    for _ in range(25):
+        batch, _, charts = pvn_sureal.collect(agent, value, data, args)
+        returns.append(charts["charts/intrinsic_return"])
+        for _ in range(4):
+            pvn.descend(optimizer, pvn_sureal.ppo_losses(agent, value, batch, args))
+    assert pvn.mean(returns[-3:]) > pvn.mean(returns[:3]) + 1, returns
+
+
+def test_the_second_domains_image_network_learns_its_landmarks():
+    agent, data, args = build(PVN_BIDOMAIN, "--init '' --channels 8 --sim-only 0 --critic-steps 0")
+    agent.real_image.trained.fill_(True)
+    optimizer, flights = (
+        torch.optim.Adam(agent.real_image.parameters(), 0.01),
+        data.demonstrations(8, "real", data.common),
+    )
+
+    def naming_loss():
+        with common.own_random_state(0):
+            return pvn.perception_losses(agent, data, flights, "images", "real")[0]["object"].item()
+
+    before = naming_loss()
+    for _ in range(60):
+        pvn.descend(optimizer, pvn_bidomain.two_domain_losses(agent, None, data, [], args))
+    assert naming_loss() < 0.6 * before

@@ -94,6 +94,14 @@ def test_copies_budgets_and_edited_code_are_not_mixed(capsys):
     assert "long-copy: the same settings and seed" in capsys.readouterr().err
 
 
+def test_scripts_show_what_they_have_in_common_and_links_are_followed():
+    write_run("a", 1, 1, script="one", own=1), write_run("b", 1, 1, script="two", env_kwargs='{"g": 2}')
+    Path("links").mkdir()
+    for name, target in [("a", "../runs/a"), ("again", "../runs/a"), ("b", "../runs/b"), ("loop", ".")]:
+        Path("links", name).symlink_to(target)
+    assert [list(row.values())[:3] for row in reported("links")] == [["one", "{}", "1"], ["two", '{"g": 2}', "1"]]
+
+
 def test_users_text_stays_text():
     text = "=a|b_c $\\x$ <i>&%\n[--]"
     write_run("a", 1, 1, env=text, expert=text), write_run("b", 1, 1, expert="-1")

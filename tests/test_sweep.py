@@ -14,6 +14,8 @@ import pytest
 from distributed import LocalCluster
 from scripts import DAGGER, ROOT, assert_same_run, wait_until
 
+from tools import copy
+
 pytestmark = pytest.mark.slow
 ENDLESS = "--total-timesteps 100000000"
 
@@ -46,8 +48,8 @@ def project(isolated, monkeypatch):
 
 
 @contextmanager
-def sweeping(options, flags=FLAGS):
-    command = [sys.executable, "-m", "tools", "sweep", "dagger", *options, "--", *DAGGER.argv(flags)]
+def sweeping(options, flags=FLAGS, script="dagger"):
+    command = [sys.executable, "-m", "tools", "sweep", script, *options, "--", *DAGGER.argv(flags)]
     with (
         Path("output").open("w") as output,
         subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True) as process,
@@ -118,6 +120,17 @@ def test_bad_settings_fail_once_and_a_rerun_does_what_is_left():
     written = first.stat().st_mtime_ns
     assert sweep(["--seeds", "1", "2", "--grid", "lr=0.01"])[0] == 0
     assert first.stat().st_mtime_ns == written and len(list(Path("runs").rglob("result.json"))) == 2
+
+
+def test_an_edited_copy_is_swept_by_its_file_name():
+    copy.main(["dagger", "project"])
+    edited = Path("project/mine.py")
+    edited.write_text(
+        Path("project/dagger.py").read_text().replace("import common\n", "import common\nprint('edited')\n")
+    )
+    with sweeping(["--seeds", "1"], script=str(edited)) as process:
+        assert process.wait(300) == 0
+    assert "edited" in logs() and list(Path("runs/mine").rglob("result.json"))
 
 
 @pytest.mark.parametrize("joined", [False, True])

@@ -28,7 +28,7 @@ def test_alone_it_lists_every_script(folio, capsys):
 
 
 def test_a_launched_script_trains_as_the_file_does(folio):
-    folio(shlex.join(["dagger.py", *DAGGER.argv("--run-dir launched")]))
+    folio(shlex.join(["dagger", *DAGGER.argv("--run-dir launched")]))
     DAGGER.train()
     assert_same_run("run", "launched")
 
@@ -49,7 +49,9 @@ def test_copying_adds_what_is_missing(folio):
         assert Path("project", name).read_bytes() == (ROOT / name).read_bytes()
 
 
-@pytest.mark.parametrize("name", ["gail.py", "common/__init__.py", "common/mine.py", "common.py", "tests"])
+@pytest.mark.parametrize(
+    "name", ["gail.py", "common/__init__.py", "common/mine.py", "common.py", "tests", "tests/test_mine.py"]
+)
 def test_copying_writes_nothing_where_the_users_file_is_in_the_way(folio, name):
     (mine := Path("project", name)).parent.mkdir(parents=True)
     mine.write_text("mine")
@@ -79,6 +81,8 @@ def test_a_grid_takes_json_switches_lists_and_negative_numbers():
         ("sweep gail --partition a", "needs --slurm"),
         ("sweep gail --workers 0", "at least 1"),
         ("sweep gail --slurm --dry-run --memory lots", "like 4GB"),
+        ("sweep gail --slurm --memory 4000", "needs a unit"),
+        ("sweep gail --slurm --interface nope0", "not one of"),
         (f"sweep gail --seeds {' '.join(map(str, range(10_001)))}", "at most 10,000"),
     ],
     ids=lambda text: text[:40],

@@ -4,8 +4,9 @@ import argparse
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 
-from .loader import PACKAGE, SCRIPTS, load, parse
+from .loader import PACKAGE, ROOT, SCRIPTS, find, load, parse
 
 COMMANDS = {
     "copy": "Write a script and all that it needs into your project",
@@ -28,6 +29,19 @@ def script_name(text: str) -> str:
     return name
 
 
+def script_or_file(text: str) -> str:
+    """One of SCRIPTS, or the whole path of a copy."""
+    if text.endswith(".py") and Path(text).is_file():
+        if not Path(text).with_name("common").joinpath("run.py").exists():
+            sys.exit(f"{text} needs the project's common/ beside it, which `folio-rl copy` writes.")
+        return str(Path(text).resolve())
+
+    name = script_name(text)
+    if (own := Path(f"{name}.py")).is_file() and own.read_bytes() != (ROOT / own).read_bytes():
+        print(f"This is the installed {name}. For your edited copy, write {own}.", file=sys.stderr)
+    return name
+
+
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter
     return argparse.ArgumentParser(f"folio-rl {command}", None, description, formatter_class=layout, allow_abbrev=False)
@@ -42,6 +56,6 @@ def main() -> None:
     elif first in COMMANDS:
         importlib.import_module(f"{PACKAGE}.{first}").main(rest)
     else:
-        name = script_name(first)
+        name = find(script_or_file(first))
         sys.argv[0] = f"folio-rl {name}"  # for --help
         load(name).train(parse(name, rest))

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import dask
+import psutil
 import torch
 from dask.system import CPU_COUNT
 from dask_jobqueue.slurm import SLURMCluster, SLURMJob
@@ -49,6 +51,10 @@ def check_flags(options: argparse.Namespace) -> None:
         sys.exit(f"--{given[0].replace('_', '-')} needs --slurm.")
     if options.workers is not None and (options.workers < 1 or options.address):
         sys.exit("--workers must be at least 1. With --address leave it out, as the scheduler has its own.")
+    if options.memory and not re.fullmatch(r"\d+(\.\d+)? ?[MGT](i?B)?", options.memory, re.IGNORECASE):
+        sys.exit(f"--memory {options.memory} needs a unit. Write it like 4GB.")
+    if options.interface and options.interface not in psutil.net_if_addrs():
+        sys.exit(f"--interface {options.interface} is not one of {', '.join(psutil.net_if_addrs())}.")
 
 
 def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
@@ -61,7 +67,7 @@ def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
         "queue": options.partition,
         "account": options.account,
         "walltime": options.time or "04:00:00",
-        "memory": options.memory or "4GB",
+        "memory": options.memory or dask.config.get("jobqueue.slurm.memory") or "4GB",
         "interface": options.interface,
         "job_extra_directives": directives + [f"--gres=gpu:{options.gpus}"] * bool(options.gpus),
         "worker_extra_args": [*dask.config.get("jobqueue.slurm.worker-extra-args"), "--dashboard-address", LOOPBACK],
@@ -72,10 +78,7 @@ def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
 
 
 def job_script(options: argparse.Namespace, threads: int) -> str:
-    try:
-        return SLURMJob("tcp://SCHEDULER", name="WORKER", **slurm_job(options, threads)).job_script()
-    except ValueError as error:
-        sys.exit(f"--memory {options.memory}: {error}. Write it like 4GB.")
+    return SLURMJob("tcp://SCHEDULER", name="WORKER", **slurm_job(options, threads)).job_script()
 
 
 def visible_gpus() -> list[str]:
@@ -93,8 +96,9 @@ def on_slurm(options: argparse.Namespace, runs: int, threads: int) -> Iterator[W
     if trial.returncode:  # Dask would only log it, and wait for ever
         sys.exit(f"Slurm refuses the job. Check it with --dry-run.\n{trial.stderr.strip()}")
 
+    scheduler = {"dashboard_address": LOOPBACK} | dask.config.get("jobqueue.slurm.scheduler-options")
     with (
-        SLURMCluster(scheduler_options={"dashboard_address": LOOPBACK}, **slurm_job(options, threads)) as cluster,
+        SLURMCluster(scheduler_options=scheduler, **slurm_job(options, threads)) as cluster,
         Client(cluster) as client,
     ):
         yield Workers(client, [], lambda: cluster.scale(min(runs, options.workers or runs)))

@@ -25,10 +25,11 @@ def files_for(script: str) -> dict[Path, Path]:
 
 
 def obstacles(files: dict[Path, Path], folder: Path) -> list[Path]:
-    """Other files of the same names, and a module of the user's that the new `common` would hide or take over."""
+    """Other files of the same names, and the user's own `common` or tests, which these would take over."""
     found = [folder / "common.py"] if (folder / "common.py").exists() else []
-    if not (folder / "common" / "run.py").exists():
-        found += [path for path in folder.glob("common/*.py") if path.relative_to(folder) not in files]
+    for mark in (Path("common/run.py"), Path("tests/probe_envs.py")):
+        if not (folder / mark).exists():
+            found += [path for path in (folder / mark.parent).glob("*.py") if path.relative_to(folder) not in files]
     for place, source in files.items():
         target = folder / place
         is_same = target.is_file() and target.read_bytes() == source.read_bytes()

@@ -10,28 +10,31 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from .loader import HERE, load, parse
+from .loader import HERE, find, load, parse
 
 GRACE = 30  # seconds that a run has to save itself, once told to stop
+SET_BY_DASK = {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"}
 
 
 @dataclass
 class Job:
-    script: str
+    script: str  # a name, or the path of a copy
     argv: list[str]
     label: str
     home: str  # the folder from which the sweep was started
     sweep: str  # tells a retry from a rerun of the command
+    variables: dict[str, str]  # those of SET_BY_DASK that the user had set
 
     def file(self, suffix: str) -> Path:
-        digest = hashlib.sha256(json.dumps(self.argv).encode()).hexdigest()[:12]
-        return Path(self.home, "runs", "sweeps", f"{self.script}-{digest}{suffix}")
+        digest = hashlib.sha256(json.dumps([self.script, self.argv]).encode()).hexdigest()[:12]
+        return Path(self.home, "runs", "sweeps", f"{Path(self.script).stem}-{digest}{suffix}")
 
     def status(self) -> dict[str, Any]:
         """Of this sweep: `dir`, `step` and `budget` once it has started, and at the end `result` or `error`."""
@@ -64,8 +67,7 @@ def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -
     """Run it and return its status, which has neither `result` nor `error` if a signal ended it."""
     program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
     command = [sys.executable, "-P", "-c", program, str(HERE.parent), json.dumps(asdict(job))]
-    environment = os.environ | variables
-    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's setting has torch ask the system for each large tensor
+    environment = {name: os.environ[name] for name in os.environ.keys() - SET_BY_DASK} | job.variables | variables
 
     with job.file(".log").open("ab") as log:
         start = log.tell()
@@ -73,6 +75,9 @@ def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -
         with subprocess.Popen(command, cwd=job.home, env=environment, start_new_session=True, **pipes) as process:
             while process.poll() is None and is_wanted():
                 time.sleep(0.1)
+
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # whatever its environment started and left
 
     status = job.status()
     if 0 <= process.returncode < 128 and not status.keys() & {"result", "error"}:  # as tyro ends on an unknown flag
@@ -83,9 +88,9 @@ def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -
 def stop_with_parent(pipe: int) -> None:
     """The pipe closes when the worker gives the run up, or dies in any way."""
     os.read(pipe, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.killpg(0, signal.SIGTERM)  # this process, and those that its environment started
     time.sleep(GRACE)
-    os._exit(128 + signal.SIGTERM)
+    os.killpg(0, signal.SIGKILL)
 
 
 def main(described: str) -> None:
@@ -98,6 +103,7 @@ def main(described: str) -> None:
 
 
 def train(job: Job) -> None:
+    name = find(job.script)
     common = load("common")
 
     class Watched(common.Run):  # type: ignore[name-defined]
@@ -114,10 +120,10 @@ def train(job: Job) -> None:
             super().checkpoint()
 
     common.Run = Watched
-    args = parse(job.script, job.argv)
+    args = parse(name, job.argv)
     args.overwrite &= "dir" not in job.status()  # a retry continues
     try:
-        job.tell(result=load(job.script).train(args))
+        job.tell(result=load(name).train(args))
     except common.UserError as error:
         job.tell(error=str(error))
     except Exception as error:

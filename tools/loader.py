@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -25,11 +26,21 @@ SCRIPTS = {
     "pvn_bidomain": "Then carry it over to images of another look",
     "pvn_sureal": "Then improve its flying by reinforcement learning",
 }
+OWN: set[str] = set()  # the modules that this process takes from a copy
 
 
 def load(name: str) -> Any:
     """A script, or `common`."""
-    return importlib.import_module(f"{PACKAGE}.{name}")
+    return importlib.import_module(name if name in OWN else f"{PACKAGE}.{name}")
+
+
+def find(script: str) -> str:
+    """The name to `load`, of one of SCRIPTS or of the user's own file, which then imports as under `python FILE`."""
+    if script in SCRIPTS:
+        return script
+    sys.path.insert(0, str(Path(script).parent))
+    OWN.update({Path(script).stem, "common"})
+    return Path(script).stem
 
 
 def import_beside(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:

@@ -7,6 +7,7 @@ A score is the interquartile mean over seeds, with a 95% bootstrap interval.
 
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -59,14 +60,17 @@ def draw(groups: list[list[Run]], names: list[str], tag: str, axis: int, path: P
     for runs in groups:
         panels[runs[0].settings["env"]].append(runs)
 
-    figure = Figure(figsize=(6, 3.4 * len(panels) + 0.2 * len(groups)), layout="constrained")
+    def label(runs: list[Run]) -> str:
+        shown = [f"{name}={runs[0].settings[name]}" for name in names if name in runs[0].settings.keys() - {"env"}]
+        return textwrap.fill(tables.printable(", ".join([*shown, f"n={len(runs)}"])), 80)
+
+    lines = sum(len(label(runs).splitlines()) for runs in groups)
+    figure = Figure(figsize=(6, 3.4 * len(panels) + 0.2 * lines), layout="constrained")
     for axes, (env, members) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
         for index, runs in enumerate(members):
             x, middle, low, high = mean_curve(runs, axis)
-            shown = [f"{name}={runs[0].settings[name]}" for name in names if name in runs[0].settings.keys() - {"env"}]
-            label = tables.printable(", ".join([*shown, f"n={len(runs)}"]))
             style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":", "-.")[index // 10]}
-            axes.plot(x, middle, label=label, marker="o" * (len(x) == 1), **style)
+            axes.plot(x, middle, label=label(runs), marker="o" * (len(x) == 1), **style)
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=3 * (len(x) == 1))
         axes.set(xlabel=path.name, ylabel=tables.printable(tag), title=tables.printable(env))
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False, fontsize="small")

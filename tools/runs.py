@@ -1,6 +1,7 @@
 """Reading run folders for a report, and grouping them by their settings."""
 
 import csv
+import itertools
 import json
 import math
 import os
@@ -30,12 +31,15 @@ class Run:
 
 
 def find_folders(roots: list[Path]) -> list[Path]:
-    found: dict[Path, Path] = {}
+    found, seen = [], set()
     for root in roots:
-        for folder, _, names in os.walk(root):
-            if {"args.json", "last.pt", "metrics.csv", "result.json"} & set(names):
-                found.setdefault(Path(folder).resolve(), Path(folder))
-    return sorted(found.values())
+        for folder, below, names in os.walk(root, followlinks=True):
+            if (real := Path(folder).resolve()) in seen:
+                below.clear()
+            elif {"args.json", "last.pt", "metrics.csv", "result.json"} & set(names):
+                found.append(Path(folder))
+            seen.add(real)
+    return sorted(found)
 
 
 def read_json(path: Path, keys: set[str]) -> dict[str, Any]:
@@ -113,9 +117,9 @@ def gather(roots: list[Path], score: str, tag: str) -> tuple[list[list[Run]], di
 
 def differing(groups: list[list[Run]]) -> list[str]:
     """The settings that tell the groups apart. One that merely belongs to another script does not."""
-    values = defaultdict(set)
-    for run, *_ in groups:
-        for name, value in run.settings.items():
-            values[None if name in ("script", "env") else run.settings.get("script"), name].add(value)
+    values, every_name = defaultdict(set), {name for run, *_ in groups for name in run.settings}
+    for (run, *_), name in itertools.product(groups, every_name):
+        is_general = name in ("script", "env", "env_kwargs", "total_timesteps")
+        values[None if is_general else run.settings.get("script"), name].add(run.settings.get(name))
     names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
     return sorted(names, key=lambda name: (name != "script", name != "env", name))

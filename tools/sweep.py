@@ -5,6 +5,7 @@
 Runs land in runs/, as if started alone. Rerun the command to do what is left.
 """
 
+import os
 import signal
 import sys
 import time
@@ -19,12 +20,13 @@ from distributed import Future, KilledWorker
 from tqdm import tqdm
 
 from . import cluster
-from .cli import parser_for, script_name
+from .cli import parser_for, script_or_file
 from .grid import expand
-from .job import GRACE, Job, on_worker
-from .loader import parse
+from .job import GRACE, SET_BY_DASK, Job, on_worker
+from .loader import find, parse
 
 ATTEMPTS = 3  # in a row that are killed before getting further than the last
+PATIENCE = 60  # seconds between reminders that there is no worker
 
 
 def outcome(job: Job, future: Future) -> dict[str, Any]:
@@ -46,10 +48,14 @@ def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, An
 
     pending = {index: submit(index) for index in range(len(jobs))}
     ended, furthest, stalls = {}, Counter[int](), Counter[int]()
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    layout, checked = "{l_bar}{bar}| {elapsed}<{remaining}", time.monotonic()
     with tqdm(total=len(jobs), bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 10, miniters=0) as bar:
         while pending:
             workers.replenish()
+            if time.monotonic() - checked > PATIENCE:
+                checked = time.monotonic()
+                if not workers.client.nthreads():
+                    tqdm.write("No worker is connected. On Slurm, see squeue and runs/sweeps/*.err.", sys.stderr)
             for index in [index for index, future in pending.items() if future.done()]:
                 job = jobs[index]
                 status = outcome(job, pending.pop(index))
@@ -87,7 +93,7 @@ def wait_until_stopped(jobs: list[Job]) -> None:
 
 def main(argv: list[str]) -> None:
     parser = parser_for("sweep", __doc__)
-    parser.add_argument("script", type=script_name)
+    parser.add_argument("script", type=script_or_file, help="a name, or the file of your copy")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="N", help="1 2 3 by default")
     parser.add_argument("--grid", action="append", default=[], metavar="FLAG=A,B", help="repeat it for more flags")
     cluster.add_flags(parser)
@@ -95,12 +101,14 @@ def main(argv: list[str]) -> None:
     options, flags = parser.parse_args(argv[:cut]), argv[cut + 1 :]
     cluster.check_flags(options)
 
-    runs, threads = expand(options.script, options.grid, options.seeds, flags), parse(options.script, flags).threads
+    name = find(options.script)
+    runs, shared = expand(name, options.grid, options.seeds, flags), parse(name, flags)
+    threads = max(1, shared.threads)
     if options.dry_run:
-        print(cluster.job_script(options, max(1, threads)))
+        print(cluster.job_script(options, threads))
         return
-    sweep = uuid.uuid4().hex
-    jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep) for label, run_flags in runs]
+    sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
+    jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep, variables) for label, run_flags in runs]
     try:
         jobs[0].file("").parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -109,11 +117,13 @@ def main(argv: list[str]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
         signal.signal(number, signal.default_int_handler)
     try:
-        with cluster.connect(options, len(jobs), max(1, threads)) as workers:
+        with cluster.connect(options, len(jobs), threads) as workers:
             ended = run_all(jobs, workers)
     except KeyboardInterrupt:
-        wait_until_stopped(jobs)
-        print("Stopped. The same command continues the sweep.", file=sys.stderr)
+        same = "The same command" + " without --overwrite" * shared.overwrite
+        print(f"Stopping, once the runs have saved. {same} continues the sweep.", file=sys.stderr)
+        with suppress(KeyboardInterrupt):
+            wait_until_stopped(jobs)
         sys.exit(128 + signal.SIGINT)
 
     failures = defaultdict(list)
@@ -121,6 +131,6 @@ def main(argv: list[str]) -> None:
         if "error" in ended[job.label]:
             failures[ended[job.label]["error"]].append(job.label)
     print(f"{len(jobs) - sum(map(len, failures.values()))} of {len(jobs)} runs finished.", end=" ")
-    print(f"Next: folio-rl report {Path('runs', options.script)}", flush=True)
+    print(f"Next: folio-rl report {Path('runs', name)}", flush=True)
     if failures:
         sys.exit("\n".join(f"Failed: {'; '.join(labels)}\n{message}" for message, labels in failures.items()))
