@@ -42,7 +42,8 @@ def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
         costs.append((time.time() - began, written))
 
     common.Run.save = timed_save  # type: ignore[method-assign, assignment]
-    result = script.train(common.parse_args(script.Args, argv, paper=getattr(script, "PAPER", {})))
+    presets = getattr(script, "PRESETS", {"paper": getattr(script, "PAPER", {})})
+    result = script.train(common.parse_args(script.Args, argv, **presets))
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     row = {"task": task, "seed": seed, **{key: round(value, 3) for key, value in result.items()}}

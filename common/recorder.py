@@ -50,6 +50,8 @@ class Recorder(gym.Wrapper):
         space = self.action_space
         if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
             action = np.array(np.minimum(np.maximum(action, space.low), space.high), dtype=space.dtype)
+            if np.isnan(action).any():
+                self.stop("the policy's action is not finite. Try lower learning rates.")
 
         obs, reward, terminated, truncated, info = self.env.step(action)
         self.obs, self.info, reward = obs, info, np.asarray(reward).item()

@@ -37,7 +37,7 @@ class Script:
 
     @property
     def presets(self):
-        return {"paper": self.module.PAPER} if hasattr(self.module, "PAPER") else {}
+        return getattr(self.module, "PRESETS", {"paper": self.module.PAPER} if hasattr(self.module, "PAPER") else {})
 
     def saved_after(self, step):
         """The first step from `step` on at which it can save."""
@@ -67,6 +67,7 @@ class Script:
 
 
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
+TINY_V3 = TINY_MODEL.replace("--stoch-size 3", "--groups 1 --classes 3")
 TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
 TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminator-steps 2 --no-anneal-lr"
@@ -77,11 +78,13 @@ TINY_STAGES = "--behavior-updates 25 --critic-updates 25 --batch-size 4 --units 
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
+TWO_WILD_UPDATES = {"diverging": "--model-lr 1e30 --update-every 0.5"}  # after one alone, an action overflows first
 
 # A script that takes the probe environment joins the suite with one entry here.
 SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
+    DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", **WORLD_MODEL | TWO_WILD_UPDATES),
     DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "integer"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
     GAIL := Script(
@@ -92,7 +95,7 @@ SCRIPTS = [
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
 ]
 ONLINE = [script for script in SCRIPTS if script is not SFBC]  # those that train by stepping the environment
-WORLD_MODELS = [DREAMER, PLANET]
+WORLD_MODELS = [DREAMER, PLANET, DREAMER_V3]
 WITH_REPLAY = [script for script in ONLINE if script is not GAIL]
 FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box
 FLAT_ONLINE = [script for script in FLAT if script in ONLINE]

@@ -11,6 +11,10 @@ REPEATED = {
         as_tensors blank_obs make_env film export train Gaussian.sample WorldModel.track WorldModel.reward_units
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide
         Player.play""",
+    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn update_from_replay
+        evaluate Moments is_image by_name Observations BoxActions DiscreteActions make_actions Replay make_replay
+        make_row as_tensors blank_obs Player ActionRepeat make_env film export RSSM.observe RSSM.observe_step
+        WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
     ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate score BoxActions Replay make_replay make_env
         film Player.reset Player.step Player.decide Player.play""",
     ("dagger", "gail"): "BoxActions DiscreteActions make_env Expert.label Expert.import_function Expert.ask_program",
@@ -25,4 +29,4 @@ REPEATED = {
 @pytest.mark.parametrize("scripts, name", [(pair, name) for pair, names in REPEATED.items() for name in names.split()])
 def test_repeated_pieces_are_the_same(scripts, name):
     original, repeated = (inspect.getsource(eval(name, vars(importlib.import_module(script)))) for script in scripts)
-    assert original.replace("Dreamer", "PlaNet") == repeated
+    assert original.replace("Dreamer", "PlaNet") == repeated.replace("Dreamer", "PlaNet")

@@ -1,12 +1,13 @@
-"""What Dreamer and PlaNet share. The pieces that they repeat word for word are tested once, in test_dreamer.py."""
+"""What the world models share. The pieces that they repeat word for word are tested once, in test_dreamer.py."""
 
 import numpy as np
 import pytest
 import torch
 from maths import build_agent, close
-from scripts import DREAMER, PLANET
+from scripts import DREAMER, DREAMER_V3, PLANET, WORLD_MODELS, only
 
 import dreamer
+import dreamer_v3
 import planet
 
 
@@ -16,12 +17,15 @@ import planet
     [
         (DREAMER, dreamer.Dreamer, "", False),
         (DREAMER, dreamer.Dreamer, "", True),
+        (DREAMER_V3, dreamer_v3.Dreamer, "", False),
+        (DREAMER_V3, dreamer_v3.Dreamer, "", True),
         (PLANET, planet.PlaNet, "", False),
         (PLANET, planet.PlaNet, "--sample-states", True),
     ],
 )
 def test_acting_filters_as_training_does(monkeypatch, script, agent_class, flags, sample, env_kwargs):
     monkeypatch.setattr(script.module.Gaussian, "sample", lambda self: self.mean + 0.7 * self.std)
+    monkeypatch.setattr(dreamer_v3.Categorical, "sample", lambda self: self.mean.square())
     agent, _ = build_agent(script, agent_class, flags, **env_kwargs)
     player, rows, acted = script.module.Player(agent, script.module.make_env(agent.args)), [], []
     for seed in range(2):
@@ -37,7 +41,7 @@ def test_acting_filters_as_training_does(monkeypatch, script, agent_class, flags
 
 
 @pytest.mark.parametrize("actions", ["box", "unbounded"])
-@pytest.mark.parametrize("script", [DREAMER, PLANET])
+@only(WORLD_MODELS)
 def test_limited_and_fixed_actions_hold_everywhere(script, spy, actions):
     script.train("--action-low 0.5 2.3 --action-high 1.5 2.3 --export", actions=actions)
     executed = np.array(spy.actions)

@@ -15,6 +15,7 @@ ROOT = HERE / "scripts" if (HERE / "scripts").is_dir() else HERE.parent  # in a 
 SCRIPTS = {
     "dreamer": "Learn from few steps, also from images, with a world model and an actor",
     "planet": "The same model with no actor: plan at every decision",
+    "dreamer_v3": "Dreamer with discrete latents and self-scaling losses",
     "dagger": "Imitate an expert that you can query",
     "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
     "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
@@ -69,5 +70,5 @@ class ScriptFinder:
 def parse(name: str, argv: list[str]) -> Any:
     """A script's Args, as its own last line reads them."""
     script = load(name)
-    presets = {"paper": script.PAPER} if hasattr(script, "PAPER") else {}
+    presets = getattr(script, "PRESETS", {"paper": getattr(script, "PAPER", {})})
     return load("common").parse_args(script.Args, argv, **presets)

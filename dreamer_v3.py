@@ -1,0 +1,999 @@
+"""DreamerV3: Dreamer with discrete latents, and losses whose size does not depend on the task.
+
+    python dreamer_v3.py                                       # Pendulum, on a laptop's CPU
+    python dreamer_v3.py --env my_module:MyEnv-v0 --total-timesteps 50000
+
+Paper: Hafner et al., Mastering Diverse Domains through World Models, 2023, https://arxiv.org/abs/2301.04104.
+A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreamer_v3.md has the reasons):
+- Observations and rewards are standardised before symlog and the two-hot heads, which alone do not remove an offset.
+- Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
+- Dreams start from every second replayed state, and the critic learns from dreams alone.
+
+The file reads: world model, behaviour, update, loop. Encoders, replay and environment plumbing follow.
+Shapes: L window length, B windows, H horizon, N dreams, S state, E embedding, A action, G groups, C classes.
+`sg` is stop-gradient.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Dict, Discrete
+from torch import Tensor, nn
+
+import common
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """DreamerV3. Rerun a command to continue its run."""
+
+    env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    total_timesteps: Count = 6000  # the budget, in environment steps
+    preset: Literal["paper", "1M", "12M"] | None = None  # published sizes and rates; other flags override it
+    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
+
+    # What the agent sees and does
+    action_repeat: Count = 1  # environment steps per decision
+    action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
+    action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
+    pixels: bool = False  # learn from rendered frames instead of the observation
+    image_size: Count = 32  # longer image sides are shrunk to this
+    grayscale: bool = False  # average an image's channels
+
+    # Replay
+    prefill: Whole = 500  # steps of random actions before learning starts
+    update_every: Positive = 4.0  # environment steps per update
+    buffer_size: Count = 500_000  # rows that the replay keeps
+    batch_size: Count = 16  # B, windows per update
+    batch_length: Count = 16  # L, rows per window
+
+    # Sizes
+    deter_size: Count = 64  # size of h
+    groups: Count = 8  # G, categorical variables in z
+    classes: Count = 8  # C, classes of each
+    units: Count = 64  # width of every hidden layer
+    cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
+    prior_layers: Whole = 1  # hidden layers of the prior
+    vector_layers: Count = 2  # hidden layers of a vector's encoder, and of its decoder
+    head_layers: Whole = 1  # hidden layers of the reward and continue heads
+    actor_layers: Whole = 2  # hidden layers of the actor
+    critic_layers: Whole = 2  # hidden layers of the critic
+    bins: Count = 41  # of the reward head and the critic; an odd number
+    bin_limit: Positive = 10.0  # the outermost bins lie at ±symexp of this
+
+    # Learning the world model
+    model_lr: Positive = 2e-3  # Adam's rate for the world model
+    vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
+    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
+    reward_scale: NonNegative = 1.0  # weight of the reward head's cross-entropy
+    continue_scale: NonNegative = 1.0  # weight of the continue head's cross-entropy
+    dynamics_scale: NonNegative = 0.5  # weight of the KL that moves the prior
+    representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
+    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
+    unimix: Fraction = 0.01  # the uniform share of every categorical distribution
+    max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
+
+    # Learning behaviour
+    horizon: Count = 10  # H, imagined steps
+    dream_every: Count = 2  # dream from every Nth state of a window
+    gamma: Discount = 0.98  # γ, the discount per decision
+    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
+    actor_lr: Positive = 2e-3  # Adam's rate for the actor
+    critic_lr: Positive = 2e-3  # Adam's rate for the critic
+    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy beside the normalised advantage
+    spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
+    slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
+
+
+# "paper" is the small model of 2023, which the published DeepMind Control curves from vectors belong to.
+PAPER: dict[str, Any] = {
+    "action_repeat": 2, "image_size": 64, "update_every": 4.0, "batch_length": 64,
+    "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32, "head_layers": 2,
+    "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0,
+    "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
+}  # fmt: skip
+LATER = PAPER | {
+    "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,
+    "dynamics_scale": 1.0, "model_lr": 4e-5, "actor_lr": 4e-5, "critic_lr": 4e-5,
+}  # fmt: skip
+PRESETS = {
+    "paper": PAPER,
+    "1M": LATER | {"classes": 4, "units": 64, "cnn_depth": 4, "action_repeat": 1, "update_every": 1.0},
+    "12M": LATER | {"deter_size": 2048, "classes": 16, "units": 256, "cnn_depth": 16},
+}
+
+
+# ---- The world model ----
+
+
+def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    return nn.Sequential(*(m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.LayerNorm(b), nn.SiLU())))
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
+    """`gain` scales the output layer's first weights."""
+    output = nn.Linear(units if layers else inputs, outputs)
+    for parameter in output.parameters():
+        parameter.data *= gain
+    return nn.Sequential(*hidden_layers(inputs, units, layers), output)
+
+
+def symlog(x: Tensor) -> Tensor:
+    """Near x for small x, and logarithmic beyond."""
+    return x.sign() * x.abs().log1p()
+
+
+def symexp(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().expm1()
+
+
+class TwoHotHead(nn.Module):
+    """Regression as classification over bins, so that the gradient's size does not depend on the target's."""
+
+    def __init__(self, state_size: int, layers: int, args: Args) -> None:
+        super().__init__()
+        require(args.bins >= 3 and args.bins % 2, "--bins must be odd and at least 3, so that one lies at 0.")
+        self.net = mlp(state_size, args.units, layers, args.bins, gain=0)
+        positive = symexp(torch.linspace(0, args.bin_limit, args.bins // 2 + 1)[1:])
+        self.bins = nn.Buffer(torch.cat([-positive.flip(0), torch.zeros(1), positive]), persistent=False)
+
+    def forward(self, state: Tensor) -> Tensor:
+        """log p over the bins. (..., S) -> (..., bins)"""
+        return self.net(state).float().log_softmax(-1)
+
+    def mean(self, log_probs: Tensor) -> Tensor:
+        """Σ p_i b_i. Mirrored bins cancel first, or the rounding of the huge outer terms would swamp the rest."""
+        probs, half = log_probs.exp(), len(self.bins) // 2
+        return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
+
+    def loss(self, log_probs: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy from the one distribution on two neighbouring bins whose mean is sg(target)."""
+        target = target.detach()[..., None]
+        above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
+        below = above - 1
+        share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
+        return -torch.lerp(log_probs.gather(-1, below), log_probs.gather(-1, above), share).squeeze(-1)
+
+
+class Categorical(NamedTuple):
+    """G independent choices among C classes. A value is their one-hot vectors side by side, (..., G C)."""
+
+    probs: Tensor  # (..., G, C)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.probs.flatten(-2)
+
+    def sample(self) -> Tensor:
+        """Straight through: the value is one-hot, and the gradient is that of the probabilities."""
+        fixed = self.probs.detach()
+        one_hot = one_hot_max(fixed / -torch.rand_like(fixed).log())  # the winner of a race of exponential clocks
+        return (one_hot + (self.probs - fixed)).flatten(-2)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return (x * self.mean.log()).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return -self.log_prob(self.mean)
+
+
+def unimix(logits: Tensor, classes: int, share: float) -> Categorical:
+    """p = (1 - share) softmax + share / C. No class is ever ruled out, which bounds the KL."""
+    probs = logits.float().unflatten(-1, (-1, classes)).softmax(-1)
+    return Categorical((1 - share) * probs + share / classes)
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return torch.zeros_like(scores).scatter(-1, scores.argmax(-1, keepdim=True), 1.0)
+
+
+def kl_divergence(q: Tensor, p: Tensor) -> Tensor:
+    """KL(q ‖ p) = Σ q log(q / p), over groups and classes. (..., G, C), (..., G, C) -> (...)"""
+    return (q * (q / p).log()).sum((-2, -1))
+
+
+def balanced_kl(q: Tensor, p: Tensor, args: Args) -> Tensor:
+    """One KL, twice: the prior moves quickly towards the posterior, and the posterior slowly towards the prior."""
+    dynamics = kl_divergence(q.detach(), p).clamp(min=args.free_nats)
+    representation = kl_divergence(q, p.detach()).clamp(min=args.free_nats)
+    return args.dynamics_scale * dynamics + args.representation_scale * representation
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+
+    def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        h, z = self.sizes = [args.deter_size, args.groups * args.classes]
+        self.classes, self.unimix = args.classes, args.unimix
+        self.input = hidden_layers(z + action_size, args.units, 1)
+        self.gru = nn.GRUCell(args.units, h)
+        self.prior_net = mlp(h, args.units, args.prior_layers, z)
+        self.posterior_net = mlp(h + embed_size, args.units, 1, z)
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        """h_t = GRU([z_{t-1}, a_{t-1}], h_{t-1})"""
+        h, z = state.split(self.sizes, -1)
+        return self.gru(self.input(torch.cat([z, action], -1)), h)
+
+    def prior(self, h: Tensor) -> Categorical:
+        """p(z_t | h_t): the guess before o_t is seen."""
+        return unimix(self.prior_net(h), self.classes, self.unimix)
+
+    def posterior(self, h: Tensor, embed: Tensor) -> Categorical:
+        """q(z_t | h_t, o_t): the belief once it is."""
+        return unimix(self.posterior_net(torch.cat([h, embed], -1)), self.classes, self.unimix)
+
+    def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
+        h = self.advance(state, action)
+        prior = self.prior(h)
+        return torch.cat([h, prior.sample() if sample else prior.mean], -1)
+
+    def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
+        carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
+        h = self.advance(state * carry, action * carry)
+        posterior = self.posterior(h, embed)
+        return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
+
+    def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
+        """Filter a batch of windows. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
+        states = []
+        for action, embed, first in zip(actions, embeds, firsts, strict=True):
+            state = self.observe_step(state, action, embed, first, sample)
+            states.append(state)
+        return torch.stack(states)
+
+
+class WorldModel(nn.Module):
+    """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
+
+    def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.state_size = args.deter_size + args.groups * args.classes
+        self.observations = Observations(observation_space, self.state_size, args)
+        self.rssm = RSSM(self.observations.embed_size, action_size, args)
+        self.reward_head = TwoHotHead(self.state_size, args.head_layers, args)
+        self.continue_head = mlp(self.state_size, args.units, args.head_layers, 1)
+        self.reward_moments = Moments(())
+        self.seen_terminal = nn.Buffer(torch.tensor(False))
+
+    def track(self, row: Tensors) -> None:
+        """Add a new row to the statistics that standardise observations and rewards."""
+        self.observations.track(row)
+        if not row["first"]:
+            self.reward_moments.track(row["reward"])
+        if row["terminal"]:
+            self.seen_terminal.fill_(True)
+
+    def reward_units(self) -> tuple[Tensor, Tensor]:
+        """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
+
+        The mean matters only where episodes can end; elsewhere it would bury the signal under a constant.
+        """
+        std, mean = self.reward_moments.std(), self.reward_moments.mean * self.seen_terminal
+        rms = torch.hypot(std, mean)
+        return std / rms, mean / rms
+
+    def reward(self, state: Tensor) -> Tensor:
+        scale, offset = self.reward_units()
+        return scale * self.reward_head.mean(self.reward_head(state)) + offset
+
+    def continues(self, state: Tensor) -> Tensor:
+        """c, the probability that the episode does not terminate on arrival at this state."""
+        return self.continue_head(state).float().squeeze(-1).sigmoid()
+
+
+def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+    """β_o ½|ô - symlog o|² + β_r twohot(r̂, r) + β_c BCE(ĉ, 1 - terminal) + the balanced KL, mean over (L, B).
+
+    Returns the loss, the posterior states (L, B, S) and metrics.
+    """
+    embeds = model.observations.encode(batch)
+    states = model.rssm.observe(batch["action"], embeds, batch["first"])
+    h = states[..., : args.deter_size]
+    q, p = model.rssm.posterior(h, embeds).probs, model.rssm.prior(h).probs
+
+    observation_loss = model.observations.loss(states, batch)
+
+    reward = model.reward_moments.standardise(batch["reward"])
+    reward_loss = model.reward_head.loss(model.reward_head(states), reward)
+    reward_loss = reward_loss * ~batch["first"]  # a first row's action is unseen
+
+    logits = model.continue_head(states).squeeze(-1)
+    continue_loss = F.binary_cross_entropy_with_logits(logits, (~batch["terminal"]).float(), reduction="none")
+
+    loss = (
+        observation_loss
+        + args.reward_scale * reward_loss
+        + args.continue_scale * continue_loss
+        + balanced_kl(q, p, args)
+    )
+    terms = {
+        "observation": observation_loss,
+        "reward": reward_loss,
+        "continue": continue_loss,
+        "kl": kl_divergence(q, p),
+    }
+    return loss.mean(), states, {f"losses/{name}": term.mean() for name, term in terms.items()}
+
+
+def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
+    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
+    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    for action in batch["action"][context:]:
+        states.append(model.rssm.imagine_step(states[-1], action, sample=False))
+    return torch.stack(states)
+
+
+@torch.no_grad()
+def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
+    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    half = len(batch["first"]) // 2
+    errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
+    same_episode = batch["first"][half:].cumsum(0) == 0
+    return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
+
+
+# ---- Behaviour, learned in imagination ----
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    std: Tensor
+
+    def sample(self) -> Tensor:
+        return self.mean + self.std * torch.randn_like(self.mean)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return (-0.5 * ((x - self.mean) / self.std).square() - self.std.log() - 0.5 * math.log(math.tau)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.std.log() + 0.5 * math.log(math.tau * math.e)).sum(-1)
+
+
+class ContinuousActor(nn.Module):
+    """a ~ N(tanh m, σ²), with σ between 0.1 and 1. It is clipped to [-1, 1] only on its way to being used."""
+
+    def __init__(self, state_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(state_size, args.units, args.actor_layers, 2 * action_size, gain=0.01)
+
+    def forward(self, state: Tensor) -> Gaussian:
+        raw_mean, raw_std = self.net(state).float().chunk(2, -1)
+        return Gaussian(raw_mean.tanh(), 0.1 + 0.9 * (raw_std + 2).sigmoid())
+
+    def explore(self, state: Tensor) -> Tensor:
+        return self(state).sample().clamp(-1, 1)
+
+    def best(self, state: Tensor) -> Tensor:
+        return self(state).mean
+
+
+class DiscreteActor(nn.Module):
+    """a ~ Categorical, with unimix, as a one-hot vector"""
+
+    def __init__(self, state_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(state_size, args.units, args.actor_layers, action_size, gain=0.01)
+        self.classes, self.unimix = action_size, args.unimix
+
+    def forward(self, state: Tensor) -> Categorical:
+        return unimix(self.net(state), self.classes, self.unimix)
+
+    def explore(self, state: Tensor) -> Tensor:
+        return self(state).sample()
+
+    def best(self, state: Tensor) -> Tensor:
+        return one_hot_max(self.net(state))
+
+
+class Critic(nn.Module):
+    """A two-hot value network, and a slow average of its weights that holds it steady."""
+
+    def __init__(self, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.live = TwoHotHead(state_size, args.critic_layers, args)
+        self.slow = copy.deepcopy(self.live).requires_grad_(False)
+
+    @torch.no_grad()
+    def follow(self, rate: float) -> None:
+        for slow, live in zip(self.slow.parameters(), self.live.parameters(), strict=True):
+            slow.lerp_(live, rate)
+
+
+class ReturnSpread(nn.Module):
+    """max(1, 95th - 5th percentile of R), as running averages. It shrinks large returns, and magnifies none."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.percentiles = nn.Buffer(torch.zeros(2))
+
+    def forward(self, returns: Tensor) -> Tensor:
+        ordered = returns.flatten().sort().values
+        tail = len(ordered) // 20
+        self.percentiles.lerp_(torch.stack([ordered[tail], ordered[-1 - tail]]), self.rate)
+        return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+
+
+class Dream(NamedTuple):
+    states: Tensor  # (H + 1, N, S)  s_0 .. s_H
+    actions: Tensor  # (H, N, A)  a_0 .. a_{H-1}, before clipping
+    rewards: Tensor  # (H, N)  r_1 .. r_H
+    discounts: Tensor  # (H, N)  γ c_1 .. γ c_H
+
+
+@torch.no_grad()
+def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
+    """Roll the prior forward from `start` (N, S) under the actor. No observation is decoded, and no graph kept."""
+    states, actions = [start], []
+    for _ in range(args.horizon):
+        actions.append(actor(states[-1]).sample())
+        states.append(model.rssm.imagine_step(states[-1], actions[-1].clamp(-1, 1)))
+
+    path = torch.stack(states)
+    rewards, discounts = model.reward(path[1:]), args.gamma * model.continues(path[1:])
+    return Dream(path, torch.stack(actions), rewards, discounts)
+
+
+def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
+    """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
+    returns, later = [], next_values[-1]
+    for k in reversed(range(len(rewards))):
+        later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
+        returns.append(later)
+    return torch.stack(returns[::-1])
+
+
+def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
+    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted chance of reaching step k. (N,), (H, N) -> (H, N)"""
+    return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
+
+
+def actor_loss(log_probs: Tensor, entropies: Tensor, advantages: Tensor, weights: Tensor, bonus: float) -> Tensor:
+    """REINFORCE, for either kind of action: -mean w_k (log π(a_k | s_k) sg(A_k) + η entropy_k). All are (H, N)."""
+    return -(weights * (log_probs * advantages.detach() + bonus * entropies)).mean()
+
+
+def critic_loss(critic: Critic, log_probs: Tensor, states: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
+    """mean w_k (twohot(v_k, R_k) + twohot(v_k, the slow critic's v_k)). `log_probs` are the live critic's."""
+    slow_values = critic.slow.mean(critic.slow(states))
+    return (weights * (critic.live.loss(log_probs, returns) + critic.live.loss(log_probs, slow_values))).mean()
+
+
+# ---- One update ----
+
+
+class Dreamer(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, torch.device(device)
+        self.observation_space = env.observation_space
+        self.actions = make_actions(env.action_space, args)
+
+        self.model = WorldModel(env.observation_space, self.actions.size, args)
+        actor_class = ContinuousActor if isinstance(self.actions, BoxActions) else DiscreteActor
+        self.actor = actor_class(self.model.state_size, self.actions.size, args)
+        self.critic = Critic(self.model.state_size, args)
+        self.spread = ReturnSpread(args.spread_rate)
+        self.to(device)
+
+        self.optimizers = {
+            "model": torch.optim.Adam(self.model.parameters(), args.model_lr, fused=True),
+            "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
+            "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
+        }
+        # On CUDA this mode replays the whole function as a CUDA graph, which spares thousands of kernel launches.
+        self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
+
+    def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
+        """The losses of actor and critic on one dream from each start state, and metrics."""
+        args = self.args
+        dream = imagine(self.model, self.actor, start, args)
+        weights = reach_weights(start_terminal, dream.discounts)
+
+        base = self.model.reward_units()[1] / (1 - args.gamma)  # the mean reward for ever; the critic adds to it
+        value_log_probs = self.critic.live(dream.states)
+        values = base + self.critic.live.mean(value_log_probs.detach())
+        returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
+        spread = self.spread(returns)
+        advantages = (returns - values[:-1]) / spread
+
+        policy = self.actor(dream.states[:-1])
+        entropies = policy.entropy()
+        losses = {
+            "actor": actor_loss(policy.log_prob(dream.actions), entropies, advantages, weights, args.entropy_bonus),
+            "critic": critic_loss(self.critic, value_log_probs[:-1], dream.states[:-1], returns - base, weights),
+        }
+        return losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
+
+    def losses(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """Fit the model to replayed windows, and improve on dreams from their states. Each loss reaches one network."""
+        loss, states, metrics = model_loss(self.model, batch, self.args)
+
+        rows = slice((len(states) - 1) % self.args.dream_every, None, self.args.dream_every)
+        start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
+        losses, dream_metrics = self.behaviour_losses(start, start_terminal)
+
+        metrics |= {f"losses/{name}": value for name, value in ({"model": loss} | losses).items()} | dream_metrics
+        return loss + losses["actor"] + losses["critic"], {tag: value.detach() for tag, value in metrics.items()}
+
+    def update(self, batch: Tensors) -> Tensors:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16"):
+            loss, metrics = self.compiled_losses(batch)
+        loss.backward()
+
+        for name, optimizer in self.optimizers.items():
+            parameters = optimizer.param_groups[0]["params"]
+            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+            metrics[f"losses/{name}_grad_norm"] = norm
+            optimizer.step()
+            optimizer.zero_grad()
+        self.critic.follow(self.args.slow_rate)
+        return metrics
+
+
+# ---- Acting, and the loop ----
+
+
+class Policy(nn.Module):
+    """`action, state = policy(obs, state)` in the environment's units. This is what --export writes.
+
+    The state is [s, last action, 1], and zeros after a reset.
+    """
+
+    def __init__(self, agent: Dreamer) -> None:
+        super().__init__()
+        self.observations, self.rssm = agent.model.observations, agent.model.rssm
+        self.actor, self.actions = agent.actor, agent.actions
+        self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
+
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.act(self.observations.prepare(obs), state, explore=False)
+
+    def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        """Filter one observation, then act. Without `explore`, both take the mean and nothing is random."""
+        latent, last_action, started = state.split(self.sizes)
+        last_action, embed = self.actions.from_env(last_action), self.observations.encode(row)
+        latent = self.rssm.observe_step(latent, last_action, embed, first=started[0] == 0, sample=explore)
+
+        action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
+        return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
+
+
+def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
+    player, replay = Player(agent, env), make_replay(agent, args)
+    run.start(env, agent, replay, player=player, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if env.ended:
+            player.reset(seed=int(torch.randint(2**31, ())))
+        elif run.step < args.prefill:
+            player.step(agent.actions.random())
+        else:
+            player.step(player.decide(explore=True))
+        replay.add(player.row)
+        agent.model.track(player.row)
+
+        previous, run.step = run.step, env.total_steps
+        update_from_replay(agent, replay, run, since=previous)
+
+        if env.ended:
+            run.log(env.episode_metrics())
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
+    """One update for every `update_every` steps after the prefill, once the replay holds a window."""
+    args = agent.args
+    if replay.count < args.batch_length:
+        return
+
+    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
+    for _ in range(done, owed):
+        batch = replay.sample(args.batch_size, args.batch_length, agent.device)
+        metrics = agent.update(batch)
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
+
+
+def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    with make_env(args, render_mode) as env, common.own_random_state(0):
+        player, returns = Player(agent, env), []
+        for episode in range(args.eval_episodes):
+            for _ in player.play(seed=1000 + episode):
+                pass
+            returns.append(env.episode_return)
+    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+
+
+# ---- Observations and actions: between the environment's units and the networks' ----
+
+
+class Moments(nn.Module):
+    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+
+    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+        super().__init__()
+        self.pooled = pooled
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+
+    def track(self, x: Tensor) -> None:
+        x = x.to(self.mean)
+        self.count.add_(1)
+        deviation = x - self.mean
+        self.mean.add_(deviation / self.count)
+        self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
+
+    def std(self) -> Tensor:
+        var = self.var.mean() if self.pooled else self.var
+        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
+
+
+class VectorCodec(nn.Module):
+    """A Box, flattened, with an MLP each way."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        size = math.prod(space.shape)
+        self.moments = Moments((size,))
+        self.weight = args.vector_scale
+        self.encoder = hidden_layers(size, args.units, args.vector_layers)
+        self.decoder = mlp(state_size, args.units, args.vector_layers, size)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        return x.flatten()
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return symlog(self.moments.standardise(x))
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.encoder(self.standardise(x))
+
+    def decode(self, state: Tensor) -> Tensor:
+        return self.decoder(state)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        return self.weight * 0.5 * (self.decode(state) - self.standardise(x)).square().sum(-1)
+
+
+class ImageCodec(nn.Module):
+    """An image, kept as (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+
+    def __init__(self, space: Box, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.channels_first = len(space.shape) == 3 and space.shape[-1] > max(4, space.shape[0])
+        channels, height, width = self.to_chw(torch.empty(space.shape)).shape
+        self.shape = (1 if args.grayscale else channels, min(height, args.image_size), min(width, args.image_size))
+        self.moments = Moments(self.shape, pooled=True)
+        self.weight = args.image_scale
+
+        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
+        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
+        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
+        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+
+        size = math.prod(smallest)
+        self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
+        self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
+
+    def to_chw(self, x: Tensor) -> Tensor:
+        return x if self.channels_first else torch.atleast_3d(x).permute(2, 0, 1)
+
+    def prepare(self, x: Tensor) -> Tensor:
+        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
+        small = small.mean(0, keepdim=True) if self.shape[0] == 1 else small
+        return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
+
+    def encode(self, x: Tensor) -> Tensor:
+        images = self.moments.standardise(x).reshape(-1, *self.shape)
+        return self.encoder(images).reshape(*x.shape[:-3], -1)
+
+    def decode(self, state: Tensor) -> Tensor:
+        images = self.decoder(state.reshape(-1, state.shape[-1]))
+        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+
+    def loss(self, state: Tensor, x: Tensor) -> Tensor:
+        errors = F.mse_loss(self.decode(state), self.moments.standardise(x), reduction="none")
+        return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def is_image(space: Box) -> bool:
+    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
+
+
+def by_name(obs: Any) -> dict[str, Any]:
+    """An observation, or its space, under the names of the replay's columns."""
+    if isinstance(obs, dict | Dict):
+        return {f"observation.{key}": value for key, value in obs.items()}
+    return {"observation": obs}
+
+
+class Observations(nn.Module):
+    """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
+
+    def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.codecs: dict[str, VectorCodec | ImageCodec] = {}
+        for name, entry in by_name(space).items():
+            remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
+            require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
+            self.codecs[name] = (ImageCodec if is_image(entry) else VectorCodec)(entry, state_size, args)
+        self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
+        self.embed_size = args.units * len(self.codecs)
+
+    def prepare(self, obs: Tensor | Tensors) -> Tensors:
+        """One raw observation, as the replay stores it."""
+        entries = by_name(obs)
+        return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
+
+    def track(self, row: Tensors) -> None:
+        for name, codec in self.codecs.items():
+            codec.moments.track(row[name])
+
+    def encode(self, rows: Tensors) -> Tensor:
+        return torch.cat([codec.encode(rows[name]) for name, codec in self.codecs.items()], -1)
+
+    def loss(self, states: Tensor, rows: Tensors) -> Tensor:
+        return torch.stack([codec.loss(states, rows[name]) for name, codec in self.codecs.items()]).sum(0)
+
+
+class BoxActions(nn.Module):
+    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when imagining alike."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
+        low = torch.tensor(args.action_low).float() if len(args.action_low) else space_low
+        high = torch.tensor(args.action_high).float() if len(args.action_high) else space_high
+
+        flags = "--action-low and --action-high"
+        require(low.shape == high.shape == space_low.shape, f"{flags} take {len(space_low)} number(s) each here.")
+        require((high - low).isfinite().all(), f"The action space {space} is unbounded. Bound it with {flags}.")
+        ordered = (space_low <= low) & (low <= high) & (high <= space_high)
+        require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
+        require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
+
+        self.low = nn.Buffer(low, persistent=False)
+        self.high = nn.Buffer(high, persistent=False)
+        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
+        self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
+        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = torch.zeros_like(self.low).index_copy(0, self.free, (action + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
+
+    def random(self) -> Tensor:
+        return self.to_env(2 * torch.rand(self.size).to(self.low) - 1)
+
+
+class DiscreteActions(nn.Module):
+    """The agent sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+    def random(self) -> Tensor:
+        return self.start + torch.randint(self.size, ())
+
+
+def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
+    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
+        return BoxActions(space, args)
+    if isinstance(space, Discrete):
+        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
+        return DiscreteActions(space)
+    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+
+
+# ---- Experience ----
+
+
+class Replay:
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t)."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity, self.count = capacity, 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
+        oldest = max(0, self.count - self.capacity)
+        starts = torch.randint(oldest, self.count - length + 1, (windows,))
+        index = (starts + torch.arange(length)[:, None]) % self.capacity
+
+        batch = {name: column[index].to(device) for name, column in self.columns.items()}
+        batch["first"][0] = True  # a window knows nothing of its past
+        return batch
+
+
+def make_replay(agent: Dreamer, args: Args) -> Replay:
+    require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
+    return Replay(args.buffer_size, example=make_row(agent, blank_obs(agent.observation_space)))
+
+
+def make_row(
+    agent: Dreamer, obs: Any, action: Tensor | None = None, reward: float = 0, terminal: bool = False
+) -> Tensors:
+    """A replay row from the environment's own values. With no action, `obs` came from a reset."""
+    row = agent.model.observations.prepare(as_tensors(obs, agent.observation_space))
+    row["action"] = torch.zeros(agent.actions.size)
+    if action is not None:
+        row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
+    row["reward"] = torch.tensor(reward, dtype=torch.float32)
+    row["first"] = torch.tensor(action is None)
+    row["terminal"] = torch.tensor(terminal)
+    return {name: value.to(agent.device) for name, value in row.items()}
+
+
+def as_tensors(obs: Any, space: gym.Space) -> Any:
+    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
+    if isinstance(space, Dict):
+        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
+    as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
+    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
+
+
+def blank_obs(space: gym.Space) -> Any:
+    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
+
+
+class Player:
+    """Plays episodes one decision at a time. `row` is the latest arrival, and `state` the policy's memory."""
+
+    def __init__(self, agent: Dreamer, env: common.Recorder) -> None:
+        self.agent, self.policy, self.env = agent, Policy(agent), env
+        self.row: Tensors = {}
+        self.state = torch.zeros(sum(self.policy.sizes), device=agent.device)
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.row, self.state = make_row(self.agent, obs), torch.zeros_like(self.state)
+
+    @torch.no_grad()
+    def decide(self, explore: bool) -> Tensor:
+        action, self.state = self.policy.act(self.row, self.state, explore)
+        return action
+
+    def step(self, action: Tensor) -> None:
+        obs, reward, terminated, _, _ = self.env.step(action.tolist())
+        self.row = make_row(self.agent, obs, action, reward, terminated)  # a time limit is not terminal
+
+    def play(self, seed: int) -> Iterator[Tensors]:
+        """The rows of one episode without exploration."""
+        self.reset(seed)
+        yield self.row
+        while not self.env.ended and not self.env.endless:
+            self.step(self.decide(explore=False))
+            yield self.row
+
+    def state_dict(self) -> Tensors:
+        return self.row | {"state": self.state}
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.row = {name: value.to(self.agent.device) for name, value in saved.items()}
+        self.state = self.row.pop("state")
+
+
+# ---- The environment, and the command line ----
+
+
+class ActionRepeat(gym.Wrapper):
+    """Holds an action for up to `repeat` steps, and sums the rewards."""
+
+    def __init__(self, env: gym.Env, repeat: int) -> None:
+        super().__init__(env)
+        self.repeat = repeat
+        self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        rewards: list[float] = []
+        terminated = truncated = False
+        while len(rewards) < self.repeat and not (terminated or truncated):
+            obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
+            rewards.append(np.asarray(reward).item())
+        return obs, sum(rewards), terminated, truncated, info | {"repeated_steps": len(rewards)}
+
+
+def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
+    if render_mode == "human":
+        with make_env(args) as plain:
+            has_window = "human" in plain.metadata.get("render_modes", ())
+        if args.pixels or not has_window:
+            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+
+    mode = "rgb_array" if args.pixels else render_mode
+    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
+    with common.opening_env(args.env, kwargs):
+        env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
+        common.require_rendering(env, args.env, mode)
+    return common.Recorder(gym.wrappers.AddRenderObservation(env) if args.pixels else env)
+
+
+def film(agent: Dreamer, args: Args, folder: Path) -> None:
+    last_evaluation_seed = 1000 + args.eval_episodes - 1
+    with make_env(args, "rgb_array") as env, common.own_random_state(0):
+        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
+        common.write_video(frames, env.metadata["render_fps"], folder)
+
+
+def export(agent: Dreamer, args: Args, folder: Path, step: int) -> None:
+    policy, space = Policy(agent), agent.observation_space
+    latent, action, _ = policy.sizes
+    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
+    facts |= {"step": step, "action_repeat": args.action_repeat, **agent.actions.facts}
+    common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, **PRESETS)
+    for mode in args.render_modes():
+        make_env(args, mode).close()  # if it cannot render, say so now
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = Dreamer(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            film(agent, args, run.dir)
+        if args.export:
+            export(agent, args, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, **PRESETS))
