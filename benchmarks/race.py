@@ -30,9 +30,9 @@ RACES: dict[str, tuple[dict[str, Any], list[str]]] = {
 }
 
 
-def ours(name: str, seed: int, limit: float) -> dict[str, Any]:
+def ours(name: str, seed: int, limit: float, **settings: Any) -> dict[str, Any]:
     script, folder = importlib.import_module(name), Path("runs/benchmarks/race", name)
-    args = script.Args(**RACES[name][0], seed=seed, run_dir=folder, overwrite=True, device="cpu")
+    args = script.Args(**settings, seed=seed, run_dir=folder, overwrite=True, device="cpu")
     clock, evaluate, scores = peers.Clock(limit), script.evaluate, {}
 
     def timed(*arguments: Any) -> dict[str, float]:
@@ -58,7 +58,7 @@ def main(script: Literal["gail", "sac_rnn"], python: Path, /, limit: float = 300
     """
     rows = []
     for seed in (1, 2, 3):
-        rows.append({"entry": script, "seed": seed} | ours(script, seed, limit))
+        rows.append({"entry": script, "seed": seed} | ours(script, seed, limit, **RACES[script][0]))
         for entry in RACES[script][1]:
             output = subprocess.check_output([python, peers.__file__, entry, str(seed), str(limit)], text=True)
             rows.append({"entry": entry, "seed": seed} | json.loads(output.splitlines()[-1]))

@@ -1,6 +1,6 @@
 """Time a world model's update at the paper's size, with and without --compile, on pixel Pendulum.
 
-python benchmarks/update_time.py dreamer planet --device cuda    # prints the rows of results/update-time.csv
+python benchmarks/update_time.py dreamer dreamer_v3 planet --device cuda    # prints CSV
 """
 
 import importlib
@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 import tyro
 
-AGENTS = {"dreamer": "Dreamer", "planet": "PlaNet"}
+AGENTS = {"dreamer": "Dreamer", "dreamer_v3": "Dreamer", "planet": "PlaNet"}
 
 
 def seconds(work: Callable[[], Any], repeats: int) -> float:
@@ -30,10 +30,9 @@ def seconds(work: Callable[[], Any], repeats: int) -> float:
     return statistics.median(times)
 
 
-def measure(name: str, compiled: bool, device: str, all_warm: Any, turn: Any) -> None:
+def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], torch.Tensor], Any]:
+    """A function that makes one update from four random episodes, and the agent's player."""
     script = importlib.import_module(name)
-    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled)
-    torch.set_num_threads(args.threads)
     with script.make_env(args) as env:
         agent = getattr(script, AGENTS[name])(env, args, device)
         player, replay = script.Player(agent, env), script.make_replay(agent, args)
@@ -46,6 +45,15 @@ def measure(name: str, compiled: bool, device: str, all_warm: Any, turn: Any) ->
 
     def update() -> torch.Tensor:
         return agent.update(replay.sample(args.batch_size, args.batch_length, device))["losses/model"]
+
+    return update, player
+
+
+def measure(name: str, compiled: bool, device: str, all_warm: Any, turn: Any) -> None:
+    script = importlib.import_module(name)
+    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled)
+    torch.set_num_threads(args.threads)
+    update, player = ready_to_update(name, args, device)
 
     first = seconds(update, 1)
     seconds(update, 3)
