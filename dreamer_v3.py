@@ -72,18 +72,18 @@ class Args(common.RunArgs):
     cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
     prior_layers: Whole = 1  # hidden layers of the prior
     vector_layers: Count = 2  # hidden layers of a vector's encoder, and of its decoder
-    head_layers: Whole = 1  # hidden layers of the reward and continue heads
+    head_layers: Whole = 2  # hidden layers of the reward and continue heads
     actor_layers: Whole = 2  # hidden layers of the actor
     critic_layers: Whole = 2  # hidden layers of the critic
     bins: Count = 41  # of the reward head and the critic; an odd number
     bin_limit: Positive = 10.0  # the outermost bins lie at ±symexp of this
 
     # Learning the world model
-    model_lr: Positive = 2e-3  # Adam's rate for the world model
+    model_lr: Positive = 3e-3  # Adam's rate for the world model
     vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
     image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
-    reward_scale: NonNegative = 1.0  # weight of the reward head's cross-entropy
-    continue_scale: NonNegative = 1.0  # weight of the continue head's cross-entropy
+    reward_scale: NonNegative = 10.0  # weight of the reward head's cross-entropy
+    continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
     dynamics_scale: NonNegative = 0.5  # weight of the KL that moves the prior
     representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
     free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
@@ -95,9 +95,9 @@ class Args(common.RunArgs):
     dream_every: Count = 2  # dream from every Nth state of a window
     gamma: Discount = 0.98  # γ, the discount per decision
     lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
-    actor_lr: Positive = 2e-3  # Adam's rate for the actor
+    actor_lr: Positive = 1e-3  # Adam's rate for the actor
     critic_lr: Positive = 2e-3  # Adam's rate for the critic
-    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy beside the normalised advantage
+    entropy_bonus: NonNegative = 0.01  # η, weight of the entropy beside the normalised advantage
     spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
     slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
 
@@ -105,9 +105,10 @@ class Args(common.RunArgs):
 # "paper" is the small model of 2023, which the published DeepMind Control curves from vectors belong to.
 PAPER: dict[str, Any] = {
     "action_repeat": 2, "image_size": 64, "update_every": 4.0, "batch_length": 64,
-    "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32, "head_layers": 2,
-    "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0,
+    "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32,
+    "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0, "reward_scale": 1.0, "continue_scale": 1.0,
     "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
+    "entropy_bonus": 3e-4,
 }  # fmt: skip
 LATER = PAPER | {
     "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,
@@ -226,13 +227,15 @@ class RSSM(nn.Module):
         self.classes, self.unimix = args.classes, args.unimix
         self.input = hidden_layers(z + action_size, args.units, 1)
         self.gru = nn.GRUCell(args.units, h)
+        self.gru.bias_hh.data[h : 2 * h] += 1  # the update gate starts by keeping h
+        self.action_gain = math.sqrt(args.groups)  # z's norm, or its sampling noise would drown the action
         self.prior_net = mlp(h, args.units, args.prior_layers, z)
         self.posterior_net = mlp(h + embed_size, args.units, 1, z)
 
     def advance(self, state: Tensor, action: Tensor) -> Tensor:
         """h_t = GRU([z_{t-1}, a_{t-1}], h_{t-1})"""
         h, z = state.split(self.sizes, -1)
-        return self.gru(self.input(torch.cat([z, action], -1)), h)
+        return self.gru(self.input(torch.cat([z, self.action_gain * action], -1)), h)
 
     def prior(self, h: Tensor) -> Categorical:
         """p(z_t | h_t): the guess before o_t is seen."""

@@ -77,10 +77,10 @@ def score(player: Any) -> float:
 def race(settings: dict[str, Any], limit: float) -> dict[str, Any]:
     clock, updates = Clock(limit), 0
 
-    def after_update(player: Any, seconds: float) -> None:
+    def after_update(player: Any, _: float) -> None:
         nonlocal updates
         if updates == 0:
-            clock.began = time.perf_counter() - seconds  # it is not charged for its imports, set-up or prefill
+            clock.began = time.perf_counter()  # it is not charged for its imports, set-up, prefill or first update
         updates += 1
         steps = round(settings["prefill"] + updates * settings["update_every"])
         if steps % EVAL_EVERY == 0:

@@ -1,0 +1,64 @@
+"""Runs that earlier code wrote still open. Never rewrite one: a new format adds a folder, and a migration.
+
+PYTHONPATH=. python tests/test_stored_runs.py    # stores a tiny run of each script that has none in today's format
+"""
+
+import json
+import os
+import shutil
+import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from scripts import PHASES, PVN, ROOT, SCRIPTS, changed, checkpoint, metrics
+
+import common
+
+STORED = ROOT / "tests" / "stored_runs"
+BY_NAME = {script.name: script for script in (*SCRIPTS, PVN, *PHASES)}
+CURRENT = STORED / f"format-{common.files.FORMAT}"
+
+
+def test_every_script_has_one_in_todays_format():
+    assert {path.stem for path in CURRENT.glob("*.zip")} == BY_NAME.keys()
+
+
+@pytest.mark.parametrize("archive", sorted(STORED.glob("*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_stored_run_scores_the_same_and_continues(archive):
+    shutil.unpack_archive(archive)
+    script, result, rows = BY_NAME[archive.stem], json.loads(Path("run/result.json").read_text()), metrics()
+    shutil.copy("run/last.pt", "stored.pt")
+    if script in PHASES:
+        shutil.copy("run/last.pt", "start.pt")
+
+    scored, key = script.cli("--evaluate run/last.pt --device cpu"), "loss" if "loss" in result else "return_mean"
+    assert scored[key] == pytest.approx(result[key], rel=0.01)
+
+    budget = result["steps"] + 10
+    assert script.module.train(
+        script.parse([*json.loads(Path("argv.json").read_text()), f"--total-timesteps={budget}"])
+    )
+    assert checkpoint()["step"] >= budget and changed(start="stored.pt") and metrics()[: len(rows)] == rows
+
+
+def store(script):
+    if script in PHASES:
+        PVN.train("--run-dir start")
+        shutil.copy("start/last.pt", "start.pt")
+    flags = "--total-timesteps 5 --memory-size 1" if script.name == "pvn_dagger" else ""
+    script.train(flags)
+    with zipfile.ZipFile(CURRENT / f"{script.name}.zip", "x", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("argv.json", json.dumps(script.argv(f"--run-dir run {flags}")))
+        for pattern in ("last.pt", "*.json", "metrics.csv", "replay/*"):
+            for path in Path("run").glob(pattern):
+                archive.write(path)
+
+
+if __name__ == "__main__":
+    CURRENT.mkdir(parents=True, exist_ok=True)
+    for script in BY_NAME.values():
+        if not (CURRENT / f"{script.name}.zip").exists():
+            with TemporaryDirectory() as folder:
+                os.chdir(folder)
+                store(script)
