@@ -68,6 +68,7 @@ class Script:
 
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
 TINY_V3 = TINY_MODEL.replace("--stoch-size 3", "--groups 1 --classes 3")
+V3_QUICK = "--horizon 5 --total-timesteps 3000"
 TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
 TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminator-steps 2 --no-anneal-lr"
@@ -84,7 +85,7 @@ TWO_WILD_UPDATES = {"diverging": "--model-lr 1e30 --update-every 0.5"}  # after 
 SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
-    DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", **WORLD_MODEL | TWO_WILD_UPDATES),
+    DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", V3_QUICK, **WORLD_MODEL | TWO_WILD_UPDATES),
     DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "integer"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
     GAIL := Script(
