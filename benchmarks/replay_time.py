@@ -1,4 +1,4 @@
-"""Time sac_rnn.py's replay as it fills, and write benchmarks/results/replay-time.csv. Run it on an idle machine."""
+"""Time sac_rnn.py's replay as it fills, and write benchmarks/results/replay-time.csv. It wants 8 idle minutes."""
 
 import sys
 import timeit
