@@ -999,4 +999,4 @@ def train(args: Args) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    train(common.parse_args(Args, **PRESETS))
+    train(common.parse_args(Args, None, **PRESETS))
