@@ -49,6 +49,7 @@ class Args(common.RunArgs):
     seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
+    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
 
     # What the agent sees and does
     action_repeat: Count = 1  # environment steps per decision
@@ -119,10 +120,17 @@ PAPER: dict[str, Any] = {
 # ---- The world model ----
 
 
+class Output(nn.Linear):
+    """Answers in float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).float()
+
+
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
     hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+    return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
 class Gaussian(NamedTuple):
@@ -419,7 +427,7 @@ def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float
 class Dreamer(nn.Module):
     def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.args, self.device = args, device
+        self.args, self.device = args, torch.device(device)
         self.observation_space = env.observation_space
         self.actions = make_actions(env.action_space, args)
         self.pathwise = isinstance(self.actions, BoxActions)
@@ -438,8 +446,10 @@ class Dreamer(nn.Module):
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
             "temperature": torch.optim.Adam(self.temperature.parameters(), args.critic_lr, fused=True),
         }
-        self.model_loss = torch.compile(model_loss, disable=not args.compile)
-        self.imagine = torch.compile(imagine, disable=not args.compile)
+        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
+        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
+        self.model_loss = torch.compile(model_loss, mode="reduce-overhead", disable=not args.compile)
+        self.imagine = torch.compile(imagine, mode="reduce-overhead", disable=not args.compile)
 
     def values(self, states: Tensor, frozen: bool = False) -> Tensor:
         """Each critic's v(s): the worth of the mean reward for ever, plus a learned difference."""
@@ -474,12 +484,15 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """Fit the model to replayed windows; then dream from their states, and improve on the dreams."""
-        loss, states, metrics = self.model_loss(self.model, batch, self.args)
+        torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
+        with self.autocast:
+            loss, states, metrics = self.model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
 
         rows = list(range(len(states) - 1, -1, -self.args.dream_every))
         start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
-        losses, dream_metrics = self.behaviour_losses(start, start_terminal)
+        with self.autocast:
+            losses, dream_metrics = self.behaviour_losses(start, start_terminal)
         for name, loss in losses.items():
             metrics |= self.descend(name, loss)
         self.critic.count_update()

@@ -506,7 +506,8 @@ class Dreamer(nn.Module):
             "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
         }
-        # On CUDA this mode replays the whole function as a CUDA graph, which spares thousands of kernel launches.
+        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
+        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
         self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
@@ -542,7 +543,7 @@ class Dreamer(nn.Module):
         return loss + losses["actor"] + losses["critic"], {tag: value.detach() for tag, value in metrics.items()}
 
     def update(self, batch: Tensors) -> Tensors:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16"):
+        with self.autocast:
             loss, metrics = self.compiled_losses(batch)
         loss.backward()
 

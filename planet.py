@@ -49,6 +49,7 @@ class Args(common.RunArgs):
     seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
+    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
 
     # What the agent sees and does
@@ -116,10 +117,17 @@ PAPER: dict[str, Any] = {
 # ---- The world model ----
 
 
+class Output(nn.Linear):
+    """Answers in float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).float()
+
+
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
     hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+    return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
 class Gaussian(NamedTuple):
@@ -430,7 +438,7 @@ def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions
 class PlaNet(nn.Module):
     def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.args, self.device = args, device
+        self.args, self.device = args, torch.device(device)
         self.observation_space = env.observation_space
         self.actions = make_actions(env.action_space, args)
         require(args.elites <= args.candidates, "--elites must be at most --candidates.")
@@ -444,13 +452,16 @@ class PlaNet(nn.Module):
             apart = args.detach_reward and name.startswith(("reward_head", "collision_head"))
             groups.setdefault("reward_heads" if apart else "model", []).append(parameter)
         self.optimizers = {name: torch.optim.Adam(group, args.model_lr, fused=True) for name, group in groups.items()}
-        self.model_losses = torch.compile(model_losses, disable=not args.compile)
+        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
+        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
+        self.model_losses = torch.compile(model_losses, mode="reduce-overhead", disable=not args.compile)
 
     def update(self, batch: Tensors) -> Tensors:
         """Fit the model to replayed windows. There is nothing else to learn."""
-        loss, reward_loss, metrics = self.model_losses(self.model, batch, self.args)
-        metrics["losses/model"] = loss + reward_loss
         self.model.zero_grad()
+        with self.autocast:
+            loss, reward_loss, metrics = self.model_losses(self.model, batch, self.args)
+        metrics["losses/model"] = loss + reward_loss
         metrics["losses/model"].backward()
 
         for name, optimizer in self.optimizers.items():

@@ -1,4 +1,4 @@
-"""Time a world model's update at the paper's size, with and without --compile, on pixel Pendulum.
+"""Time a world model's update at the paper's size, plain, with --compile and with bf16 too, on pixel Pendulum.
 
 python benchmarks/update_time.py dreamer dreamer_v3 planet --device cuda    # prints CSV
 """
@@ -49,23 +49,24 @@ def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], tor
     return update, player
 
 
-def measure(name: str, compiled: bool, device: str, all_warm: Any, turn: Any) -> None:
+def measure(name: str, compiled: bool, precision: str, device: str, all_warm: Any, turn: Any) -> None:
     script = importlib.import_module(name)
-    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled)
+    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled, precision=precision)
     torch.set_num_threads(args.threads)
     update, player = ready_to_update(name, args, device)
 
     first = seconds(update, 1)
     seconds(update, 3)
+    print(f"{name} {compiled} {precision} is warm after {first:.0f} s", file=sys.stderr, flush=True)
     all_warm.wait()  # the processes compile side by side, and are then timed one at a time
     with turn:
         update_ms, decision_ms = 1e3 * seconds(update, 30), 1e3 * seconds(lambda: player.decide(explore=True), 30)
-        print(f"{name},{compiled},{first:.0f},{update_ms:.1f},{decision_ms:.1f}", flush=True)
+        print(f"{name},{compiled},{precision},{first:.0f},{update_ms:.1f},{decision_ms:.1f}", flush=True)
 
 
 def main(scripts: tuple[str, ...], /, device: str = "cuda") -> None:
-    cases = [(name, compiled) for name in scripts for compiled in (False, True)]
-    print("script,compile,first_update_seconds,update_ms,decision_ms", flush=True)
+    cases = [(name, *mode) for name in scripts for mode in [(False, "float32"), (True, "float32"), (True, "bf16")]]
+    print("script,compile,precision,first_update_seconds,update_ms,decision_ms", flush=True)
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(len(cases)) as pool:
         shared = (device, manager.Barrier(len(cases), timeout=1800), manager.Lock())

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from scripts import CTDAGGER, PHASES, PVN, ROOT, checkpoint, only, weights
+from scripts import CTDAGGER, PHASES, PVN, ROOT, WORLD_MODELS, checkpoint, only, weights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -24,6 +24,12 @@ def test_a_run_continues_on_the_gpu(script, awkward):
 def test_a_run_moves_between_devices(script):
     for device, steps in [("cuda", 25), ("cpu", 50), ("cuda", 75)]:
         assert script.train(f"--device {device} --total-timesteps {steps}")["steps"] == steps
+
+
+def test_a_compiled_run_opens_on_a_cpu(script):
+    script.train("--device cuda --compile --total-timesteps 40" + " --precision bf16" * (script in WORLD_MODELS))
+    torch.compiler.reset()
+    assert script.cli("--evaluate run/last.pt --device cpu")["steps"] == 40
 
 
 @only([PVN, *PHASES])

@@ -214,33 +214,7 @@ def test_an_action_that_is_not_a_number_never_reaches_the_environment(spy):
     assert len(spy.actions) == 16
 
 
-# ---- Speed options, presets and DeepMind Control ----
-
-
-@pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
-def test_the_losses_compile_as_one_graph(env_kwargs):
-    agent, replay = build("--horizon 1", **env_kwargs)
-    batch, graphs = replay.sample(3, 2), []
-    compiled = torch.compile(agent.losses, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    compiled(batch)
-    agent.model.track({name: column[0] for name, column in replay.columns.items()})
-
-    outcomes = []
-    for losses in (agent.losses, compiled):
-        torch.manual_seed(1)
-        outcomes.append(losses(batch))
-    close(*outcomes)
-    assert len(graphs) == 1
-
-
-def test_bf16_rounds_the_losses_and_keeps_the_weights_in_float32():
-    results = []
-    for precision in ("float32", "bf16"):
-        torch.manual_seed(0)
-        agent, replay = build(f"--precision {precision}", observations="dict")
-        results.append(agent.update(replay.sample(8, 4))["losses/model"].item())
-    assert results[0] != results[1] == pytest.approx(results[0], rel=0.05)
-    assert {parameter.dtype for parameter in agent.parameters()} == {torch.float32}
+# ---- Presets and DeepMind Control ----
 
 
 @pytest.mark.parametrize("preset, state_size", [("paper", 512 + 1024), ("1M", 512 + 128), ("12M", 2048 + 512)])

@@ -6,8 +6,9 @@ import inspect
 import pytest
 
 REPEATED = {
-    ("dreamer", "planet"): """mlp kl_divergence RSSM open_loop open_loop_error one_hot_max learn update_from_replay
-        Moments VectorCodec is_image by_name Observations BoxActions DiscreteActions make_actions Replay make_replay
+    ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max learn
+        update_from_replay Moments VectorCodec is_image by_name Observations BoxActions DiscreteActions
+        make_actions Replay make_replay
         as_tensors blank_obs make_env film export train Gaussian.sample WorldModel.track WorldModel.reward_units
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide
         Player.play""",

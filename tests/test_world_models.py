@@ -4,29 +4,23 @@ import numpy as np
 import pytest
 import torch
 from maths import build_agent, close
-from scripts import DREAMER, DREAMER_V3, PLANET, WORLD_MODELS, only
+from scripts import DREAMER, PLANET, WORLD_MODELS, only
 
 import dreamer
 import dreamer_v3
 import planet
 
+AGENTS = {"dreamer": dreamer.Dreamer, "dreamer_v3": dreamer_v3.Dreamer, "planet": planet.PlaNet}
+both_kinds_of_space = pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
 
-@pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
-@pytest.mark.parametrize(
-    "script, agent_class, flags, sample",
-    [
-        (DREAMER, dreamer.Dreamer, "", False),
-        (DREAMER, dreamer.Dreamer, "", True),
-        (DREAMER_V3, dreamer_v3.Dreamer, "", False),
-        (DREAMER_V3, dreamer_v3.Dreamer, "", True),
-        (PLANET, planet.PlaNet, "", False),
-        (PLANET, planet.PlaNet, "--sample-states", True),
-    ],
-)
-def test_acting_filters_as_training_does(monkeypatch, script, agent_class, flags, sample, env_kwargs):
+
+@both_kinds_of_space
+@pytest.mark.parametrize("sample", [False, True])
+@only(WORLD_MODELS)
+def test_acting_filters_as_training_does(monkeypatch, script, sample, env_kwargs):
     monkeypatch.setattr(script.module.Gaussian, "sample", lambda self: self.mean + 0.7 * self.std)
     monkeypatch.setattr(dreamer_v3.Categorical, "sample", lambda self: self.mean.square())
-    agent, _ = build_agent(script, agent_class, flags, **env_kwargs)
+    agent, _ = build_agent(script, AGENTS[script.name], "--sample-states" * (sample and script is PLANET), **env_kwargs)
     player, rows, acted = script.module.Player(agent, script.module.make_env(agent.args)), [], []
     for seed in range(2):
         player.reset(seed)
@@ -50,3 +44,36 @@ def test_limited_and_fixed_actions_hold_everywhere(script, spy, actions):
 
     policy = torch.export.load("run/policy.pt2").module()
     assert policy(torch.zeros(2), torch.zeros(14))[0][1] == torch.tensor(2.3)
+
+
+@both_kinds_of_space
+@only(WORLD_MODELS)
+def test_what_is_compiled_is_one_graph_and_stays_so(monkeypatch, script, env_kwargs):
+    graphs, really_compile, outcomes = [], torch.compile, []
+
+    def trace(function, disable, **_):
+        torch.compiler.reset()
+        return really_compile(function, fullgraph=True, disable=disable, backend=lambda g, _: graphs.append(g) or g)
+
+    monkeypatch.setattr(torch, "compile", trace)
+    for flag in ("", "--compile"):
+        torch.manual_seed(0)
+        agent, replay = build_agent(script, AGENTS[script.name], f"--horizon 1 {flag}", **env_kwargs)
+        agent.update(replay.sample(3, 2))
+        agent.model.track({name: column[0] for name, column in replay.columns.items()})
+        outcomes.append(agent.update(replay.sample(3, 2)))
+    close(*outcomes)
+    assert len(graphs) == (2 if script is DREAMER else 1)  # Dreamer's model takes its step before the dream
+
+
+@both_kinds_of_space
+@only(WORLD_MODELS)
+def test_bf16_rounds_the_losses_but_keeps_them_and_the_weights_in_float32(script, env_kwargs):
+    losses = []
+    for precision in ("float32", "bf16"):
+        torch.manual_seed(0)
+        agent, replay = build_agent(script, AGENTS[script.name], f"--precision {precision}", **env_kwargs)
+        metrics = agent.update(replay.sample(8, 4))
+        losses.append(metrics["losses/model"].item())
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
+    assert {tensor.dtype for tensor in [*agent.parameters(), *metrics.values()]} == {torch.float32}
