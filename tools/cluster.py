@@ -21,6 +21,13 @@ from distributed import Client, LocalCluster
 
 LOOPBACK = "127.0.0.1:0"  # left alone, Dask's HTTP servers listen on every interface
 SLURM_FLAGS = ("partition", "account", "time", "memory", "gpus", "interface", "dry_run")
+LOCAL_CONFIG = {
+    "distributed.scheduler.worker-saturation": 1.0,  # no run waits behind a busy worker
+    # The workers only wait for the runs' processes, and Dask's watch on them would take a tenth of a core from those.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+}
 
 
 class Workers(NamedTuple):
@@ -124,7 +131,7 @@ def on_this_machine(count: int) -> Iterator[Workers]:
         "preload": ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # the sweep answers Ctrl-C
     }
     with (
-        dask.config.set({"distributed.scheduler.worker-saturation": 1.0}),  # no run waits behind a busy worker
+        dask.config.set(LOCAL_CONFIG),
         LocalCluster(n_workers=count, threads_per_worker=1, memory_limit=0, **settings) as cluster,
         Client(cluster) as client,
     ):
