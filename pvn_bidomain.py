@@ -73,12 +73,10 @@ def critic_step(critic: Critic, optimizer: torch.optim.Optimizer, real: Tensor, 
 
 def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight], args: Args) -> Tensors:
     """(J_real + J_sim + one J for each batch of `more`) / 3 + W. The first two and W use the common layouts alone."""
-    real, in_real = pvn.perception_losses(
-        agent, data, data.demonstrations(args.batch_size, "real", data.common), "images", "real"
-    )
-    sim, in_sim = pvn.perception_losses(
-        agent, data, data.demonstrations(args.batch_size, "sim", data.common), "images", "sim"
-    )
+    flights = data.demonstrations(args.batch_size, "real", data.common)
+    real, in_real = pvn.perception_losses(agent, data, flights, "images", "real")
+    flights = data.demonstrations(args.batch_size, "sim", data.common)
+    sim, in_sim = pvn.perception_losses(agent, data, flights, "images", "sim")
     real |= {name: args.real_weight * real[name] for name in ("visitation", "language")}  # real data are few
 
     losses = {"real": pvn.total(real) / 3, "sim": pvn.total(sim) / 3}

@@ -38,7 +38,8 @@ class Args(pvn.SharedArgs, common.RunArgs):
 def collect(agent: PVN, data: Data, count: int, oracle_share: float, args: Args) -> list[Tensors]:
     """Each flight's views and labels. The oracle labels every step, whoever takes it."""
     source = agent.source if args.inputs == "predicted" else "targets"
-    fleet, steps = pvn.Fleet(agent, data, data.tasks(data.pick(count)), data.world.style, source), []
+    fleet = pvn.Fleet(agent, data, data.tasks(data.pick(count)), data.world.style, source)
+    steps = []
     while fleet.flying:
         view, label = fleet.look(), fleet.labels()
         steps.append((fleet.batch["index"], view, label))

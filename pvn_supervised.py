@@ -294,10 +294,9 @@ class LingUNet(nn.Module):
 class PVN(nn.Module):
     def __init__(self, data: Data, args: SharedArgs) -> None:
         super().__init__()
-        fits = (
-            args.levels >= 2 and args.map_cells.bit_length() > args.levels + 1 and not args.map_cells % 2**args.levels
-        )
-        require(fits, "--levels must be at least 2, and --map-cells must halve that many times to 2 or more.")
+        halves = args.map_cells.bit_length() > args.levels + 1 and not args.map_cells % 2**args.levels
+        problem = "--levels must be at least 2, and --map-cells must halve that many times to 2 or more."
+        require(args.levels >= 2 and halves, problem)
         self.args, self.camera, classes = args, data.world.camera, len(data.lexicon.classes)
 
         self.text = TextEncoder(data.lexicon, args)
@@ -378,26 +377,27 @@ def visitation_loss(log_visits: Tensor, target: Tensor) -> Tensor:
 
 def planning_losses(agent: PVN, batch: Tensors, memory: Memory, yaw_noise: float) -> tuple[Tensors, Tensors]:
     """The losses, and what the accuracies need, at each of the memory's (B, P) planning steps."""
-    steps, text = memory.map.shape[1], agent.text(batch["tokens"])
+    steps = memory.map.shape[1]
     memory = Memory(*(part.flatten(0, 1) for part in memory))
-    text, start, path, landmarks, classes, mentioned = (
-        part.repeat_interleave(steps, 0)
-        for part in (text, *map(batch.__getitem__, ("start", "path", "landmarks", "classes", "mentioned")))
-    )
+    text = agent.text(batch["tokens"]).repeat_interleave(steps, 0)
+    names = "start", "path", "landmarks", "classes", "mentioned"
+    start, path, landmarks, classes, mentioned = (batch[name].repeat_interleave(steps, 0) for name in names)
 
     start[:, 2] += yaw_noise * torch.randn_like(start[:, 2])
     frame = arena_frame(start[:, 2])
     log_visits, grounding = agent.predict(text, memory, start)
     target = true_visits(path, memory.coverage, frame, agent.args)
 
-    features, says_mentioned, observed = (
-        read_world(maps, landmarks[:, None])[:, :, 0].mT for maps in (memory.map, grounding, memory.coverage)
-    )  # (B, landmarks, ...)
-    weight = (observed[..., 0] > 0.5) / (observed > 0.5).sum().clamp(min=1)
-    naming = F.cross_entropy(agent.heads["object"](features).mT, classes, reduction="none")
-    noticing = F.binary_cross_entropy_with_logits(
-        says_mentioned[..., 0], mentioned.gather(1, classes), reduction="none"
-    )
+    def at_landmarks(maps: Tensor) -> Tensor:
+        """(B, C, 32, 32) -> (B, landmarks, C)"""
+        return read_world(maps, landmarks[:, None])[:, :, 0].mT
+
+    observed = at_landmarks(memory.coverage)[..., 0] > 0.5
+    weight = observed / observed.sum().clamp(min=1)
+    naming = F.cross_entropy(agent.heads["object"](at_landmarks(memory.map)).mT, classes, reduction="none")
+    says_mentioned = at_landmarks(grounding)[..., 0]
+    noticing = F.binary_cross_entropy_with_logits(says_mentioned, mentioned.gather(1, classes), reduction="none")
+
     losses = {
         "visitation": visitation_loss(log_visits, target),
         "object": (weight * naming).sum(),
@@ -416,9 +416,8 @@ def perception_losses(
         tasks = [flight.task for flight in flights]
         memory = agent.survey(data.overheads(tasks)[:, None])
         losses, outputs = planning_losses(agent, data.describe(tasks), memory, 0.5 * agent.training)
-        return {"visitation": losses["visitation"]} | {
-            key: 0.1 * losses[key] for key in ("object", "grounding")
-        }, outputs
+        auxiliary = {key: 0.1 * losses[key] for key in ("object", "grounding")}
+        return {"visitation": losses["visitation"]} | auxiliary, outputs
 
     batch = data.batch(flights, style)
     features = agent.eyes(style)(batch["images"])
@@ -450,7 +449,8 @@ class Trunk(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.near, self.far, self.code = conv_block(2, 4, 2), conv_block(2, 4, 2), nn.Buffer(torch.randn(16))
+        self.near, self.far = conv_block(2, 4, 2), conv_block(2, 4, 2)
+        self.code = nn.Buffer(torch.randn(16))  # spreads each P(∅) over 16 inputs, or the maps would drown it
         size = 2 * CROP**2 + 2 * 16
         self.first, self.second = nn.Linear(size, 32), nn.Linear(size + 32, 32)
 
@@ -486,7 +486,8 @@ def control_loss(controller: Controller, view: Tensor, label: Tensor) -> Tensor:
 
 def demonstrated_steps(agent: PVN, data: Data, flights: Sequence[Flight]) -> tuple[Tensor, Tensor]:
     """Every step's view of the true distributions, and the oracle's action."""
-    lengths, batch = [len(flight.poses) for flight in flights], data.describe([flight.task for flight in flights])
+    lengths = [len(flight.poses) for flight in flights]
+    batch = data.describe([flight.task for flight in flights])
     poses = data.tensor([pose for flight in flights for pose in flight.poses])
     owner = torch.arange(len(flights)).repeat_interleave(torch.tensor(lengths))
 
@@ -516,7 +517,8 @@ class Fleet:
     def look(self) -> Tensor:
         """Take in the current frames, predict `visits` on the world map, and return the controller's view."""
         agent, batch = self.agent, self.batch
-        pose, frame = self.data.tensor([flight.poses[-1] for flight in self.flying]), arena_frame(batch["start"][:, 2])
+        pose = self.data.tensor([flight.poses[-1] for flight in self.flying])
+        frame = arena_frame(batch["start"][:, 2])
         if self.source != "overhead":
             features = pose.new_zeros(len(pose), 1, 1, 1)  # the true distributions need the coverage alone
             if self.source == "images":
@@ -577,7 +579,8 @@ def schedule(args: Args) -> list[tuple[Stage, range]]:
 def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
     for name in args.freeze:
         agent.get_submodule(name).requires_grad_(False)
-    optimizer, best = torch.optim.Adam(agent.parameters(), args.lr, weight_decay=1e-7, fused=True), Best(run)
+    optimizer = torch.optim.Adam(agent.parameters(), args.lr, weight_decay=1e-7, fused=True)
+    best = Best(run)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, best=best)
 
     while run.step < run.budget:
@@ -585,7 +588,8 @@ def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
         share = min(1, (run.step + 1 - steps.start) / 50, (steps.stop - run.step) / (0.4 * len(steps)))
         optimizer.param_groups[0]["lr"] = args.lr * (share if args.anneal_lr else 1)
 
-        flights, style = data.demonstrations(args.batch_size, data.world.style), data.world.style
+        style = data.world.style
+        flights = data.demonstrations(args.batch_size, style)
         if stage == "control":
             network: Trainable = agent.controller
             losses = {"control": control_loss(agent.controller, *demonstrated_steps(agent, data, flights))}
@@ -671,14 +675,9 @@ def assess(agent: PVN, data: Data, tasks: Sequence[Task], source: str, style: st
 
 
 def goal_checks(outputs: Tensors, episodes: int) -> Tensors:
-    visits, frame, goal, coverage = (
-        as_map(outputs["log_visits"]),
-        *map(outputs.__getitem__, ("frame", "goal", "coverage")),
-    )
-    points, likeliest = (
-        cell_centres(frame, visits.shape[2], START_SIDE).flatten(1, 2),
-        visits[:, 1].flatten(1).argmax(1),
-    )
+    visits, goal, coverage = as_map(outputs["log_visits"]), outputs["goal"], outputs["coverage"]
+    points = cell_centres(outputs["frame"], visits.shape[2], START_SIDE).flatten(1, 2)
+    likeliest = visits[:, 1].flatten(1).argmax(1)
     right = (points[torch.arange(len(goal)), likeliest] - goal).norm(dim=1) < NEAR
     observed = read_world(coverage, goal[:, None, None], outside="border").flatten() > 0.5
     first = slice(None, None, len(goal) // episodes)
@@ -708,15 +707,14 @@ def flight_scores(data: Data, flights: Sequence[Flight]) -> dict[str, float]:
             groups.setdefault(f"success_{name}", []).append(flight.scores()["is_success"])
 
     rate = scores["success_rate"]
-    return (
-        {"return_mean": rate, "return_std": math.sqrt(rate * (1 - rate))}
-        | scores
-        | {
-            "stop_distance_median": float(np.median([flight.scores()["stop_distance"] for flight in flights])),
-            "timeout_rate": mean([not flight.stopped for flight in flights]),
-            **{name: mean(groups[name]) for name in sorted(groups)},
-        }
-    )
+    return {
+        "return_mean": rate,
+        "return_std": math.sqrt(rate * (1 - rate)),
+        **scores,
+        "stop_distance_median": float(np.median([flight.scores()["stop_distance"] for flight in flights])),
+        "timeout_rate": mean([not flight.stopped for flight in flights]),
+        **{name: mean(groups[name]) for name in sorted(groups)},
+    }
 
 
 def baselines(data: Data, tasks: Sequence[Task]) -> dict[str, float]:
@@ -792,15 +790,13 @@ class Data:
         low, high = {"all": (0, count), "major": (0, 0.8 * count), "minor": (0.8 * count, count)}[args.part]
         allowed = (low <= rank) & (rank < high)
         require(allowed.any(), f"--part {args.part} of {count} layouts is empty. Use at least 5.")
-        self.training, self.common = (
-            torch.tensor(x.nonzero()[0]) for x in (allowed, allowed & self.world.has_real_view)
-        )
+        self.training = torch.tensor(np.flatnonzero(allowed))
+        self.common = torch.tensor(np.flatnonzero(allowed & self.world.has_real_view))
 
     def style_for(self, agent: PVN) -> str:
         """The second domain once the agent has one, unless --env-kwargs names a style."""
-        return (
-            "real" if agent.real_image.trained and "style" not in json.loads(self.args.env_kwargs) else self.world.style
-        )
+        named = "style" in json.loads(self.args.env_kwargs)
+        return "real" if agent.real_image.trained and not named else self.world.style
 
     def pick(self, count: int, pool: Tensor | None = None) -> list[int]:
         pool = self.training if pool is None else pool
