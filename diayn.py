@@ -416,7 +416,7 @@ class BoxActions(nn.Module):
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         super().__init__()
-        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
         self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
         self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
         self.shape, self.size = low.shape, low.size

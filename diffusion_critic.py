@@ -630,7 +630,7 @@ def read_dataset(name: str, env: gym.Env | None) -> Dataset:
     try:
         with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
             return Dataset(Source(name, file, env, [path]), name)
-    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise common.UserError(f"{path} is damaged or unreadable: {error}") from None
 
 
@@ -742,7 +742,7 @@ def minari_folder(name: str) -> Path | None:
     looks_like_id = not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)
     if not name or d4rl_file(name) or not (path.is_dir() or looks_like_id):
         return None
-    remedy = 'Run: pip install "minari[hdf5]"'
+    remedy = 'Run: pip install "minari[hdf5,hf]"'
     require(importlib.util.find_spec("minari"), f"--dataset {name} is no D4RL id, so it needs Minari. {remedy}")
 
     folder = path if path.is_dir() else importlib.import_module("minari").storage.get_dataset_path(name)
@@ -840,7 +840,8 @@ def action_box(space: gym.Space) -> Box:
     if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
         remedy = "This script takes a Box of floats. dreamer.py and gail.py take Discrete actions too."
         raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
-    require(space.is_bounded(), "The action space is unbounded. Give its Box finite bounds.")
+    largest = np.abs([space.low, space.high]).max().item()  # some spaces write float32's largest for infinity
+    require(largest < 1e30, "The action space is unbounded. Give its Box finite bounds.")
     return space
 
 
@@ -867,8 +868,10 @@ def choose_env(args: Args) -> Args:
         elif spec.get("id") in gym.registry:
             env = spec["id"]
         if env:
-            kwargs = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"]}
+            kwargs = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"] or -1}  # -1 is no limit
             kwargs.pop("render_mode", None)
+            if names := ", ".join(wrapper["name"] for wrapper in spec.get("additional_wrappers", ())):
+                common.say(f"The data was recorded through {names}, which {env} lacks. Pass an --env that has them.")
 
     needs_robotics = env.startswith("gymnasium_robotics:") and not importlib.util.find_spec("gymnasium_robotics")
     require(not needs_robotics, f"--dataset {args.dataset} is scored in {env}. Run: pip install gymnasium-robotics")

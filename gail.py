@@ -678,7 +678,7 @@ def read_demos(name: str, env: gym.Env) -> tuple[Tensors, list[Path]]:
         with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
             read = read_imitation if "acts" in file else read_baselines if "episode_starts" in file else read_d4rl
             return as_rows(read(Source(name, file, env)), env), [path]
-    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise common.UserError(f"{name} is damaged or unreadable: {error}") from None
 
 
@@ -786,7 +786,7 @@ def open_minari(name: str, path: Path) -> tuple[Arrays, list[Path]]:
     try:
         import minari
     except ImportError:
-        raise common.UserError(f'--demos {name} names a Minari dataset. Run: pip install "minari[hdf5]"') from None
+        raise common.UserError(f'--demos {name} names a Minari dataset. Run: pip install "minari[hdf5,hf]"') from None
 
     folder = path if path.is_dir() else minari.storage.get_dataset_path(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
@@ -953,7 +953,7 @@ class BoxActions(nn.Module):
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         super().__init__()
-        require(np.isfinite([low, high]).all(), "The action space is unbounded. Give its Box finite bounds.")
+        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
         self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
         self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
         self.shape, self.size = low.shape, low.size

@@ -71,6 +71,7 @@ def require_rendering(env: gym.Env, env_id: str, render_mode: str | None) -> Non
     if not works:
         env.close()
         raise cannot_render(env_id)
+    env.metadata = env.metadata | {"render_fps": env.metadata.get("render_fps") or 30}  # a window needs one
 
 
 def cannot_render(env_id: str) -> UserError:

@@ -37,6 +37,7 @@ BAD_FILES = [  # each writes to a path, after write_both("good", D4RL)
     (lambda path: path.write_bytes(pickle.dumps(D4RL)), "Pickles"),
     (lambda path: torch.save({"observations": torch.zeros(1)}, path), "observations is missing"),
     (lambda path: path.write_bytes(Path("good.hdf5").read_bytes()[:1500]), "damaged"),
+    (lambda path: path.write_bytes(Path("good.hdf5").read_bytes().replace(b"SNOD", bytes(4))), "damaged"),
     (lambda path: path.write_bytes(Path("good.npz").read_bytes().replace(OBS.tobytes(), bytes(160))), "damaged"),
 ]
 

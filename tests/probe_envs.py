@@ -26,6 +26,7 @@ ACTIONS = {
     "float64": Box(-0.1, 0.1, (2, 1), np.float64),
     "discrete": Discrete(3, start=1),
     "unbounded": Box(-np.inf, np.inf, (2,)),
+    "largest": Box(np.finfo(np.float32).min, np.finfo(np.float32).max, (2,)),
     "nodes": Box(-2, 4, (3, 2)),
     "multi": MultiDiscrete([2, 2]),
 }

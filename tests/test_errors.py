@@ -63,6 +63,7 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
         [
             (ONLINE, "--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
             (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
+            (FLAT, "", {"actions": "largest"}, ["unbounded"]),
             (SCRIPTS, "", {"actions": "multi"}, ["Box"]),
             (FLAT, "", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
             ([DAGGER, GAIL, SAC_RNN, DIAYN, SFBC], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),

@@ -21,7 +21,7 @@ from scripts import (
 )
 
 import dreamer
-from examples import candidates, flock, imagine, modes, read_memory, reward_map, robot_trainer, skills, visits
+from examples import candidates, flock, gallery, imagine, modes, read_memory, reward_map, robot_trainer, skills, visits
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -134,3 +134,11 @@ def test_the_trainer_takes_each_file_once_and_skips_bad_ones(capsys):
     rewards = torch.cat([checkpoint(path)["reward"] for path in sorted(folder.glob("replay/*"))])
     assert rewards.view(4, 8)[:, 1].tolist() == [3, 4, 5, 6]
     assert capsys.readouterr().err.count("Skipped") == 3 and (folder / "policy.pt2").exists()
+
+
+def test_the_gallery_puts_videos_side_by_side():
+    DAGGER.train("--total-timesteps 20 --video")
+    for count in (1, 2):
+        gallery.main((Path("run"),) * count, Path(f"{count}.gif"))
+    one, two = imageio.imread("1.gif"), imageio.imread("2.gif")
+    assert two.shape[1] == 2 * one.shape[1] and two.std() > 0

@@ -12,7 +12,7 @@ import pytest
 import torch
 from data_files import ACTIONS, BAD_FILES, BARE, D4RL, END, LAYOUTS, OBS, REWARDS, TERMINAL, write_both, write_minari
 from gymnasium.spaces import Box, Dict
-from scripts import SFBC, refused, shared_file
+from scripts import SFBC, checkpoint, refused, shared_file
 
 import diffusion_critic as sfbc
 
@@ -273,6 +273,13 @@ def test_a_minari_dataset_brings_its_environment_and_its_scale(spy):
     result = train("--dataset probe/mine-v0")
     assert len(spy.actions) == 3 * 3 and result["normalised_score"] == pytest.approx(2 * (result["return_mean"] + 10))
     assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == result["normalised_score"]
+
+
+def test_a_minari_datasets_wrappers_are_named_and_its_lack_of_a_limit_is_kept(capsys):
+    write_minari("probe/mine-v0", env=gym.wrappers.ClipAction(gym.make("probe_envs:Probe-v0")))
+    train("--dataset probe/mine-v0")
+    assert "recorded through ClipAction" in capsys.readouterr().err
+    assert '"max_episode_steps": -1' in checkpoint()["args"]["env_kwargs"]
 
 
 def test_a_dicts_entries_lie_side_by_side_in_the_order_of_their_names():

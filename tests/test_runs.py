@@ -242,7 +242,7 @@ def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypa
 @pytest.mark.parametrize("script, flags", cases([(SCRIPTS, ""), (WORLD_MODELS, "--pixels --image-size 8")]))
 def test_render_opens_a_window_for_an_environment_that_only_returns_frames(script, monkeypatch, flags):
     shown = []
-    monkeypatch.setitem(probe_envs.Probe.metadata, "render_modes", ["rgb_array"])
+    monkeypatch.setattr(probe_envs.Probe, "metadata", {"render_modes": ["rgb_array"]})
     monkeypatch.setattr(gym.wrappers.HumanRendering, "_render_frame", lambda self: shown.append(self.env.render()))
     script.train(f"{flags} --render --total-timesteps 5 --eval-episodes 1")
     assert len(shown) >= 8 and all(frame.ndim == 3 for frame in shown)

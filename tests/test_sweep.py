@@ -157,9 +157,10 @@ def test_a_killed_sweep_leaves_no_process():
     assert len(family) >= 2 and not alive(family, patience=60)
 
 
-def test_a_stand_in_for_slurm_runs_the_job_script_and_an_ended_job_is_replaced(monkeypatch):
+def stand_in_for_slurm(monkeypatch, admit="true"):
+    start = 'cp "$1" job.sh; setsid bash job.sh &>job.out & echo $!'
     programs = {
-        "sbatch": '[ "$1" = --test-only ] && exit $REFUSE; cp "$1" job.sh; setsid bash job.sh &>job.out & echo $!',
+        "sbatch": f'[ "$1" = --test-only ] && exit $REFUSE; {admit} || exit 1; {start}',
         "scancel": 'kill -9 -- "-$1"; true',
     }
     Path("bin").mkdir()
@@ -167,6 +168,18 @@ def test_a_stand_in_for_slurm_runs_the_job_script_and_an_ended_job_is_replaced(m
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
         Path("bin", name).chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
+    monkeypatch.setenv("REFUSE", "0")
+
+
+def test_a_sweep_goes_on_with_the_jobs_that_slurm_admits(monkeypatch):
+    stand_in_for_slurm(monkeypatch, admit="mkdir only-one")
+    status, output = sweep(["--seeds", "1", "2", "--slurm", "--interface", "lo"])
+    assert status == 0 and "Slurm refused a job" in output and "Traceback" not in output
+    assert len(list(Path("runs").rglob("result.json"))) == 2
+
+
+def test_a_stand_in_for_slurm_runs_the_job_script_and_an_ended_job_is_replaced(monkeypatch):
+    stand_in_for_slurm(monkeypatch)
     monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "1s")
     options = ["--seeds", "1", "--slurm", "--interface", "lo"]
 

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,12 +18,12 @@ import psutil
 import torch
 from dask.system import CPU_COUNT
 from dask_jobqueue.slurm import SLURMCluster, SLURMJob
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Status
 
 LOOPBACK = "127.0.0.1:0"  # left alone, Dask's HTTP servers listen on every interface
 SLURM_FLAGS = ("partition", "account", "time", "memory", "gpus", "interface", "dry_run")
 LOCAL_CONFIG = {
-    "distributed.scheduler.worker-saturation": 1.0,  # no run waits behind a busy worker
+    "distributed.scheduler.worker-saturation": 1.0,  # runs queue at the scheduler, not behind a busy worker
     # The workers only wait for the runs' processes, and Dask's watch on them would take a tenth of a core from those.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
@@ -60,8 +61,9 @@ def check_flags(options: argparse.Namespace) -> None:
         sys.exit("--workers must be at least 1. With --address leave it out, as the scheduler has its own.")
     if options.memory and not re.fullmatch(r"\d+(\.\d+)? ?[MGT](i?B)?", options.memory, re.IGNORECASE):
         sys.exit(f"--memory {options.memory} needs a unit. Write it like 4GB.")
-    if options.interface and options.interface not in psutil.net_if_addrs():
-        sys.exit(f"--interface {options.interface} is not one of {', '.join(psutil.net_if_addrs())}.")
+    usable = [name for name, found in psutil.net_if_addrs().items() if socket.AF_INET in [a.family for a in found]]
+    if options.interface and options.interface not in usable:
+        sys.exit(f"--interface {options.interface} is not one of {', '.join(usable)}, which have IPv4 addresses.")
 
 
 def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
@@ -84,6 +86,22 @@ def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
     }
 
 
+class RefusableJob(SLURMJob):
+    """Slurm may refuse a job after taking others, as at a user's limit. Dask would then fail to close the cluster."""
+
+    async def start(self) -> None:
+        try:
+            await super().start()
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[-1]
+            print(f"Slurm refused a job, so the sweep has a worker fewer. See --workers.\n{reason}", file=sys.stderr)
+            self.status = Status.running
+
+    async def close(self) -> None:
+        await super().close()
+        self.status = Status.closed
+
+
 def job_script(options: argparse.Namespace, threads: int) -> str:
     return SLURMJob("tcp://SCHEDULER", name="WORKER", **slurm_job(options, threads)).job_script()
 
@@ -104,8 +122,9 @@ def on_slurm(options: argparse.Namespace, runs: int, threads: int) -> Iterator[W
         sys.exit(f"Slurm refuses the job. Check it with --dry-run.\n{trial.stderr.strip()}")
 
     scheduler = {"dashboard_address": LOOPBACK} | dask.config.get("jobqueue.slurm.scheduler-options")
+    settings: dict[str, Any] = {"job_cls": RefusableJob, "scheduler_options": scheduler}
     with (
-        SLURMCluster(scheduler_options=scheduler, **slurm_job(options, threads)) as cluster,
+        SLURMCluster(**settings, **slurm_job(options, threads)) as cluster,
         Client(cluster) as client,
     ):
         yield Workers(client, [], lambda: cluster.scale(min(runs, options.workers or runs)))
@@ -117,6 +136,8 @@ def at_address(address: str) -> Iterator[Workers]:
         client = Client(address, timeout=10)
     except (OSError, ValueError):
         sys.exit(f"No Dask scheduler answers at {address}. Start one with `dask scheduler`, or drop --address.")
+    except TypeError as error:  # how Dask reports TLS with no certificates
+        sys.exit(f"Cannot connect to {address}. Check distributed.comm.tls in Dask's configuration.\n{error}")
     with client:
         yield Workers(client, [], lambda: None)
 
