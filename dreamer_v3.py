@@ -165,13 +165,14 @@ class TwoHotHead(nn.Module):
         probs, half = log_probs.exp(), len(self.bins) // 2
         return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
 
-    def loss(self, log_probs: Tensor, target: Tensor) -> Tensor:
-        """The cross-entropy from the one distribution on two neighbouring bins whose mean is sg(target)."""
-        target = target.detach()[..., None]
+    def loss(self, log_probs: Tensor, *targets: Tensor) -> Tensor:
+        """Summed over targets: the cross-entropy from the distribution on two neighbouring bins with that mean."""
+        target = torch.stack(targets, -1).detach()
         above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
         below = above - 1
         share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
-        return -torch.lerp(log_probs.gather(-1, below), log_probs.gather(-1, above), share).squeeze(-1)
+        at_below, at_above = log_probs.gather(-1, torch.cat([below, above], -1)).chunk(2, -1)
+        return -torch.lerp(at_below, at_above, share).sum(-1)
 
 
 class Categorical(NamedTuple):
@@ -481,7 +482,7 @@ def actor_loss(log_probs: Tensor, entropies: Tensor, advantages: Tensor, weights
 def critic_loss(critic: Critic, log_probs: Tensor, states: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
     """mean w_k (twohot(v_k, R_k) + twohot(v_k, the slow critic's v_k)). `log_probs` are the live critic's."""
     slow_values = critic.slow.mean(critic.slow(states))
-    return (weights * (critic.live.loss(log_probs, returns) + critic.live.loss(log_probs, slow_values))).mean()
+    return (weights * critic.live.loss(log_probs, returns, slow_values)).mean()
 
 
 # ---- One update ----
@@ -517,8 +518,8 @@ class Dreamer(nn.Module):
         weights = reach_weights(start_terminal, dream.discounts)
 
         base = self.model.reward_units()[1] / (1 - args.gamma)  # the mean reward for ever; the critic adds to it
-        value_log_probs = self.critic.live(dream.states)
-        values = base + self.critic.live.mean(value_log_probs.detach())
+        taught, last = self.critic.live(dream.states[:-1]), self.critic.live(dream.states[-1:])  # v_H has no target
+        values = base + torch.cat([self.critic.live.mean(part.detach()) for part in (taught, last)])
         returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
         spread = self.spread(returns)
         advantages = (returns - values[:-1]) / spread
@@ -527,7 +528,7 @@ class Dreamer(nn.Module):
         entropies = policy.entropy()
         losses = {
             "actor": actor_loss(policy.log_prob(dream.actions), entropies, advantages, weights, args.entropy_bonus),
-            "critic": critic_loss(self.critic, value_log_probs[:-1], dream.states[:-1], returns - base, weights),
+            "critic": critic_loss(self.critic, taught, dream.states[:-1], returns - base, weights),
         }
         return losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
 

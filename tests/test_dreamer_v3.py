@@ -157,9 +157,9 @@ def test_the_spread_follows_the_percentiles_and_never_magnifies(scale, expected)
 def test_actor_and_critic_losses_by_hand(monkeypatch):
     """One step from a state worth 3 to one worth 10, paying 1 at a discount of 0.5: the return is 6."""
     agent, _ = build("--entropy-bonus 2 --spread-rate 0 --unimix 0", actions="discrete")
-    states, one = torch.zeros(2, 1, 11), torch.ones(1, 1)
+    states, one, values = torch.zeros(2, 1, 11), torch.ones(1, 1), [3, 10]
     monkeypatch.setattr(dreamer_v3, "imagine", lambda *_: Dream(states, torch.eye(3)[None, :1], one, 0.5 * one))
-    monkeypatch.setattr(agent.critic.live, "mean", lambda _: torch.tensor([[3.0], [10]]))
+    monkeypatch.setattr(agent.critic.live, "mean", lambda _: values.pop(0) * one)
     monkeypatch.setattr(agent.model, "reward_units", lambda: (1, 4 * (1 - agent.args.gamma)))  # each value is 4 more
     agent.spread.percentiles.copy_(torch.tensor([1.0, 6]))
     make_constant(agent.actor.net, math.log(2), 0, 0)
