@@ -19,13 +19,14 @@ import tyro
 from run import RESULTS, ROOT, write_rows
 
 FAULTS = tomllib.loads((ROOT / "benchmarks" / "planted_bugs.toml").read_text())
+SHARED = ("world_models", "dagger", "runs", "resume", "pvn_runs", "learning")
 TABLE = RESULTS / "planted-bugs.csv"
 
 
 def first_failure(script: str, project: Path) -> str:
     """Among the script's own tests, and then among the shared ones that run it."""
     own = "pvn_phases" if script in ("pvn_dagger", "pvn_bidomain", "pvn_sureal") else script
-    shared = [f"tests/test_{name}.py" for name in ("world_models", "runs", "resume", "pvn_runs", "learning")]
+    shared = [f"tests/test_{name}.py" for name in SHARED]
     for selection in ([f"tests/test_{own}.py"], [*shared, "-k", script]):
         command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-m", "not slow", *selection]
         output = subprocess.run(command, cwd=project, capture_output=True, text=True).stdout

@@ -28,20 +28,6 @@ def dream_losses(agent, terminal=False):
 # ---- Replay ----
 
 
-@pytest.mark.parametrize("ending", ["truncated", "terminated"])
-@pytest.mark.parametrize("rows", [30, 107])
-def test_a_row_is_the_arrival_at_its_observation(ending, rows):
-    agent, replay = build(rows=rows, ending=ending)
-    batch = replay.sample(300, 6)
-    count, first = batch["observation"][..., 0], batch["first"]
-
-    assert first[0].all() and torch.equal(first[1:], count[1:] == 0)
-    assert torch.equal(count[1:], (count[:-1] + 1) % 8)  # the last observation is kept; no window jumps
-    assert torch.equal(batch["terminal"], (count == 7) & (ending == "terminated"))
-    close(batch["reward"][count > 0], 1 + 2 * batch["action"][count > 0][:, 0])  # [-1, 1] is [-1, 3] outside
-    assert not batch["action"][count == 0].any() and not batch["reward"][count == 0].any()
-
-
 def test_windows_are_uniform_and_never_cross_the_write_head():
     replay = dreamer.Replay(10, {"t": torch.tensor(0), "first": torch.tensor(False)})
     for t in range(23):

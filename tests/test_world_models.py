@@ -14,6 +14,21 @@ AGENTS = {"dreamer": dreamer.Dreamer, "dreamer_v3": dreamer_v3.Dreamer, "planet"
 both_kinds_of_space = pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
 
 
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+@pytest.mark.parametrize("rows", [30, 107])
+@only(WORLD_MODELS)
+def test_a_row_is_the_arrival_at_its_observation(script, ending, rows):
+    _, replay = build_agent(script, AGENTS[script.name], rows=rows, ending=ending)
+    batch = replay.sample(300, 6)
+    count, first = batch["observation"][..., 0], batch["first"]
+
+    assert first[0].all() and torch.equal(first[1:], count[1:] == 0)
+    assert torch.equal(count[1:], (count[:-1] + 1) % 8)  # the last observation is kept; no window jumps
+    assert torch.equal(batch["terminal"], (count == 7) & (ending == "terminated"))
+    close(batch["reward"][count > 0], 1 + 2 * batch["action"][count > 0][:, 0])  # [-1, 1] is [-1, 3] outside
+    assert not batch["action"][count == 0].any() and not batch["reward"][count == 0].any()
+
+
 @both_kinds_of_space
 @pytest.mark.parametrize("sample", [False, True])
 @only(WORLD_MODELS)
