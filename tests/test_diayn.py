@@ -104,6 +104,12 @@ def test_a_skill_lasts_one_episode_and_is_drawn_uniformly():
     assert {f"charts/skill_{skill}_return" for skill in range(3)} <= {tag for _, tag, _ in metrics()}
 
 
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_a_time_limit_is_not_terminal(ending):
+    DIAYN.train("--total-timesteps 6 --prefill 6", length=3, ending=ending)
+    assert checkpoint("run/replay/0-6.pt")["terminal"].tolist() == [False, False, ending == "terminated"] * 2
+
+
 def test_the_environments_reward_is_never_trained_on(spy):
     plain = DIAYN.train()
     spy.at_step = dict.fromkeys(range(1000), lambda: {"reward": np.random.default_rng(len(spy.actions)).normal()})

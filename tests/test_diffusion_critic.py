@@ -185,6 +185,15 @@ def test_each_round_starts_afresh_and_leaves_the_behaviour_model(monkeypatch, re
     assert (len(set(critics)), len(set(behaviors)), any(optimizer_sizes)) == (1 if reset else 7, 1, not reset)
 
 
+def test_the_critic_is_given_each_state_with_its_own_action_and_target(monkeypatch):
+    """The probe's first entry counts steps, and its action and reward rise with that count."""
+    batches, update_critic = [], sfbc.SfBC.update_critic
+    monkeypatch.setattr(sfbc.SfBC, "update_critic", lambda *args: batches.append(args[1:]) or update_critic(*args))
+    SFBC.train("--rounds 1 --gamma 0 --critic-updates 10 --total-timesteps 0")
+    state, action, target = map(torch.cat, zip(*batches, strict=True))
+    close(torch.stack([state[:, 0], action[:, 0], target]).corrcoef(), torch.ones(3, 3))
+
+
 def test_the_cache_is_missed_when_anything_behind_it_changes():
     def files_after(flags="", state=0.0, nudge=0.0):
         torch.manual_seed(0)

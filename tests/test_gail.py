@@ -189,6 +189,11 @@ def test_values_follow_whole_episodes_across_rollouts_and_look_ahead_at_their_en
 # ---- The generator ----
 
 
+def test_the_policys_memory_is_empty_just_when_an_episode_starts():
+    rollout = build("--rnn", length=3)[1](8)
+    assert torch.equal(~rollout["state"].any(1), rollout["start"]) and rollout["start"].sum() == 3
+
+
 def test_no_row_spans_a_reset_and_a_last_row_holds_the_final_observation():
     agent, collect = build(length=3)
     collect(1)

@@ -69,6 +69,14 @@ def test_the_gap_reaches_both_image_networks_and_nothing_shared():
     assert reached == {"image", "real_image"}
 
 
+def test_the_model_lowers_the_gap_that_the_critic_raises():
+    agent, data, args = build(PVN_BIDOMAIN)
+    agent.real_image.trained.fill_(True)
+    agent.real_image.register_forward_hook(lambda _, inputs, features: features + 100)
+    losses = pvn_bidomain.two_domain_losses(agent, lambda real, sim: real.mean() - sim.mean(), data, [], args)
+    assert losses["gap"].item() == pytest.approx(100, abs=10)
+
+
 def test_the_terms_of_a_round_and_their_layouts(monkeypatch):
     agent, data, args = build(PVN_BIDOMAIN, "--critic-steps 0")
     common_layout = data.tasks([0])[0].layout
