@@ -47,7 +47,7 @@ def main(runs: tuple[Path, ...], /, out: Path = Path("runs/gallery.gif")) -> Non
             left += picture.width
         frames.append(frame)
 
-    palette = frames[FRAMES // 2].quantize(128)  # one for all frames, so that only what moves is stored
+    palette = frames[FRAMES // 2].quantize(128, Image.Quantize.MAXCOVERAGE)  # shared, so only what moves is stored
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(out, save_all=True, append_images=rest, duration=70, loop=0)
     print(out)
