@@ -3,7 +3,7 @@
     python -m venv /tmp/imitation && /tmp/imitation/bin/pip install torch==2.13.0 imitation==1.0.1
     python benchmarks/race.py gail /tmp/imitation/bin/python --limit 90
     python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sb3-contrib==2.9.2
-    python benchmarks/race.py sac_rnn /tmp/sb3/bin/python --limit 300
+    python benchmarks/race.py sac_rnn /tmp/sb3/bin/python --limit 240
 
 The clock runs from building the agent to the first evaluation at the goal, and stops during evaluations. The entries
 take turns, on one thread. Run it on an idle machine.
