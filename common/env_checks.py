@@ -51,11 +51,11 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
             raise
         raise UserError(f"--env {env_id}: {error}\nUse the v5 task.") from None
     except TypeError as error:
-        cause = str(error.__cause__)
+        cause = str(error.__context__)  # gym.make wraps this error too
         rejected = [key for key in kwargs if f"unexpected keyword argument '{key}'" in cause]
         if rejected == ["render_mode"] or ("render_mode" in kwargs and cause.endswith("takes no arguments")):
             raise cannot_render(env_id) from None
-        in_the_call = error.__cause__ and len(traceback.extract_tb(error.__cause__.__traceback__)) == 1
+        in_the_call = error.__context__ and len(traceback.extract_tb(error.__context__.__traceback__)) == 1
         if not rejected and not in_the_call:
             raise
         raise UserError(f"{env_id}: {cause}. Check --env-kwargs.") from None

@@ -57,7 +57,8 @@ def main(checkpoint: Path, /, entry: int = 0, dimension: int = 0, steps: int = 2
     left.set(title="the data", xlabel=f"entry {entry} of the state", ylabel="action, where the bounds are ±1")
 
     x = data.obs[shown, entry]
-    dots = right.scatter(x[:, None].expand_as(q), candidates[..., dimension], 3, q - q.mean(1, keepdim=True))
+    advantage = q - q.mean(1, keepdim=True)
+    dots = right.scatter(x.repeat_interleave(q.shape[1]), candidates[..., dimension].flatten(), 3, advantage.flatten())
     right.plot(x, picked[:, dimension], "x", color="crimson", markersize=4, label="picked")
     right.set(title="the behaviour model's candidates", xlabel=f"entry {entry} of the state")
     right.legend(loc="center right")

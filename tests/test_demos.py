@@ -20,7 +20,7 @@ def read(name, **env_kwargs):
 
 def assert_the_three_episodes(rows):
     for name, expected in zip(gail.COLUMNS, (OBS, ACTIONS, REWARDS, TERMINAL, END), strict=True):
-        np.testing.assert_allclose(rows[name], expected, rtol=1e-6, strict=False)
+        np.testing.assert_allclose(rows[name], expected, rtol=1e-6)
         assert rows[name].shape == expected.shape
 
 
