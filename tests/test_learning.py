@@ -8,8 +8,8 @@ from scripts import WORLD_MODELS, only
     "env, steps, goal",
     [
         ("Lopsided", 2000, 4.5),  # at random about 2; at best 5.85
-        ("Signpost", 2500, 5),  # at random 2.7; at best 8
-        ("Recall", 2500, 0.9),  # without memory 0.5; at best 1
+        pytest.param("Signpost", 2500, 5, marks=pytest.mark.slow),  # at random 2.7; at best 8
+        pytest.param("Recall", 2500, 0.9, marks=pytest.mark.slow),  # without memory 0.5; at best 1
     ],
 )
 @only(WORLD_MODELS)
