@@ -173,6 +173,16 @@ def test_actor_and_critic_losses_by_hand(monkeypatch):
     close(losses["critic"], cross_entropy(torch.tensor(1 + 0.5 * 14 - 4)) + cross_entropy(torch.tensor(-2.0)))
 
 
+def test_an_action_is_scored_in_the_state_that_chose_it(monkeypatch):
+    agent, _ = build()
+    torch.nn.init.normal_(agent.actor.net[-1].weight)
+    dream = dreamer_v3.imagine(agent.model, agent.actor, torch.randn(5, 11), agent.args)
+    monkeypatch.setattr(dreamer_v3, "imagine", lambda *_: dream)
+    monkeypatch.setattr(dreamer_v3, "actor_loss", lambda log_probs, *_: log_probs)
+    for k, log_prob in enumerate(dream_losses(agent)["actor"]):
+        close(log_prob, agent.actor(dream.states[k]).log_prob(dream.actions[k]), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("actions", ["box", "discrete"])
 def test_each_loss_reaches_its_own_network_only(actions):
     agent, replay = build(actions=actions)

@@ -1,5 +1,7 @@
 """What the world models share. The pieces that they repeat word for word are tested once, in test_dreamer.py."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -47,6 +49,19 @@ def test_acting_filters_as_training_does(monkeypatch, script, sample, env_kwargs
     batch = {name: torch.stack([row[name] for row in rows])[:, None] for name in rows[0]}
     states = agent.model.rssm.observe(batch["action"], agent.model.observations.encode(batch), batch["first"], sample)
     close(torch.stack(acted), states[:, 0], atol=1e-5, rtol=0)
+
+
+@only(WORLD_MODELS)
+def test_an_update_reaches_each_row_by_that_rows_action(monkeypatch, script):
+    agent, replay = build_agent(script, AGENTS[script.name])
+    rssm, batch, filtered = agent.model.rssm, replay.sample(20, 2), []
+    before, observe = copy.deepcopy(rssm), rssm.observe
+    monkeypatch.setattr(rssm, "observe", lambda *inputs: filtered.append(observe(*inputs)) or filtered[-1])
+    agent.update(batch)
+
+    same_episode = ~batch["first"][1]
+    left, reached = filtered[0][:, same_episode]
+    close(reached[:, : agent.args.deter_size], before.advance(left, batch["action"][1, same_episode]))
 
 
 @pytest.mark.parametrize("actions", ["box", "unbounded"])
