@@ -518,8 +518,10 @@ class Dreamer(nn.Module):
         weights = reach_weights(start_terminal, dream.discounts)
 
         base = self.model.reward_units()[1] / (1 - args.gamma)  # the mean reward for ever; the critic adds to it
-        taught, last = self.critic.live(dream.states[:-1]), self.critic.live(dream.states[-1:])  # v_H has no target
+        taught = self.critic.live(dream.states[:-1])  # log p over the bins, for v_0 .. v_{H-1}
+        last = self.critic.live(dream.states[-1:])  # v_H has no target, so it stays out of the backward pass
         values = base + torch.cat([self.critic.live.mean(part.detach()) for part in (taught, last)])
+
         returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
         spread = self.spread(returns)
         advantages = (returns - values[:-1]) / spread
@@ -540,7 +542,8 @@ class Dreamer(nn.Module):
         start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
         losses, dream_metrics = self.behaviour_losses(start, start_terminal)
 
-        metrics |= {f"losses/{name}": value for name, value in ({"model": loss} | losses).items()} | dream_metrics
+        metrics |= {"losses/model": loss, "losses/actor": losses["actor"], "losses/critic": losses["critic"]}
+        metrics |= dream_metrics
         return loss + losses["actor"] + losses["critic"], {tag: value.detach() for tag, value in metrics.items()}
 
     def update(self, batch: Tensors) -> Tensors:

@@ -90,7 +90,8 @@ def learn(agent: PVN, data: Data, before: pvn.Before, run: common.Run, args: Arg
     while run.step < run.budget:
         oracle_share = args.oracle_decay**memory.iteration
         memory.prune(args.memory_size)
-        memory.flights += (new := collect(agent, data, args.rollouts, oracle_share, args))
+        new = collect(agent, data, args.rollouts, oracle_share, args)
+        memory.flights += new
 
         optimizer.param_groups[0]["lr"] = args.lr * (1 - args.anneal_lr * run.step / run.budget)
         metrics = fit(agent, memory.flights, optimizer, data, args.minibatch)

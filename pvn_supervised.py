@@ -274,7 +274,10 @@ class LingUNet(nn.Module):
         self.unobserved = nn.Conv2d(joined, 2, 3, padding=1) if args.unobserved else None
 
     def forward(self, x: Tensor, text: Tensor) -> Tensor:
-        """Log-probabilities of path and goal, over the cells and lastly ∅. (B, C + 6, n, n) -> (B, 2, n² + 1)"""
+        """Log-probabilities of path and goal, over the cells and lastly ∅. (B, C + 6, n, n) -> (B, 2, n² + 1)
+
+        Beside the map's C channels, x has three of grounding, the coverage and two coordinates.
+        """
         text, skips = F.normalize(text), []
         for down, make_kernel in zip(self.down, self.filters, strict=True):
             x = down(x)
@@ -571,7 +574,9 @@ def schedule(args: Args) -> list[tuple[Stage, range]]:
     stages, first = [], 0
     for position, stage in enumerate(args.stages, 1):
         end = first + getattr(args, f"{stage}_updates")
-        stages.append((stage, range(first, max(end, args.total_timesteps) if position == len(args.stages) else end)))
+        if position == len(args.stages):  # a larger budget lengthens the last stage
+            end = max(end, args.total_timesteps)
+        stages.append((stage, range(first, end)))
         first = end
     return stages
 
@@ -703,7 +708,7 @@ def flight_scores(data: Data, flights: Sequence[Flight]) -> dict[str, float]:
     scores, groups = summarise(flights), dict[str, list[bool]]()
     for flight in flights:
         hidden = not data.world.camera.sees(flight.task.start, *flight.task.path[-1])
-        for name in filter(None, (flight.task.kind, "goal_hidden" * hidden)):
+        for name in filter(None, (flight.task.kind, "goal_hidden" if hidden else None)):
             groups.setdefault(f"success_{name}", []).append(flight.scores()["is_success"])
 
     rate = scores["success_rate"]
@@ -921,7 +926,8 @@ def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequenc
     fixed = SIZES if args.evaluate else FITTED_TO
     other = [typed(name, stored[name]) for name in fixed if stored[name] != vars(args)[name]]
     width, now = (json.loads(kwargs).get("width", 64) for kwargs in (stored["env_kwargs"], args.env_kwargs))
-    other += [f"""--env-kwargs '{{"width": {width}}}'"""] * (width != now)
+    if width != now:
+        other.append(f"""--env-kwargs '{{"width": {width}}}'""")
     require(not other or modules, f"{path} has other sizes: {' '.join(other)}. Give the same flags.")
 
     lexicon = Lexicon(*json.loads(bytes(saved["networks"]["text"]["lexicon"].tolist())))

@@ -88,7 +88,8 @@ class Reward:
     def distance(self, p: Tensor, q: Tensor) -> Tensor:
         """Sliced earth mover's: along a line it is the area between two cumulative sums. (B, cells) -> (B,)"""
         surplus = (p - q)[:, self.order].cumsum(2)[..., :-1]
-        return math.pi / 2 * (surplus.abs() * self.gaps).sum(2).mean(1)
+        areas = (surplus.abs() * self.gaps).sum(2)  # (B, directions)
+        return math.pi / 2 * areas.mean(1)  # on average, a projection keeps 2 / π of a length
 
     def __call__(
         self, rows: Tensor, visits: Tensor, action: Tensor, position: Tensor, last: Tensor, strayed: Tensor
@@ -96,21 +97,22 @@ class Reward:
         """For the fleet's `rows`: `visits` is from before the action, and `position` from after it."""
         position, goal_unseen = position / CELL, pvn.unseen(visits)[:, 1]
         path, goal = F.normalize(visits.flatten(2) + 1e-12, p=1, dim=2).unbind(1)
-        for share in torch.linspace(0, 1, 6).tolist():
+        for share in torch.linspace(0, 1, 6).tolist():  # mark the cells that this step crossed
             x, y = self.position[rows].lerp(position, share).long().clamp(0, CELLS - 1).T
             self.flown[rows, x * CELLS + y] = 1
         self.position[rows] = position
 
         self.explored[rows] = self.explored[rows].maximum(1 - goal_unseen)
-        potential = self.explored[rows] - 0.3 * self.distance(F.normalize(self.flown[rows], p=1), path)
+        to_path = self.distance(F.normalize(self.flown[rows], p=1), path)  # -Φ
+        potential = self.explored[rows] - 0.3 * to_path
         if self.potential is None:
             self.potential = potential.clone()
         gain = potential - self.potential[rows]
         self.potential[rows] = potential
 
         speed, turn = action[:, 0], action[:, 1]
-        excess = (speed - speed.clamp(-0.5, 1.7)).abs() + (turn - turn.clamp(-2, 2)).abs()
-        to_goal = (goal * (self.cells - position[:, None]).norm(dim=2)).sum(1)
+        excess = (speed - speed.clamp(-0.5, 1.7)).abs() + (turn - turn.clamp(-2, 2)).abs()  # A
+        to_goal = (goal * (self.cells - position[:, None]).norm(dim=2)).sum(1)  # W(stop, goal)
         return gain - 0.04 - excess.clamp(max=2) - last * (0.5 * to_goal + 3 * goal_unseen) - strayed
 
 
