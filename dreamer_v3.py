@@ -66,7 +66,7 @@ class Args(common.RunArgs):
 
     # Sizes
     deter_size: Count = 64  # size of h
-    groups: Count = 8  # G, categorical variables in z
+    groups: Count = 16  # G, categorical variables in z
     classes: Count = 8  # C, classes of each
     units: Count = 64  # width of every hidden layer
     cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
@@ -80,10 +80,10 @@ class Args(common.RunArgs):
 
     # Learning the world model
     model_lr: Positive = 3e-3  # Adam's rate for the world model
-    vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
-    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
-    reward_scale: NonNegative = 10.0  # weight of the reward head's cross-entropy
-    continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
+    vector_scale: NonNegative = 50.0  # weight of a vector's squared error, summed over its entries
+    image_scale: NonNegative = 1000.0  # weight of an image's squared error, averaged over its pixels
+    reward_scale: NonNegative = 50.0  # weight of the reward head's cross-entropy
+    continue_scale: NonNegative = 50.0  # weight of the continue head's cross-entropy
     dynamics_scale: NonNegative = 0.5  # weight of the KL that moves the prior
     representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
     free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
@@ -97,7 +97,7 @@ class Args(common.RunArgs):
     lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
     actor_lr: Positive = 1e-3  # Adam's rate for the actor
     critic_lr: Positive = 2e-3  # Adam's rate for the critic
-    entropy_bonus: NonNegative = 0.01  # η, weight of the entropy beside the normalised advantage
+    entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy beside the normalised advantage
     spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
     slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
 
@@ -108,7 +108,7 @@ PAPER: dict[str, Any] = {
     "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32,
     "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0, "reward_scale": 1.0, "continue_scale": 1.0,
     "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
-    "entropy_bonus": 3e-4,
+    "image_scale": 200.0, "entropy_bonus": 3e-4,
 }  # fmt: skip
 LATER = PAPER | {
     "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,

@@ -32,15 +32,14 @@ def main(published: Path, /, runs: Path = Path("runs/benchmarks/dreamer_v3")) ->
         axes.plot(steps / 1000, mean, "k--", label="Hafner et al.: small model, ratio 512")
         axes.fill_between(steps / 1000, mean - std, mean + std, color="k", alpha=0.12, linewidth=0)
 
-        for name, colour, kind in [(task, "C0", "defaults"), (f"{task}-tuned", "C1", "tuned")]:
-            for index, result in enumerate(sorted(runs.glob(f"{name}/seed-*/result.json"))):
-                args = json.loads(result.with_name("args.json").read_text())
-                ratio = args["batch_size"] * args["batch_length"] * args["action_repeat"] / args["update_every"]
-                logged = [row for row in read(result.with_name("metrics.csv")) if row["tag"] == "eval/return"]
-                curve = {int(row["step"]): round(float(row["value"]), 1) for row in logged}
-                label = None if index else f"dreamer_v3.py: {kind}, ratio {ratio:g}"
-                axes.plot(np.array(list(curve)) / 1000, list(curve.values()), f"{colour}.-", label=label)
-                rows += [{"task": name, "seed": args["seed"], "step": step, "return": x} for step, x in curve.items()]
+        for index, result in enumerate(sorted(runs.glob(f"{task}/seed-*/result.json"))):
+            args = json.loads(result.with_name("args.json").read_text())
+            ratio = args["batch_size"] * args["batch_length"] * args["action_repeat"] / args["update_every"]
+            logged = [row for row in read(result.with_name("metrics.csv")) if row["tag"] == "eval/return"]
+            curve = {int(row["step"]): round(float(row["value"]), 1) for row in logged}
+            label = None if index else f"dreamer_v3.py: default model, ratio {ratio:g}"
+            axes.plot(np.array(list(curve)) / 1000, list(curve.values()), "C0.-", label=label)
+            rows += [{"task": task, "seed": args["seed"], "step": step, "return": x} for step, x in curve.items()]
         axes.set(title=task, xlabel="thousand steps", ylim=(0, 1020))
         axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2), frameon=False)
 
