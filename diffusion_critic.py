@@ -244,8 +244,11 @@ def solver_step(predict: Callable[[Tensor, float], Tensor], x: Tensor, levels: S
 def solve(predict: Callable[[Tensor, float], Tensor], x: Tensor, grid: Sequence[Level]) -> Tensor:
     """Steps of order 3, and lower ones at the end: 15 calls go as 3, 3, 3, 3, 2, 1."""
     calls = len(grid) - 1
-    stops = [*range(0, calls, 3), *[calls - 1] * (calls % 3 == 0), calls]
-    for start, stop in pairwise(stops):
+    starts = list(range(0, calls, 3))
+    if calls % 3 == 0:
+        starts.append(calls - 1)
+
+    for start, stop in pairwise([*starts, calls]):
         x = solver_step(predict, x, grid[start : stop + 1])
     return x
 

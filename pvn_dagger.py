@@ -45,7 +45,8 @@ def collect(agent: PVN, data: Data, count: int, oracle_share: float, args: Args)
         steps.append((fleet.batch["index"], view, label))
         with torch.no_grad():
             own = agent.controller.act(view, args.stop_threshold)
-        fleet.step(torch.where(torch.rand_like(own[:, :1]) < oracle_share, label, own), leash=2)
+        oracle_acts = torch.rand_like(own[:, :1]) < oracle_share
+        fleet.step(torch.where(oracle_acts, label, own), pvn.LEASH)
 
     flight, view, label = map(torch.cat, zip(*steps, strict=True))
     return [{"view": view[flight == index], "label": label[flight == index]} for index in range(count)]

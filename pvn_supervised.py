@@ -118,6 +118,7 @@ PAPER: dict[str, Any] = {
 SIDE, CELLS = 4.7, 32  # the arena's side L in metres, and the world map's cells across
 CELL, NEAR = SIDE / CELLS, 0.1 * SIDE  # a stop within NEAR of the goal is a success
 START_SIDE = 1.42 * SIDE  # so that the start frame holds the whole arena however it is turned
+LEASH = 2  # a training flight ends once it is this many metres from its path
 
 
 def to_body(points: Tensor, pose: Tensor) -> Tensor:
@@ -547,7 +548,8 @@ class Fleet:
         going = [
             row for row, flight in enumerate(self.flying) if not flight.done and flight.distance_from_path() <= leash
         ]
-        self.flying, self.batch = [self.flying[row] for row in going], {key: x[going] for key, x in self.batch.items()}
+        self.flying = [self.flying[row] for row in going]
+        self.batch = {key: column[going] for key, column in self.batch.items()}
         self.memory = self.memory and Memory(*(part[going] for part in self.memory))
 
 
@@ -590,8 +592,9 @@ def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
 
     while run.step < run.budget:
         stage, steps = next(entry for entry in schedule(args) if run.step in entry[1])
-        share = min(1, (run.step + 1 - steps.start) / 50, (steps.stop - run.step) / (0.4 * len(steps)))
-        optimizer.param_groups[0]["lr"] = args.lr * (share if args.anneal_lr else 1)
+        rising = (run.step + 1 - steps.start) / 50
+        falling = (steps.stop - run.step) / (0.4 * len(steps))
+        optimizer.param_groups[0]["lr"] = args.lr * (min(1, rising, falling) if args.anneal_lr else 1)
 
         style = data.world.style
         flights = data.demonstrations(args.batch_size, style)
@@ -633,7 +636,8 @@ class Best:
     """Logs scores on the dev split, and keeps best.pt by them, so that the test split chooses nothing."""
 
     def __init__(self, run: common.Run) -> None:
-        self.run, self.merit, run.best = run, -math.inf, math.inf
+        self.run, self.merit = run, -math.inf
+        run.best = math.inf  # so that the run's own scores, on the test split, never write best.pt
 
     def consider(self, scores: dict[str, float], merit: float) -> None:
         self.run.log({f"dev/{name}": value for name, value in scores.items()})
@@ -1054,7 +1058,8 @@ def check_stages(args: Args) -> None:
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
     check_stages(args)
-    with common.Run(args, args.total_timesteps or schedule(args)[-1][1].stop) as run:
+    _, last_steps = schedule(args)[-1]
+    with common.Run(args, budget=args.total_timesteps or last_steps.stop) as run:
         agent, data = build(args, run.device, args.modules)
         if args.evaluate:
             run.load(agent, args.evaluate)

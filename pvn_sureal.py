@@ -73,7 +73,11 @@ class Args(pvn.SharedArgs, common.RunArgs):
 
 
 class Reward:
-    """r = 0.3 ΔΦ + ΔE - 0.04 - A + [last] (-0.5 W(stop, goal) - 3 P(goal unobserved)) - [strayed], for a fleet."""
+    """r = 0.3 ΔΦ + ΔE - 0.04 - A + [last] (-0.5 W(stop, goal) - 3 P(goal unobserved)) - [strayed], for a fleet.
+
+    -Φ is the distance from the cells flown to the predicted path, and E the most that the goal has seemed observed.
+    A is how far the action lies out of range, and W the expected distance from the drone to the predicted goal.
+    """
 
     def __init__(self, start: Tensor) -> None:
         self.cells = pvn.world_cells(start[:1]).reshape(-1, 2) / CELL
@@ -83,7 +87,7 @@ class Reward:
 
         self.position, self.flown = start[:, :2] / CELL, start.new_zeros(len(start), CELLS**2)
         self.potential: Tensor | None = None  # 0.3 Φ + E
-        self.explored = start.new_zeros(len(start))  # E, the most that the goal has seemed observed
+        self.explored = start.new_zeros(len(start))  # E
 
     def distance(self, p: Tensor, q: Tensor) -> Tensor:
         """Sliced earth mover's: along a line it is the area between two cumulative sums. (B, cells) -> (B,)"""
@@ -113,7 +117,8 @@ class Reward:
         speed, turn = action[:, 0], action[:, 1]
         excess = (speed - speed.clamp(-0.5, 1.7)).abs() + (turn - turn.clamp(-2, 2)).abs()  # A
         to_goal = (goal * (self.cells - position[:, None]).norm(dim=2)).sum(1)  # W(stop, goal)
-        return gain - 0.04 - excess.clamp(max=2) - last * (0.5 * to_goal + 3 * goal_unseen) - strayed
+        cost_of_stopping = 0.5 * to_goal + 3 * goal_unseen
+        return gain - 0.04 - excess.clamp(max=2) - last * cost_of_stopping - strayed
 
 
 # ---- PPO on stage 2 ----
@@ -139,17 +144,18 @@ def collect(agent: PVN, value: nn.Module, data: Data, args: Args) -> tuple[Tenso
         view, rows, flights = fleet.look(), fleet.batch["index"], fleet.flying
         move, stop = policy(agent, view)
         action = torch.cat([move.sample(), stop.sample()[:, None]], 1)
-        fleet.step(action, leash=2)
+        fleet.step(action, pvn.LEASH)
 
         position = data.tensor([flight.poses[-1][:2] for flight in flights])
         last = data.tensor([flight not in fleet.flying for flight in flights])
-        strayed = data.tensor([flight.distance_from_path() > 2 for flight in flights])
+        strayed = data.tensor([flight.distance_from_path() > pvn.LEASH for flight in flights])
         step = {"rows": rows, "view": view, "action": action, "log_prob": log_prob(move, stop, action)}
         steps.append(step | {"reward": reward(rows, fleet.visits, action, position, last, strayed)})
 
     later = steps[0]["reward"].new_zeros(args.rollouts)
     for step in reversed(steps):  # Monte-Carlo returns. Running out of time is paid as a stop, so nothing bootstraps
-        later[step["rows"]] = step["return"] = step["reward"] + args.gamma * later[step["rows"]]
+        step["return"] = step["reward"] + args.gamma * later[step["rows"]]
+        later[step["rows"]] = step["return"]
 
     batch = {key: torch.cat([step[key] for step in steps]) for key in steps[0]}
     batch["value"] = value(batch["view"])
