@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import torch
 from scripts import PHASES, PVN, ROOT, SCRIPTS, changed, checkpoint, metrics
 
 import common
@@ -25,15 +26,25 @@ def test_every_script_has_one_in_todays_format():
 
 
 @pytest.mark.parametrize("archive", sorted(STORED.glob("*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_stored_run_scores_the_same_and_continues(archive):
+def test_a_stored_run_scores_the_same_exports_and_continues(archive):
     shutil.unpack_archive(archive)
     script, result, rows = BY_NAME[archive.stem], json.loads(Path("run/result.json").read_text()), metrics()
     shutil.copy("run/last.pt", "stored.pt")
     if script in PHASES:
         shutil.copy("run/last.pt", "start.pt")
 
-    scored, key = script.cli("--evaluate run/last.pt --device cpu"), "loss" if "loss" in result else "return_mean"
+    exports = script in SCRIPTS  # PVN has no --export
+    scored = script.cli("--evaluate run/last.pt --device cpu" + " --export" * exports)
+    key = "loss" if "loss" in result else "return_mean"
     assert scored[key] == pytest.approx(result[key], rel=0.01)
+    if exports:
+        program = torch.export.load("run/policy.pt2")
+        action, state = program.module()(*program.example_inputs[0])
+        facts = json.loads(Path("run/policy.json").read_text())
+        assert (facts["step"], facts["state_size"]) == (result["steps"], len(state))
+        assert (torch.tensor(facts["action_low"]) <= action).all() and (
+            action <= torch.tensor(facts["action_high"])
+        ).all()
 
     budget = result["steps"] + 10
     assert script.module.train(
