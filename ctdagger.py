@@ -8,13 +8,12 @@ Zhang, Liang and Wainwright, Convexified Convolutional Neural Networks, ICML 201
 The first gives the idea. The kernel, the projection and the online step here are this project's own: the second
 paper's relaxation, applied to the taps of dagger.py. docs/ctdagger.md says what is convex and what is not.
 
-The file reads: aggregation, policy, update, online step, loop. Replay and environment plumbing follow.
+The file reads: aggregation, policy, update, online step, loop. Scaling and the data set follow.
 Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel features, C action components.
 """
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,13 +25,15 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Graph, GraphInstance
+from gymnasium.spaces import Box, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Fraction, NonNegative, Positive, Whole, make_env, require
+from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("ctdagger", __name__)
 
 
 @dataclass
@@ -41,7 +42,6 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id, with Graph observations and info["expert_action"]
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
 
@@ -212,10 +212,7 @@ def online_step(
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    player, replay = Player(agent, env), make_replay(agent, args)
-    env.reset(seed=0)  # a trial, so that a wrong expert is refused before a run begins
-    expert_label(env)
-    env.ended = True
+    expert, player, replay = Expert("", env, flags=""), Player(agent, env), make_replay(agent, args)
     run.start(env, agent, replay, player=player, optimizer=agent.optimizer)
 
     while run.step < args.total_timesteps:
@@ -223,7 +220,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
             player.reset(seed=int(torch.randint(2**31, ())))
 
         # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
-        label = expert_label(env)
+        label = expert.label()
         replay.add({"inputs": player.inputs, "label": agent.policy.actions.from_env(label)})
         expert_acts = torch.rand(()) < expert_share(run.step, args)
         player.step(label if expert_acts else player.decide())
@@ -232,7 +229,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
             fit(agent, replay, run)
         if env.ended:
-            run.log(env.episode_metrics() | {f"charts/{name}": value for name, value in player.flock.items()})
+            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
@@ -250,27 +247,14 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
 
 
 def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        return score(Player(agent, env), args.eval_episodes)
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
 
 
 def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
-    with make_env(args) as env, common.own_random_state(0):
-        scores = score(OnlinePlayer(agent, env), args.eval_episodes)
+    with make_env(args) as env:
+        scores = common.evaluate(env, OnlinePlayer(agent, env).play, args.eval_episodes)
     return {f"online_{name}": value for name, value in scores.items()}
-
-
-def score(player: Player, episodes: int) -> dict[str, float]:
-    """The learner alone. No expert is asked."""
-    returns, flocks = [], []
-    for episode in range(episodes):
-        for _ in player.play(seed=1000 + episode):
-            pass
-        returns.append(player.env.episode_return)
-        flocks.append(player.flock)
-
-    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-    return scores | {name: float(np.mean([flock[name] for flock in flocks])) for name in flocks[0]}
 
 
 class Player:
@@ -279,23 +263,23 @@ class Player:
     def __init__(self, agent: DAgger, env: common.Recorder) -> None:
         self.agent, self.env = agent, env
         self.inputs = torch.zeros(agent.input_shape)
-        self.flock: dict[str, float] = {}  # the last velocity difference and the episode's smallest distance, if any
+
+    @property
+    def flock(self) -> dict[str, float]:
+        """The open episode's scores, beside its return."""
+        return self.env.scores
 
     def reset(self, seed: int) -> None:
-        self.inputs, self.flock = torch.zeros_like(self.inputs), {}
+        self.inputs = torch.zeros_like(self.inputs)
         self.observe(*self.env.reset(seed=seed))
 
     def step(self, action: Tensor) -> None:
-        obs, _, _, _, info = self.env.step(action.tolist())
-        self.observe(obs, info)
+        obs, *_ = self.env.step(action.tolist())
+        self.observe(obs)
 
-    def observe(self, obs: Any, info: dict[str, Any]) -> None:
+    def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
         require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
         self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
-
-        if "velocity_difference" in info and "min_distance" in info:
-            closest = min(info["min_distance"], self.flock.get("min_distance", math.inf))
-            self.flock = {"velocity_difference": float(info["velocity_difference"]), "min_distance": float(closest)}
 
     @torch.no_grad()
     def decide(self) -> Tensor:
@@ -306,15 +290,15 @@ class Player:
         """One episode of the learner's, pausing at each state."""
         self.reset(seed)
         yield
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             self.step(self.decide())
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {"inputs": self.inputs, "flock": self.flock}
+        return {"inputs": self.inputs}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.inputs, self.flock = saved["inputs"], saved["flock"]
+        self.inputs = saved["inputs"]
 
 
 class OnlinePlayer(Player):
@@ -332,31 +316,14 @@ class OnlinePlayer(Player):
         return agent.policy.actions.to_env(actions)
 
 
-# ---- Labels, observations and actions: between the environment's units and the model's ----
-
-
-def expert_label(env: common.Recorder) -> Tensor:
-    stop, shape = f'Stopped at step {env.total_steps}: info["expert_action"]', env.action_space.shape
-    require("expert_action" in env.info, f"{stop} is missing. Set it in every reset and step.")
-    label = np.array(env.info["expert_action"], dtype=float)
-    require(label.shape == shape, f"{stop} has shape {label.shape}, but actions have shape {shape}.")
-    require(np.isfinite(label).all(), f"{stop} is not finite. Check the expert.")
-    return torch.from_numpy(label)
+# ---- Observations and actions: between the environment's units and the model's ----
 
 
 def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    space: Any = env.observation_space
-    actions: Any = env.action_space
-    kind = type(space).__name__
-    require(isinstance(space, Graph), f"Unsupported observations: a {kind}, not a Graph. Use dagger.py.")
-    nodes, edges = space.node_space, space.edge_space
-    fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
-    require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
-    require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
-
-    flocks = nodes.shape == (6,) and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
+    robots, features = common.graph_sizes(env)
+    flocks = features == 6 and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
     require(flocks or not args.online, "The online step needs Flocking's six features, gain and dt. Pass --no-online.")
-    return actions.shape[0], args.taps * nodes.shape[0]
+    return robots, args.taps * features
 
 
 class BoxActions(nn.Module):
@@ -381,10 +348,8 @@ class BoxActions(nn.Module):
 
 
 def make_actions(env: gym.Env) -> BoxActions:
-    space: Any = env.action_space
-    alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
-    require(alike, "All nodes share one policy, so every row of the action needs the same bounds.")
-    return BoxActions(space.low[0], space.high[0])
+    box = common.action_box(env.action_space)
+    return BoxActions(box.low[0], box.high[0])  # all nodes share one policy
 
 
 # ---- The data set ----
@@ -414,40 +379,17 @@ def make_replay(agent: DAgger, args: Args) -> Replay:
     return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
 
 
-# ---- The environment, and the command line ----
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def film(agent: DAgger, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+# ---- The command line ----
 
 
 def export(agent: DAgger, folder: Path, step: int) -> None:
-    obs = torch.zeros(agent.input_shape[-1]).view(agent.args.taps, -1)
-    facts = {"state_size": 0, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
-    common.export_policy(agent.policy, obs, facts, folder)
+    taps = Box(-np.inf, np.inf, (agent.args.taps, agent.input_shape[-1] // agent.args.taps))  # one robot's
+    common.export(agent.policy, taps, folder, step, **agent.policy.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -461,7 +403,8 @@ def train(args: Args) -> dict[str, float]:
             scores = evaluate(agent, args, "human" if args.render else None)
             run.finish(scores | (evaluate_online(agent, args) if args.online else {}))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
         if args.export:
             export(agent, run.dir, run.step)
         return run.report()

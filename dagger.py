@@ -11,16 +11,12 @@ Departures from them (docs/dagger.md has the reasons):
 - Actions are clipped to their bounds when acting, and flat observations are standardised.
 - A short schedule. `--preset paper` has the swarm paper's.
 
-The file reads: aggregation, policy, update, loop. Experts, replay and environment plumbing follow.
+The file reads: aggregation, policy, update, loop. Scaling and the data set follow.
 Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat observation has no N.
 """
 
 from __future__ import annotations
 
-import copy
-import importlib
-import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -35,9 +31,11 @@ from gymnasium.spaces import Box, Discrete, Graph, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, Positive, Whole, require
+from common import Count, Fraction, Positive, Whole, make_env, require
+from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("dagger", __name__)
 
 
 @dataclass
@@ -46,7 +44,6 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
     eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, one environment at a time
@@ -178,7 +175,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
             fit(agent, replay, run)
         if env.ended:
-            run.log(env.episode_metrics() | {f"charts/{name}": value for name, value in player.flock.items()})
+            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
@@ -197,21 +194,8 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
 
 
 def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        return score(Player(agent, env), args.eval_episodes)
-
-
-def score(player: Player, episodes: int) -> dict[str, float]:
-    """The learner alone. No expert is asked."""
-    returns, flocks = [], []
-    for episode in range(episodes):
-        for _ in player.play(seed=1000 + episode):
-            pass
-        returns.append(player.env.episode_return)
-        flocks.append(player.flock)
-
-    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-    return scores | {name: float(np.mean([flock[name] for flock in flocks])) for name in flocks[0]}
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
 
 
 class Player:
@@ -220,26 +204,26 @@ class Player:
     def __init__(self, agent: DAgger, env: common.Recorder) -> None:
         self.agent, self.env = agent, env
         self.inputs = torch.zeros(agent.input_shape)
-        self.flock: dict[str, float] = {}  # the last velocity difference and the episode's smallest distance, if any
+
+    @property
+    def flock(self) -> dict[str, float]:
+        """The open episode's scores, beside its return."""
+        return self.env.scores
 
     def reset(self, seed: int) -> None:
-        self.inputs, self.flock = torch.zeros_like(self.inputs), {}
+        self.inputs = torch.zeros_like(self.inputs)
         self.observe(*self.env.reset(seed=seed))
 
     def step(self, action: Tensor) -> None:
-        obs, _, _, _, info = self.env.step(action.tolist())
-        self.observe(obs, info)
+        obs, *_ = self.env.step(action.tolist())
+        self.observe(obs)
 
-    def observe(self, obs: Any, info: dict[str, Any]) -> None:
+    def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
         if self.agent.on_graph:
             require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
             self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
         else:
-            self.inputs = torch.from_numpy(np.array(obs, dtype=np.float32)).flatten()
-
-        if "velocity_difference" in info and "min_distance" in info:
-            closest = min(info["min_distance"], self.flock.get("min_distance", math.inf))
-            self.flock = {"velocity_difference": float(info["velocity_difference"]), "min_distance": float(closest)}
+            self.inputs = common.flat(obs)
 
     @torch.no_grad()
     def decide(self) -> Tensor:
@@ -250,99 +234,15 @@ class Player:
         """One episode of the learner's, pausing at each state."""
         self.reset(seed)
         yield
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             self.step(self.decide())
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {"inputs": self.inputs, "flock": self.flock}
+        return {"inputs": self.inputs}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.inputs, self.flock = saved["inputs"], saved["flock"]
-
-
-# ---- The expert ----
-
-
-class Expert:
-    """Labels the state that `env` is in now. `files` are the ones that it was read from."""
-
-    def __init__(self, name: str, env: common.Recorder) -> None:
-        self.env, self.name = env, f"--expert {name}" if name else 'info["expert_action"]'
-        self.files: list[Path] = []
-        self.memory: Tensors = {}
-        if name.endswith(".pt2"):
-            self.load_program(Path(name))
-        elif name:
-            self.import_function(name)
-        else:
-            self.ask = self.ask_info
-
-        env.reset(seed=0)  # a trial, so that a wrong expert is refused before a run begins
-        self.label()
-        env.ended = True
-
-    def label(self) -> Tensor:
-        """A checked action, in the environment's units."""
-        answer, space = self.ask(), self.env.action_space
-        stop = f"Stopped at step {self.env.total_steps}: the label from {self.name}"
-        try:
-            label = np.array(answer.tolist() if isinstance(answer, Tensor) else answer, dtype=float)
-        except (TypeError, ValueError):
-            raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
-
-        fits = label.squeeze().shape == np.empty(space.shape or ()).squeeze().shape
-        require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
-        require(np.isfinite(label).all(), f"{stop} is None or not finite. Check the expert.")
-        if isinstance(space, Discrete):
-            require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
-            return torch.tensor(int(label.item()))
-        return torch.from_numpy(label).reshape(space.shape or ())
-
-    def ask_info(self) -> Any:
-        remedy = "Pass --expert module:function or --expert FILE.pt2, or set it in every reset and step."
-        require("expert_action" in self.env.info, f"There is no expert: {self.name} is missing.\n{remedy}")
-        return self.env.info["expert_action"]
-
-    def import_function(self, name: str) -> None:
-        module_name, _, function_name = name.partition(":")
-        well_formed = all(part.isidentifier() for part in [*module_name.split("."), function_name])
-        require(well_formed, f"{self.name} must be module:function, with no path and no .py, or FILE.pt2.")
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            require(not f"{module_name}.".startswith(f"{error.name}."), f"{self.name}: no module {module_name} here.")
-            raise
-
-        function: Any = getattr(module, function_name, None)
-        require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
-        self.ask = lambda: function(copy.deepcopy(self.env.obs))
-        self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
-
-    def load_program(self, path: Path) -> None:
-        self.program, self.facts = common.load_policy(path, self.env.observation_space)
-        self.ask, self.files = self.ask_program, [path, path.with_suffix(".json")]
-
-    def ask_program(self) -> Tensor:
-        """A policy with memory is told the action that was really taken, which may be the learner's."""
-        env, facts, memory = self.env, self.facts, self.memory
-        if env.episode_length == 0:
-            memory["state"] = torch.zeros(facts["state_size"])
-        elif "last_action" in facts:
-            memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
-            if "last_reward" in facts:
-                memory["state"][facts["last_reward"]] = env.reward
-
-        if env.episode_length % facts["action_repeat"] == 0:
-            obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))
-            memory["action"], memory["state"] = self.program(obs, memory["state"])
-        return memory["action"]
-
-    def state_dict(self) -> Tensors:
-        return self.memory
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.memory = saved
+        self.inputs = saved["inputs"]
 
 
 # ---- Observations and actions: between the environment's units and the network's ----
@@ -366,20 +266,10 @@ class Moments(nn.Module):
 
 
 def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    space: Any = env.observation_space
-    actions: Any = env.action_space
-    if isinstance(space, Graph):
-        nodes: Any = space.node_space
-        edges = space.edge_space
-        fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
-        require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
-        require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
-        return actions.shape[0], args.taps * nodes.shape[0]
-
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
-    flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
-    require(flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-    return (math.prod(space.shape),)
+    if isinstance(env.observation_space, Graph):
+        robots, features = common.graph_sizes(env)
+        return robots, args.taps * features
+    return (common.vector_size(env.observation_space),)
 
 
 class BoxActions(nn.Module):
@@ -419,17 +309,12 @@ class DiscreteActions(nn.Module):
 
 
 def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
-    space: Any = env.action_space
-    if isinstance(space, Discrete):
-        return DiscreteActions(space)
-    floats = isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
-    require(floats, f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
-    if not isinstance(env.observation_space, Graph):
-        return BoxActions(space.low, space.high)
-
-    alike = (space.low == space.low[0]).all() and (space.high == space.high[0]).all()
-    require(alike, "All nodes share one policy, so every row of the action needs the same bounds.")
-    return BoxActions(space.low[0], space.high[0])
+    if isinstance(env.action_space, Discrete):
+        return DiscreteActions(env.action_space)
+    box = common.action_box(env.action_space, takes_discrete=True)
+    if isinstance(env.observation_space, Graph):  # all nodes share one policy
+        return BoxActions(box.low[0], box.high[0])
+    return BoxActions(box.low, box.high)
 
 
 # ---- The data set ----
@@ -459,40 +344,18 @@ def make_replay(agent: DAgger, args: Args) -> Replay:
     return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
 
 
-# ---- The environment, and the command line ----
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def film(agent: DAgger, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+# ---- The command line ----
 
 
 def export(agent: DAgger, space: gym.Space, folder: Path, step: int) -> None:
-    obs = torch.zeros(agent.input_shape[-1]).view((agent.args.taps, -1) if agent.on_graph else space.shape or ())
-    facts = {"state_size": 0, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
-    common.export_policy(agent.policy, obs, facts, folder)
+    if agent.on_graph:  # the program is one robot's, and takes its taps
+        space = Box(-np.inf, np.inf, (agent.args.taps, agent.input_shape[-1] // agent.args.taps))
+    common.export(agent.policy, space, folder, step, **agent.policy.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -505,7 +368,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

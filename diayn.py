@@ -9,32 +9,31 @@ Departures from it (docs/diayn.md has the reasons):
 - The policy is one squashed Gaussian, with twin critics and no value network.
 - Observations are standardised. Few skills, and small networks.
 
-The file reads: networks, losses, update, loop. Replay and environment plumbing follow.
+The file reads: networks, losses, update, loop. The replay and scaling follow.
 Shapes: N transitions, K skills; O observation, Z what actor and critic read, A action.
 """
 
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Whole, require
+from common import Count, Discount, Fraction, Positive, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("diayn", __name__)
 
 
 @dataclass
@@ -42,8 +41,6 @@ class Args(common.RunArgs):
     """DIAYN. Rerun a command to continue its run."""
 
     env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 20_000  # the budget, in environment steps
     eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
@@ -299,8 +296,12 @@ class Player:
         """One episode, yielding each observation."""
         self.reset(seed, skill)
         yield flat(self.env.obs)
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             yield self.step(self.decide(how))["next_obs"]
+
+    def play_each(self, seed: int) -> Iterator[Tensor]:
+        for skill in chosen_skills(self.agent.args):
+            yield from self.play(seed, skill)
 
     def state_dict(self) -> dict[str, int]:
         return {"skill": self.skill}
@@ -320,23 +321,20 @@ def chosen_skills(args: Args) -> list[int]:
 def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[str, float]:
     """The skills take turns, each at least once. They start alike, so they are judged on each episode's last third."""
     chosen = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
-    episodes = []
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        for episode in range(max(args.eval_episodes, len(chosen))):
-            skill = chosen[episode % len(chosen)]
-            path = torch.stack(list(Player(agent, env).play(1000 + episode, skill)))
-            late = path[-math.ceil(env.episode_length / 3) :].to(agent.device)
 
-            logits = agent.classifier(agent.inputs.standardise(late)).cpu()
-            accuracy = (logits.argmax(-1) == skill).float().mean().item()
-            reward = skill_reward(logits, torch.full((len(late),), skill)).mean().item()
-            episodes.append((skill, env.episode_return, accuracy, reward))
+    def play_and_judge(seed: int) -> Tensor:
+        skill = chosen[(seed - common.FIRST_SEED) % len(chosen)]
+        path = torch.stack(list(Player(agent, env).play(seed, skill)))
+        late = path[-math.ceil(env.episode_length / 3) :].to(agent.device)
 
-    skills, returns, accuracies, rewards = np.array(episodes).T
-    scores = {"return_mean": returns.mean(), "return_std": returns.std()}
-    scores |= {"skill_accuracy": accuracies.mean(), "skill_reward": rewards.mean()}
-    scores |= {f"skill_{skill}_return": returns[skills == skill].mean() for skill in chosen}
-    return {name: float(value) for name, value in scores.items()}
+        logits = agent.classifier(agent.inputs.standardise(late)).cpu()
+        env.scores["skill_accuracy"] = (logits.argmax(-1) == skill).float().mean().item()
+        env.scores["skill_reward"] = skill_reward(logits, torch.full((len(late),), skill)).mean().item()
+        env.scores[f"skill_{skill}_return"] = env.episode_return
+        return path
+
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, play_and_judge, max(args.eval_episodes, len(chosen)))
 
 
 # ---- The replay ----
@@ -397,18 +395,9 @@ class Moments(nn.Module):
 
 def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Tensor:
     """Indices into the flattened observation. None chosen means all."""
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
-    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
-    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-
-    size = math.prod(space.shape or ())
+    size = common.vector_size(space)
     require(all(0 <= entry < size for entry in entries), f"{flag} takes entries from 0 to {size - 1} here.")
     return torch.tensor(entries or range(size))
-
-
-def flat(obs: Any) -> Tensor:
-    """A copy of an observation, as a vector."""
-    return torch.from_numpy(np.array(obs, dtype=np.float32).ravel())
 
 
 class BoxActions(nn.Module):
@@ -433,10 +422,8 @@ class BoxActions(nn.Module):
 
 
 def make_actions(space: gym.Space) -> BoxActions:
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxActions(space.low, space.high)
-    remedy = "This script takes a Box of floats. dreamer.py and gail.py --algo rl take Discrete actions too."
-    raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+    box = common.action_box(space)
+    return BoxActions(box.low, box.high)
 
 
 class Policy(nn.Module):
@@ -451,41 +438,17 @@ class Policy(nn.Module):
         return self.actions.to_env(self.actor.mode(self.inputs(obs.flatten(), self.skill))), state
 
 
-# ---- The environment, and the command line ----
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def film(agent: DIAYN, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        episodes = (Player(agent, env).play(last_evaluation_seed, skill) for skill in chosen_skills(args))
-        frames = (env.render() for episode in episodes for _ in episode)
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+# ---- The command line ----
 
 
 def export(agent: DIAYN, space: gym.Space, folder: Path, step: int) -> None:
     skill = agent.args.skill or 0
-    facts = {"state_size": 0, "step": step, "action_repeat": 1, "skill": skill, **agent.actions.facts}
-    common.export_policy(Policy(agent, skill), torch.zeros(space.shape or ()), facts, folder)
+    common.export(Policy(agent, skill), space, folder, step, skill=skill, **agent.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -498,7 +461,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None), also=SKILL_SCORES)
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play_each, args.eval_episodes, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report(plot="eval/skill_accuracy")

@@ -10,7 +10,7 @@ Departures from the first (docs/diffusion_critic.md has the reasons):
 - States are standardised, and candidates clipped to the bounds.
 - Small networks and a short schedule. `--preset paper` has the authors'.
 
-The file reads: diffusion, sampler, critic, acting, update, loop. Data and environment plumbing follow.
+The file reads: diffusion, sampler, critic, acting, update, loop. The data and their scaling follow.
 Shapes: N rows, M candidates for each; S state, A action.
 """
 
@@ -18,27 +18,16 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import http.client
-import importlib
-import importlib.util
-import json
 import math
-import os
-import re
-import shutil
-import urllib.request
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import filelock
 import gymnasium as gym
-import h5py
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -48,8 +37,10 @@ from tqdm import tqdm
 
 import common
 from common import Count, Fraction, NonNegative, Positive, Whole, require
+from folio_envs.data import Episodes, NoEnv, as_vector, choose_env, is_locomotion, make_env, normalised, read_offline
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("diffusion_critic", __name__)
 
 
 @dataclass
@@ -57,8 +48,6 @@ class Args(common.RunArgs):
     """SfBC, from offline data. Rerun a command to continue its run."""
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     dataset: str = ""  # a D4RL or Minari id, or an HDF5 or .npz file; by default the environment's get_dataset()
     total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last round
     preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
@@ -95,7 +84,7 @@ class Args(common.RunArgs):
     # Acting
     candidates: Count = 32  # actions drawn for each decision; 1 is the behaviour model alone
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
-    picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's halfcheetah, hopper and walker2d, else 1
+    picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
 
 PAPER: dict[str, Any] = {
@@ -308,7 +297,7 @@ class SfBC(nn.Module):
         super().__init__()
         require(min(args.critic_units, default=1) >= 1, "--critic-units must each be at least 1.")
         self.args, self.device, self.grid = args, device, solver_grid(args.solver_calls, args.grid)
-        self.picks = args.picks or (4 if re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", args.dataset) else 1)
+        self.picks = args.picks or (4 if is_locomotion(args.dataset) else 1)
         self.fitted = False  # until the critic is, there is nothing to choose by
 
         self.units = Units(env)
@@ -364,7 +353,7 @@ def stage_after(step: int, args: Args) -> int:
     return min(max(0, 1 + (step - behavior_updates(args)) // args.critic_updates), args.rounds)
 
 
-def learn(agent: SfBC, data: Dataset, env: common.Recorder, run: common.Run, args: Args) -> None:
+def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run, args: Args) -> None:
     if args.behavior:
         load_behavior(agent, Path(args.behavior), data)
     elif args.standardise:
@@ -406,7 +395,7 @@ def learn(agent: SfBC, data: Dataset, env: common.Recorder, run: common.Run, arg
         common.say(f"The budget ended after {int(agent.critic.round)} of the critic's {args.rounds} rounds had begun.")
 
 
-def begin_round(agent: SfBC, data: Dataset, state: Tensor, run: common.Run) -> None:
+def begin_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) -> None:
     """New targets from the last round's critic, and then a new critic."""
     args, critic = agent.args, agent.critic
     value = state_values(agent, state, run) if critic.round else torch.full_like(data.reward, -math.inf)
@@ -463,7 +452,7 @@ def fingerprint(*tensors: Tensor, text: str = "") -> str:
     return digest.hexdigest()
 
 
-def load_behavior(agent: SfBC, path: Path, data: Dataset) -> None:
+def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
     """The behaviour model, with the units that it was trained in."""
     own_folder = agent.args.run_dir and path.resolve().parent == Path(agent.args.run_dir).resolve()
     require(not own_folder, f"{path} lies in --run-dir, where this run would replace it. Choose another --run-dir.")
@@ -480,55 +469,36 @@ def load_behavior(agent: SfBC, path: Path, data: Dataset) -> None:
 
 
 def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    returns, successes = [], []
     with make_env(args, render_mode) as env:
-        for episode in range(args.eval_episodes):
-            for _ in play(agent, env, seed=1000 + episode):
-                pass
-            returns.append(env.episode_return)
-            successes += [env.info["is_success"]] if "is_success" in env.info else []
-
-    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-    return scores | ({"success_rate": float(np.mean(successes))} if successes else {})
+        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
 
 
 @torch.inference_mode()
 def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
     """One episode, pausing at each state. The seed decides the policy's noise too, and the first is torch's seed 0."""
     agent.fitted = bool(agent.critic.round)
-    with common.own_random_state(seed - 1000):
-        if agent.args.env == D4RL_SHIM:
-            np.random.seed(seed)  # its mazes draw their goals from NumPy's global generator
+    with common.own_random_state(seed - common.FIRST_SEED):
         env.reset(seed=seed)
         yield
-        while not env.ended and not env.endless:
+        while env.playing:
             env.step(agent(env.obs, torch.zeros(0, device=agent.device))[0].tolist())
             yield
+    if "is_success" in env.info:
+        env.scores["success_rate"] = float(env.info["is_success"])
 
 
 # ---- The data ----
 
 
-class Dataset:
+class Transitions:
     """Episodes end to end, in the environment's units. A checkpoint holds the round's targets and the scores so far."""
 
-    def __init__(self, source: Source, dataset: str) -> None:
-        task = d4rl_task(dataset)
-        obs = source.observations(columns=27 if task and task.env == "Ant-v4" else None)
-        rows = len(obs)
-        action, reward = source.actions(rows), source.take("rewards", rows)
-        terminal = source.take("terminals", rows) != 0
-        end = source.ends(obs, terminal, task.limit if task else None)
-
-        if task and dataset.startswith("maze2d"):  # one unbroken path, whose timeouts only mark waypoints
-            obs, action, reward, end = obs[:-1], action[:-1], reward[:-1], np.arange(rows - 1) == rows - 2
-        if task and dataset.startswith("antmaze"):
-            obs, action, reward, end = prepare_antmaze(dataset, obs, action, reward, terminal, source.timeouts)
-
-        self.obs, self.action, self.reward, self.end = map(torch.from_numpy, (obs, action, reward, end))
-        self.name, self.files, self.target = source.name, source.files, torch.zeros(0)
+    def __init__(self, episodes: Episodes) -> None:
+        columns = episodes.obs, episodes.action, episodes.reward, episodes.end
+        self.obs, self.action, self.reward, self.end = map(torch.from_numpy, columns)
+        self.name, self.files, self.target = episodes.name, episodes.files, torch.zeros(0)
         self.fingerprint = fingerprint(self.obs, self.action, self.reward, self.end)
-        self.scores = {"data_return_mean": float(reward.sum() / end.sum())}
+        self.scores = {"data_return_mean": float(episodes.reward.sum() / episodes.end.sum())}
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target, "scores": self.scores, "fingerprint": self.fingerprint}
@@ -537,251 +507,6 @@ class Dataset:
         remedy = "Restore it, choose another --run-dir, or pass --overwrite."
         require(saved["fingerprint"] == self.fingerprint, f"{self.name} has changed since this run began.\n{remedy}")
         self.target, self.scores = saved["target"], saved["scores"]
-
-
-def prepare_antmaze(dataset: str, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The ant stays at the goal, where every row is terminal. Dropping pieces under 5 rows removes those repeats."""
-    obs, action, reward, terminal, timeout = columns
-    if dataset == "antmaze-medium-play-v2":  # it also pays in a wrong place
-        false_goal = (reward > 0) & ~(obs[:, :2] > 19).all(1)
-        reward, terminal = reward * ~false_goal, terminal & ~false_goal
-
-    kept, end = np.zeros_like(terminal), np.zeros_like(terminal)
-    for before, last in pairwise([-1, *(terminal | timeout).nonzero()[0]]):
-        if last - before >= 5:
-            last -= not terminal[last]
-            kept[before + 1 : last + 1] = end[last] = True
-    require(kept.any(), f"{dataset} has no episode of 5 rows or more.")
-    return obs[kept], action[kept], reward[kept], end[kept]
-
-
-class Source:
-    """A file's arrays, checked as they are taken from it. Without an environment, any width will do."""
-
-    def __init__(self, name: str, file: Mapping[str, Any], env: gym.Env | None, files: Sequence[Path] = ()) -> None:
-        self.name, self.file, self.env, self.files = name, file, env, files
-
-    def take(self, key: str, rows: int | None = None, width: int | None = 1, columns: int | None = None) -> np.ndarray:
-        """A finite array of `rows` rows of `width` numbers each. One number per row gives a vector."""
-        where = f"{self.name}: {key}"
-        require(key in self.file, f"{where} is missing. The file holds: {', '.join(list(self.file)[:8])}.")
-        try:
-            stored = self.file[key]
-            stored = as_vector(stored, leading=1).numpy() if isinstance(stored, Mapping) else stored
-            array = np.array(stored, dtype=float if key == "rewards" else np.float32, ndmin=1)
-        except (ValueError, TypeError, RuntimeError):
-            raise common.UserError(f"{where} is not a plain array of numbers. Pickles are never opened.") from None
-
-        require(array.size, f"{where} is empty: it has shape {array.shape}.")
-        table = array.reshape(len(array), -1)[:, :columns]
-        wanted = (rows or len(table), width or table.shape[1])
-        problem = f"{where} has shape {array.shape}, but the environment and the other arrays call for {wanted}."
-        require(table.shape == wanted, problem)
-
-        bad = (~np.isfinite(table).all(1)).nonzero()[0]
-        require(not len(bad), f"{where} is not finite, first in row {bad[:1]}.")
-        return np.ascontiguousarray(table if key.endswith(("observations", "actions")) else table[:, 0])
-
-    def observations(self, columns: int | None) -> np.ndarray:
-        """Ant-v4 lacks the contact forces, which are 0 in D4RL's files. It takes the first `columns` alone."""
-        width = observation_size(self.env.observation_space) if self.env else None
-        return self.take("observations", None, width, columns if width == columns else None)
-
-    def actions(self, rows: int) -> np.ndarray:
-        remedy = "This script takes continuous ones; gail.py takes both."
-        require(not np.any(self.file.get("discrete_action", False)), f"{self.name} has discrete actions. {remedy}")
-        return self.take("actions", rows, action_box(self.env.action_space).low.size if self.env else None)
-
-    def ends(self, obs: np.ndarray, terminal: np.ndarray, limit: int | None) -> np.ndarray:
-        """Each episode's last row. If the file marks no time limits, jumps in the state or else step counts do."""
-        limit = limit or (self.env.spec.max_episode_steps if self.env and self.env.spec else None)
-        marks = next((key for key in ("timeouts", "episode_terminals") if key in self.file), "")
-        self.timeouts = self.take(marks, len(obs)) != 0 if marks else np.zeros_like(terminal)
-
-        if "next_observations" in self.file:
-            after = self.take("next_observations", len(obs), obs.shape[1], columns=obs.shape[1])
-            jumps = ~np.isclose(after[:-1], obs[1:], rtol=1e-3, atol=1e-7).all(1)  # it may be in half precision
-            inside = jumps[~(terminal | self.timeouts)[:-1]]
-            problem = f"{self.name}: most rows do not lead to the next, so returns cannot be summed."
-            require(inside.sum() <= len(inside) / 2, f"{problem}\nSave the rows in time order, episode by episode.")
-            self.timeouts[:-1] |= jumps & ~terminal[:-1] & (not self.timeouts.any())
-
-        known, self.timeouts[-1] = self.timeouts.any(), True
-        if not known and limit:
-            common.say(f"{self.name} marks no timeouts, so its episodes are cut every {limit:,} steps.")
-            for before, last in pairwise([-1, *(terminal | self.timeouts).nonzero()[0]]):
-                self.timeouts[before + limit : last : limit] = True
-        elif not known and not marks:
-            common.say(f"{self.name} has no timeouts and no time limit is known, so only terminals end its episodes.")
-        return terminal | self.timeouts
-
-
-def read_dataset(name: str, env: gym.Env | None) -> Dataset:
-    """Nothing is unpickled."""
-    if not name:
-        assert env is not None
-        require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
-        return Dataset(Source("get_dataset()", env.get_wrapper_attr("get_dataset")(), env), name)
-    if folder := minari_folder(name):
-        return Dataset(Source(name, read_minari(folder), env, sorted(folder.rglob("*"))), name)
-
-    task = d4rl_task(name)
-    path = download(task.file) if task else Path(name).expanduser()
-    require(path.is_file(), f"--dataset {name} is not a file, a D4RL id such as hopper-medium-v2, or a Minari id.")
-    remedy = "Pickles are never opened. Save observations, actions, rewards, terminals and timeouts with numpy.savez."
-    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{path} is damaged, or not HDF5 or .npz.\n{remedy}")
-    try:
-        with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
-            return Dataset(Source(name, file, env, [path]), name)
-    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise common.UserError(f"{path} is damaged or unreadable: {error}") from None
-
-
-# ---- D4RL, by its own tables (github.com/Farama-Foundation/D4RL), so that the package is not needed ----
-
-D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl/"
-D4RL_SHIM = "shimmy:GymV21Environment-v0"
-
-
-class Task(NamedTuple):
-    env: str  # the closest in Gymnasium, if any
-    limit: int
-    scores: tuple[float, float]  # the returns that count as 0 and as 100
-    file: str = ""
-
-
-D4RL_TASKS = {
-    "halfcheetah": Task("HalfCheetah-v5", 1000, (-280.178953, 12135.0)),
-    "hopper": Task("Hopper-v5", 1000, (-20.272305, 3234.3)),
-    "walker2d": Task("Walker2d-v4", 1000, (1.629008, 4592.3)),  # v5 changes a foot's friction
-    "ant": Task("Ant-v4", 1000, (-325.6, 3879.7)),
-    "antmaze-umaze": Task("", 700, (0, 1)),
-    "antmaze": Task("", 1000, (0, 1)),
-    "maze2d-umaze": Task("", 300, (23.85, 161.86)),
-    "maze2d-medium": Task("", 600, (13.13, 277.39)),
-    "maze2d-large": Task("", 800, (6.7, 273.99)),
-    "maze2d-umaze-dense": Task("", 300, (68.537689, 193.662856)),
-    "maze2d-medium-dense": Task("", 600, (44.264742, 297.455255)),
-    "maze2d-large-dense": Task("", 800, (30.569041, 303.485738)),
-    "pen": Task("gymnasium_robotics:AdroitHandPen-v1", 100, (96.262799, 3076.833102)),
-    "door": Task("gymnasium_robotics:AdroitHandDoor-v1", 200, (-56.512833, 2880.569309)),
-    "hammer": Task("gymnasium_robotics:AdroitHandHammer-v1", 200, (-274.856578, 12794.134825)),
-    "relocate": Task("gymnasium_robotics:AdroitHandRelocate-v1", 200, (-6.425911, 4233.877798)),
-    "kitchen": Task("", 280, (0, 4)),
-}
-ANT_MAZES = {"umaze": "u-maze", "medium": "big-maze", "large": "hardest-maze"}
-KITCHENS = {
-    "complete": "mini_kitchen_microwave_kettle_light_slider",
-    "partial": "kitchen_microwave_kettle_light_slider",
-    "mixed": "kitchen_microwave_kettle_bottomburner_light",
-}
-
-
-def d4rl_file(dataset: str) -> str | None:
-    """Where an id's file lies on D4RL's server."""
-    kinds = "random|medium|expert|medium-replay|full-replay|medium-expert"
-    if found := re.fullmatch(rf"(halfcheetah|hopper|walker2d|ant)-({kinds})-(v[012])", dataset):
-        body, kind, version = (part.replace("-", "_") for part in found.groups())
-        if version != "v0":
-            return f"gym_mujoco_{version}/{body}_{kind}-{version}.hdf5"
-        name = f"{body.removesuffix('2d')}_mixed" if kind == "medium_replay" else f"{body}_{kind}"
-        return f"gym_mujoco/{name}.hdf5"
-    if found := re.fullmatch(r"maze2d-(umaze|medium|large)(-dense)?-v1", dataset):
-        return f"maze2d/maze2d-{found[1]}{found[2] or '-sparse'}-v1.hdf5"
-    if re.fullmatch(r"antmaze-(umaze(-diverse)?|(medium|large)-(play|diverse))-v[02]", dataset):
-        maze, (folder, mark) = dataset.split("-")[1], ("v2", "_fixed") if dataset.endswith("v2") else ("new", "")
-        goals = f"multistart_{dataset.count('-') > 2}_multigoal_{'diverse' in dataset}"
-        return f"ant_maze_{folder}/Ant_maze_{ANT_MAZES[maze]}_noisy_{goals}_sparse{mark}.hdf5"
-    if re.fullmatch(r"(pen|door|hammer|relocate)-(human|cloned|expert)-v1", dataset):
-        return f"hand_dapg_v1/{dataset}.hdf5"
-    found = re.fullmatch(r"kitchen-(complete|partial|mixed)-v0", dataset)
-    return f"kitchen/{KITCHENS[found[1]]}-v0.hdf5" if found else None
-
-
-def d4rl_task(dataset: str) -> Task | None:
-    if file := d4rl_file(dataset):
-        family = max((name for name in D4RL_TASKS if dataset.startswith(f"{name}-")), key=len)
-        return D4RL_TASKS[family]._replace(file=file)
-    return None
-
-
-def download(file: str) -> Path:
-    """Into D4RL's own cache, unless it is there. Runs that start together wait for the first."""
-    path = Path(os.environ.get("D4RL_DATASET_DIR", "~/.d4rl/datasets")).expanduser() / Path(file).name
-    try:
-        if not path.exists():
-            with filelock.FileLock(f"{path}.lock"):
-                if not path.exists():
-                    fetch(D4RL_URL + file, path)
-    except (OSError, http.client.HTTPException) as error:
-        remedy = f"Fetch it another way, and save it as {path}"
-        raise common.UserError(f"Cannot download {D4RL_URL}{file}: {error}\n{remedy}") from None
-    return path
-
-
-def fetch(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=30) as response, common.write_atomically(path) as partial:
-        with partial.open("wb") as file, tqdm.wrapattr(file, "write", response.length, desc=path.name) as counted:
-            shutil.copyfileobj(response, counted)
-        if response.length or not h5py.is_hdf5(partial):
-            partial.unlink()
-            raise OSError("what came is cut short, or not HDF5")
-
-
-def d4rl_imports() -> bool:
-    try:
-        importlib.import_module("d4rl")
-    except Exception:  # without its MuJoCo it raises a bare Exception
-        return False
-    return True
-
-
-# ---- Minari ----
-
-
-def minari_folder(name: str) -> Path | None:
-    """The folder of a dataset's metadata.json, if `name` is a folder or looks like a Minari id."""
-    path = Path(name).expanduser()
-    looks_like_id = not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)
-    if not name or d4rl_file(name) or not (path.is_dir() or looks_like_id):
-        return None
-    remedy = 'Run: pip install "minari[hdf5,hf]"'
-    require(importlib.util.find_spec("minari"), f"--dataset {name} is no D4RL id, so it needs Minari. {remedy}")
-
-    folder = path if path.is_dir() else importlib.import_module("minari").storage.get_dataset_path(name)
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    remedy = "Name a file, or such a dataset's folder." if path.is_dir() else f"Fetch it with: minari download {name}"
-    require((folder / "metadata.json").is_file(), f"{name} is no D4RL id, and {folder} no Minari dataset.\n{remedy}")
-    return folder
-
-
-def minari_metadata(folder: Path) -> dict[str, Any]:
-    try:
-        metadata = json.loads((folder / "metadata.json").read_bytes())
-        for key in ("observation_space", "action_space"):
-            metadata[key]  # without it, Minari would import and run the entry point that the file names
-        return metadata | {"spec": json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")}
-    except (ValueError, KeyError, TypeError) as error:
-        raise common.UserError(f"Cannot read {folder / 'metadata.json'}: {error!r:.200}") from None
-
-
-def read_minari(folder: Path) -> dict[str, Any]:
-    """Under D4RL's keys, with a Dict's entries side by side."""
-    metadata, episodes = minari_metadata(folder), []
-    is_nested = "subspaces" in metadata["action_space"]
-    require(not is_nested, f"{folder} has Dict or Tuple actions. This script takes a Box.")
-    try:
-        for episode in filter(len, importlib.import_module("minari").MinariDataset(folder)):
-            steps = len(episode)
-            obs, last = as_vector(episode.observations, leading=1)[:steps], np.arange(steps) == steps - 1
-            episodes.append((obs, episode.actions, episode.rewards, np.ravel(episode.terminations) * last, last))
-    except Exception as error:
-        raise common.UserError(f"Minari cannot read {folder}: {error!r:.200}") from None
-
-    require(episodes, f"{folder} is empty.")
-    keys = ("observations", "actions", "rewards", "terminals", "timeouts")
-    arrays = dict(zip(keys, map(np.concatenate, zip(*episodes, strict=True)), strict=True))
-    return arrays | {"discrete_action": "Discrete" in metadata["action_space"]}
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -816,143 +541,44 @@ class Units(nn.Module):
         return (2 * (action.to(self.low) - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
 
 
-def as_vector(obs: Any, leading: int = 0) -> Tensor:
-    """Flattened after the leading axes, with a Dict's entries in the order of their names."""
-    if isinstance(obs, Mapping):
-        return torch.cat([as_vector(obs[key], leading) for key in sorted(obs)], -1)
-    tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, dtype=np.float32))
-    return tensor.reshape(*tensor.shape[:leading], -1)
-
-
-def blank_obs(space: Any) -> Any:
-    if isinstance(space, Dict):
-        return {key: blank_obs(entry) for key, entry in space.items()}
-    return torch.zeros(space.shape)
-
-
 def observation_size(space: gym.Space) -> int:
-    if isinstance(space, Dict):
-        return sum(map(observation_size, space.values()))
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images."
-    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
-    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-    return math.prod(space.shape or ())
+    return sum(map(observation_size, space.values())) if isinstance(space, Dict) else common.vector_size(space)
 
 
 def action_box(space: gym.Space) -> Box:
-    if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
-        remedy = "This script takes a Box of floats. dreamer.py and gail.py take Discrete actions too."
-        raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+    space = common.action_box(space)
     largest = np.abs([space.low, space.high]).max().item()  # some spaces write float32's largest for infinity
     require(largest < 1e30, "The action space is unbounded. Give its Box finite bounds.")
     return space
 
 
-# ---- The environment, and the command line ----
+# ---- The command line ----
 
 
-def choose_env(args: Args) -> Args:
-    """Fill in --env from the dataset. It stays empty where there is none to score in."""
-    if args.env or args.evaluate:
-        return args
-
-    env = "" if args.dataset else "folio_envs:Car-v0"
-    kwargs: dict[str, Any] = {}
-    if task := d4rl_task(args.dataset):
-        env = task.env
-        kwargs = {"max_episode_steps": task.limit} if env else {}
-        if d4rl_imports():
-            require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")
-            env, kwargs = D4RL_SHIM, {"env_id": args.dataset}
-    elif folder := minari_folder(args.dataset):
-        spec = minari_metadata(folder)["spec"]  # its entry point is never imported, as a file must not name code
-        if str(spec.get("entry_point")).startswith("gymnasium_robotics."):
-            env = f"gymnasium_robotics:{spec['id']}"
-        elif spec.get("id") in gym.registry:
-            env = spec["id"]
-        if env:
-            kwargs = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"] or -1}  # -1 is no limit
-            kwargs.pop("render_mode", None)
-            if names := ", ".join(wrapper["name"] for wrapper in spec.get("additional_wrappers", ())):
-                common.say(f"The data was recorded through {names}, which {env} lacks. Pass an --env that has them.")
-
-    needs_robotics = env.startswith("gymnasium_robotics:") and not importlib.util.find_spec("gymnasium_robotics")
-    require(not needs_robotics, f"--dataset {args.dataset} is scored in {env}. Run: pip install gymnasium-robotics")
-    return replace(args, env=env, env_kwargs=json.dumps(kwargs | json.loads(args.env_kwargs)))
-
-
-def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
-    """On the dataset's own scale of 0 to 100, if it has one."""
-    task, name = d4rl_task(args.dataset), "normalised_score"
-    if task:
-        low, high = task.scores
-        if args.env != D4RL_SHIM:
-            common.say(f"{args.env} is not D4RL's own environment, so the normalised score is approximate.")
-            name = "approximate_normalised_score"
-    else:
-        low = high = 0.0
-        with suppress(common.UserError):  # under --evaluate, the data may be gone
-            if folder := minari_folder(args.dataset):
-                low, high = (minari_metadata(folder).get(key, 0) for key in ("ref_min_score", "ref_max_score"))
-    return {name: 100 * (scores["return_mean"] - low) / (high - low)} if high > low else {}
-
-
-class NoEnv(gym.Env):
-    """Spaces alone, for data that have no environment."""
-
-    def __init__(self, obs_size: int, low: Tensor, high: Tensor) -> None:
-        self.observation_space, self.action_space = Box(-np.inf, np.inf, (obs_size,)), Box(low.numpy(), high.numpy())
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    require(args.env, "This data set has no environment to show. Pass --env, or drop --video and --render.")
-    require(args.env != D4RL_SHIM or d4rl_imports(), "The d4rl package does not import here. Pass another --env.")
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def open_task(args: Args) -> tuple[common.Recorder, Dataset | None]:
+def open_task(args: Args) -> tuple[common.Recorder, Transitions | None]:
     """The environment, closed again, for its spaces; and unless under --evaluate, the data."""
     if args.env:
         with make_env(args) as env:
             Units(env)  # refuse its spaces before any download
-            return env, None if args.evaluate else read_dataset(args.dataset, env)
+            return env, None if args.evaluate else Transitions(read_offline(args.dataset, env))
 
     common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
         units = common.files.load(Path(args.evaluate))["networks"]["units"]
         return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
-    data = read_dataset(args.dataset, None)
-    actions = data.action.clamp(-1, 1) if d4rl_file(args.dataset) else data.action  # the data's range is the bounds
-    return common.Recorder(NoEnv(data.obs.shape[1], actions.amin(0), actions.amax(0))), data
-
-
-def film(agent: SfBC, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env:
-        frames = (env.render() for _ in play(agent, env, last_evaluation_seed))
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+    episodes = read_offline(args.dataset, None)
+    return common.Recorder(NoEnv.around(episodes)), Transitions(episodes)
 
 
 def export(agent: SfBC, space: gym.Space, folder: Path, step: int) -> None:
     agent.fitted = bool(agent.critic.round)
     bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
-    common.export_policy(agent, blank_obs(space), {"state_size": 0, "step": step, "action_repeat": 1} | bounds, folder)
+    common.export(agent, space, folder, step, **bounds)
 
 
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, paper=PAPER))
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args, make_env)
 
     budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
     with common.Run(args, budget) as run:
@@ -967,7 +593,8 @@ def train(args: Args) -> dict[str, float]:
             scores = evaluate(agent, args, "human" if args.render else None) if args.env else {}
             run.finish(scores | (normalised(scores, args) if scores else {}) | (data.scores if data else {}))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report(plot="" if args.env else "losses/critic")

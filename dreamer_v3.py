@@ -9,7 +9,7 @@ A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreame
 - Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
 - Dreams start from every second replayed state, and the critic learns from dreams alone.
 
-The file reads: world model, behaviour, update, loop. Encoders, replay and environment plumbing follow.
+The file reads: world model, behaviour, update, loop. Encoders and replay follow.
 Shapes: L window length, B windows, H horizon, N dreams, S state, E embedding, A action, G groups, C classes.
 `sg` is stop-gradient.
 """
@@ -17,7 +17,6 @@ Shapes: L window length, B windows, H horizon, N dreams, S state, E embedding, A
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,16 +25,16 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, make_env, require
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("dreamer_v3", __name__)
 
 
 @dataclass
@@ -43,8 +42,6 @@ class Args(common.RunArgs):
     """DreamerV3. Rerun a command to continue its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper", "1M", "12M"] | None = None  # published sizes and rates; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
@@ -629,13 +626,8 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
 
 
 def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        player, returns = Player(agent, env), []
-        for episode in range(args.eval_episodes):
-            for _ in player.play(seed=1000 + episode):
-                pass
-            returns.append(env.episode_return)
-    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -735,33 +727,22 @@ class ImageCodec(nn.Module):
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
 
 
-def is_image(space: Box) -> bool:
-    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
-
-
-def by_name(obs: Any) -> dict[str, Any]:
-    """An observation, or its space, under the names of the replay's columns."""
-    if isinstance(obs, dict | Dict):
-        return {f"observation.{key}": value for key, value in obs.items()}
-    return {"observation": obs}
-
-
 class Observations(nn.Module):
     """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
 
     def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
         super().__init__()
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
-        for name, entry in by_name(space).items():
+        for name, entry in common.by_name(space).items():
             remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
             require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
-            self.codecs[name] = (ImageCodec if is_image(entry) else VectorCodec)(entry, state_size, args)
+            self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
         """One raw observation, as the replay stores it."""
-        entries = by_name(obs)
+        entries = common.by_name(obs)
         return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
 
     def track(self, row: Tensors) -> None:
@@ -780,17 +761,7 @@ class BoxActions(nn.Module):
 
     def __init__(self, space: Box, args: Args) -> None:
         super().__init__()
-        space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
-        low = torch.tensor(args.action_low).float() if len(args.action_low) else space_low
-        high = torch.tensor(args.action_high).float() if len(args.action_high) else space_high
-
-        flags = "--action-low and --action-high"
-        require(low.shape == high.shape == space_low.shape, f"{flags} take {len(space_low)} number(s) each here.")
-        require((high - low).isfinite().all(), f"The action space {space} is unbounded. Bound it with {flags}.")
-        ordered = (space_low <= low) & (low <= high) & (high <= space_high)
-        require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
-        require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
-
+        low, high = common.action_bounds(space, args.action_low, args.action_high)
         self.low = nn.Buffer(low, persistent=False)
         self.high = nn.Buffer(high, persistent=False)
         self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
@@ -827,12 +798,10 @@ class DiscreteActions(nn.Module):
 
 
 def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxActions(space, args)
     if isinstance(space, Discrete):
         require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
         return DiscreteActions(space)
-    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+    return BoxActions(common.action_box(space, takes_discrete=True), args)
 
 
 # ---- Experience ----
@@ -865,14 +834,14 @@ class Replay:
 
 def make_replay(agent: Dreamer, args: Args) -> Replay:
     require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
-    return Replay(args.buffer_size, example=make_row(agent, blank_obs(agent.observation_space)))
+    return Replay(args.buffer_size, example=make_row(agent, common.blank_obs(agent.observation_space)))
 
 
 def make_row(
     agent: Dreamer, obs: Any, action: Tensor | None = None, reward: float = 0, terminal: bool = False
 ) -> Tensors:
     """A replay row from the environment's own values. With no action, `obs` came from a reset."""
-    row = agent.model.observations.prepare(as_tensors(obs, agent.observation_space))
+    row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:
         row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
@@ -880,18 +849,6 @@ def make_row(
     row["first"] = torch.tensor(action is None)
     row["terminal"] = torch.tensor(terminal)
     return {name: value.to(agent.device) for name, value in row.items()}
-
-
-def as_tensors(obs: Any, space: gym.Space) -> Any:
-    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
-    if isinstance(space, Dict):
-        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
-    as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
-    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
-
-
-def blank_obs(space: gym.Space) -> Any:
-    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
 
 
 class Player:
@@ -919,7 +876,7 @@ class Player:
         """The rows of one episode without exploration."""
         self.reset(seed)
         yield self.row
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             self.step(self.decide(explore=False))
             yield self.row
 
@@ -931,60 +888,19 @@ class Player:
         self.state = self.row.pop("state")
 
 
-# ---- The environment, and the command line ----
-
-
-class ActionRepeat(gym.Wrapper):
-    """Holds an action for up to `repeat` steps, and sums the rewards."""
-
-    def __init__(self, env: gym.Env, repeat: int) -> None:
-        super().__init__(env)
-        self.repeat = repeat
-        self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        rewards: list[float] = []
-        terminated = truncated = False
-        while len(rewards) < self.repeat and not (terminated or truncated):
-            obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
-            rewards.append(np.asarray(reward).item())
-        return obs, sum(rewards), terminated, truncated, info | {"repeated_steps": len(rewards)}
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if args.pixels or not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    mode = "rgb_array" if args.pixels else render_mode
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
-        common.require_rendering(env, args.env, mode)
-    return common.Recorder(gym.wrappers.AddRenderObservation(env) if args.pixels else env)
-
-
-def film(agent: Dreamer, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
-        common.write_video(frames, env.metadata["render_fps"], folder)
+# ---- The command line ----
 
 
 def export(agent: Dreamer, args: Args, folder: Path, step: int) -> None:
-    policy, space = Policy(agent), agent.observation_space
+    policy = Policy(agent)
     latent, action, _ = policy.sizes
-    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
-    facts |= {"step": step, "action_repeat": args.action_repeat, **agent.actions.facts}
-    common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
+    common.export(policy, agent.observation_space, folder, step, action_repeat=args.action_repeat, **facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -997,7 +913,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
         if args.export:
             export(agent, args, run.dir, run.step)
         return run.report()

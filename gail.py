@@ -1,7 +1,7 @@
 """GAIL: learn from demonstrations alone, by rewarding whatever a discriminator mistakes for the expert.
 
     python gail.py                                           # Pendulum from a scripted expert, in half a minute
-    python gail.py --env CartPole-v1 --demos my_demos.npz
+    python gail.py --env CartPole-v1 --dataset my_demos.npz
     python gail.py --algo rl                                 # plain PPO; with demonstrations, cloning and then PPO
 
 Papers: Ho and Ermon, Generative Adversarial Imitation Learning, NeurIPS 2016, https://arxiv.org/abs/1606.03476;
@@ -11,40 +11,36 @@ Departures from the first (docs/gail.md has the reasons):
 - PPO takes the place of TRPO, and D is the probability of the expert, not of the policy.
 - The discriminator takes several steps a round, with a gradient penalty. A terminated episode is absorbed.
 
-The file reads: networks, discriminator, generator, update, loop. Demonstrations and environment plumbing follow.
+The file reads: networks, discriminator, generator, update, loop, cloning. Scaling follows.
 Shapes: R rows, one per step; O observation, A action, S recurrent state (0 without --rnn).
 """
 
 from __future__ import annotations
 
 import copy
-import importlib
-import json
-import math
-import re
 import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
-import h5py
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from scipy.special import expit
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, make_env, require
+from folio_envs import data
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("gail", __name__)
 
 
 @dataclass
@@ -52,21 +48,19 @@ class Args(common.RunArgs):
     """GAIL. Rerun a command to continue its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 100_000  # the budget, in environment steps
     eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, one environment at a time
     algo: Literal["gail", "rl"] = "gail"  # rl has no discriminator, and learns from the environment's reward
 
     # Demonstrations
-    demos: str = ""  # an HDF5 or .npz file, or a Minari dataset's id or folder
+    demos: str = ""  # or --dataset: an HDF5 or .npz file, or a Minari dataset's id or folder
     expert: str = ""  # or else play module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
     num_demos: Whole = 0  # episodes to use; 0 is all of a file's, or 20 of an expert's
     subsample: Count = 1  # keep one row in this many
     random_steps: Count = 1000  # steps of random actions, whose states join the expert's in standardising
 
     # Cloning them first
-    bc_epochs: int | None = None  # passes of behaviour cloning; None is 0, or 100 for rl with --demos or --expert
+    bc_epochs: int | None = None  # passes of behaviour cloning; None is 0, or 100 for rl with --dataset or --expert
     bc_lr: Positive = 1e-3  # Adam's rate for cloning
     warmup_iterations: Whole = 5  # after cloning, the policy waits this long for the critic and the discriminator
 
@@ -97,9 +91,6 @@ class Args(common.RunArgs):
     units: Count = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each
     first_log_std: float = 0.0  # log σ of Box actions at the start, where the bounds are ±1
-
-
-SCRIPTED = {"Pendulum-v1": "pendulum", "CartPole-v1": "cartpole", "Acrobot-v1": "acrobot"}  # in folio_envs.experts
 
 
 # ---- The policy and the critic ----
@@ -303,7 +294,7 @@ class GAIL(nn.Module):
     def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
         super().__init__()
         self.args, self.device, self.progress = args, device, Progress()
-        obs_size, actions = observation_size(env.observation_space), make_actions(env.action_space)
+        obs_size, actions = common.vector_size(env.observation_space), make_actions(env.action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
         require(cloning_epochs(args) >= 0, "--bc-epochs must be at least 0.")
 
@@ -386,11 +377,20 @@ class GAIL(nn.Module):
 
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
-    demos, player, progress = Demonstrations(args, env), Player(agent, env), agent.progress
+    needed = args.algo == "gail" or cloning_epochs(args) > 0
+    demos = data.Demonstrations(env, args.env, args.demos, args.expert, args.num_demos, needed)
+    player, progress = Player(agent, env), agent.progress
     run.start(env, agent, None, demos.files, demos=demos, player=player, progress=progress, **agent.optimizers)
     if run.result:
         return
-    expert_inputs = prepare(agent, demos, env, run)
+
+    with run.preparing():
+        demos.gather(after_each=run.checkpoint)
+        standardise(agent, demos, env, run)
+        expert = expert_rows(demos, agent.policy, args, agent.device)
+        clone(agent, expert, env, run)
+    absorbed = demos.terminations() * args.absorbing
+    expert_inputs = discriminator_inputs(expert, absorbed) if expert else torch.empty(0)
 
     while run.step < args.total_timesteps:
         if args.anneal_lr:
@@ -424,51 +424,6 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
-
-
-def prepare(agent: GAIL, demos: Demonstrations, env: common.Recorder, run: common.Run) -> Tensor:
-    """Before step 1: gather the demonstrations, standardise, and clone. Returns the discriminator's expert rows."""
-    args, policy, progress = agent.args, agent.policy, agent.progress
-    env.role = "preparation"
-    while demos.missing():
-        demos.play_episode()
-        run.checkpoint()
-
-    if not progress.standardised:  # the expert's states and a random policy's count equally
-        policy.moments.track(random_observations(agent, env))
-        if demos.rows:
-            policy.moments.track(demos.rows["obs"])
-            progress.scores = demos.summary()
-            run.log({f"charts/{name}": value for name, value in progress.scores.items()})
-        progress.standardised = True
-
-    rows = demos.for_training(policy, agent.device) if demos.rows else {}
-    while progress.cloning_epochs < cloning_epochs(args):
-        for batch in minibatches(rows, args):
-            metrics = agent.descend("cloning", cloning_loss(policy, batch))
-        common.require_finite(metrics, run.step)
-        progress.cloning_epochs += 1
-
-        if progress.cloning_epochs == cloning_epochs(args):
-            scores = score(agent, env)
-            progress.scores["bc_return_mean"] = scores["return_mean"]
-            run.log(metrics)
-            run.log_evaluation(scores)
-            run.keep("bc.pt")
-            if policy.log_std is not None:
-                policy.log_std.data.clamp_(min=-1.5)  # a clone is too sure of itself to explore
-        run.checkpoint()
-
-    env.role, env.total_steps, env.ended = "training", run.step, env.ended or run.step == 0
-    if not rows:
-        return torch.empty(0)
-    return discriminator_inputs(rows, absorbed=int(demos.rows["terminal"].sum()) * args.absorbing)
-
-
-def cloning_epochs(args: Args) -> int:
-    if args.bc_epochs is not None:
-        return args.bc_epochs
-    return 100 if args.algo == "rl" and (args.demos or args.expert) else 0
 
 
 def surrogate_return(rewards: Tensor, ends: Tensor, progress: Progress) -> Tensors:
@@ -555,17 +510,7 @@ def in_numpy(policy: Policy) -> tuple[Callable, Callable]:
 
 def evaluate(agent: GAIL, args: Args, render_mode: str | None = None) -> dict[str, float]:
     with make_env(args, render_mode) as env:
-        return score(agent, env)
-
-
-def score(agent: GAIL, env: common.Recorder) -> dict[str, float]:
-    returns = []
-    with common.own_random_state(0):
-        for episode in range(agent.args.eval_episodes):
-            for _ in play(agent, env, seed=1000 + episode):
-                pass
-            returns.append(env.episode_return)
-    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
 
 
 @torch.no_grad()
@@ -574,328 +519,77 @@ def play(agent: GAIL, env: common.Recorder, seed: int) -> Iterator[None]:
     env.reset(seed=seed)
     state = torch.zeros(agent.policy.net.state_size, device=agent.device)
     yield
-    while not env.ended and not env.endless:
+    while env.playing:
         action, state = agent.policy(torch.from_numpy(flat(env.obs)).to(agent.device), state)
         env.step(action.tolist())
         yield
 
 
-# ---- Demonstrations ----
+# ---- Before step 1: the statistics, the expert's rows, and behaviour cloning ----
 
 
-class Demonstrations:
-    """`rows` holds episodes end to end, in the environment's units: obs, action, reward, terminal and end."""
-
-    def __init__(self, args: Args, env: common.Recorder) -> None:
-        require(not (args.demos and args.expert), "Pass --demos or --expert, not both.")
-        self.args, self.env = args, env
-        self.rows: Tensors = {}
-        self.files: list[Path] = []
-        self.expert: Expert | None = None
-
-        if args.demos:
-            self.rows, self.files = read_demos(args.demos, env)
-            if args.num_demos:
-                kept = self.rows["end"].cumsum(0) - self.rows["end"].long() < args.num_demos
-                self.rows = {name: column[kept] for name, column in self.rows.items()}
-        elif args.algo == "gail" or args.expert or cloning_epochs(args):
-            scripted = f"folio_envs.experts:{SCRIPTED[args.env]}" if args.env in SCRIPTED else ""
-            self.expert = Expert(args.expert or scripted, env)
-            self.files = self.expert.files
-
-    def missing(self) -> bool:
-        played = self.rows["end"].sum() if self.rows else 0
-        return self.expert is not None and bool(played < (self.args.num_demos or 20))
-
-    def play_episode(self) -> None:
-        assert self.expert is not None
-        env, steps = self.env, []
-        env.reset(seed=int(torch.randint(2**31, ())))
-        while not env.ended and not env.endless:
-            obs, action = flat(env.obs), self.expert.label()
-            _, reward, terminated, _, _ = env.step(action.tolist())
-            steps.append((obs, action.numpy(), reward, terminated, env.ended or env.endless))
-        env.ended = True
-
-        episode = dict(zip(COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))
-        new = as_rows(episode, env)
-        self.rows = {name: torch.cat([self.rows[name], new[name]]) for name in new} if self.rows else new
-
-    def summary(self) -> dict[str, float]:
-        episodes = int(self.rows["end"].sum())
-        scores = {"demo_episodes": episodes, "demo_return_mean": float(self.rows["reward"].double().sum() / episodes)}
-        known = math.isfinite(scores["demo_return_mean"])
-        earned = f"mean return {scores['demo_return_mean']:.1f}" if known else "no rewards"
-        sizes = f"{episodes:,} episodes ({self.rows['terminal'].sum():,} terminated), {len(self.rows['end']):,} rows"
-        common.say(f"Demonstrations: {sizes}, {earned}")
-
-        space, actions = self.env.action_space, self.rows["action"].numpy()
-        if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):
-            common.say(f"{beyond:.1%} of their action values lie beyond the bounds, and are clipped.")
-        return scores if known else {"demo_episodes": episodes}
-
-    def for_training(self, policy: Policy, device: torch.device | str) -> Tensors:
-        """Standardised, with clipped actions, and every k-th row of each episode from a random offset."""
-        rows = {name: column.to(device) for name, column in self.rows.items()}
-        first, k = rows["end"].roll(1), self.args.subsample
-        offsets = np.random.default_rng(self.args.seed)
-        kept = np.concatenate([np.arange(size) % k == offsets.integers(min(k, size)) for size in lengths(first)])
-
-        obs, action = policy.moments.standardise(rows["obs"]), policy.actions.from_env(rows["action"])
-        return {"obs": obs[kept], "action": action[kept], "first": first[kept]}
-
-    def state_dict(self) -> Tensors:
-        return self.rows if self.expert else {}  # a file is read again
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.rows = saved or self.rows
+def standardise(agent: GAIL, demos: data.Demonstrations, env: common.Recorder, run: common.Run) -> None:
+    """The expert's states and a random policy's count equally."""
+    if agent.progress.standardised:
+        return
+    agent.policy.moments.track(random_observations(agent, env))
+    if demos.rows:
+        agent.policy.moments.track(demos.rows["obs"])
+        agent.progress.scores = demos.summary()
+        run.log({f"charts/{name}": value for name, value in agent.progress.scores.items()})
+    agent.progress.standardised = True
 
 
-COLUMNS = ("obs", "action", "reward", "terminal", "end")
-Arrays = dict[str, np.ndarray]
+def random_observations(agent: GAIL, env: common.Recorder) -> Tensor:
+    actions = agent.policy.actions
+    draws = 2 * torch.rand(agent.args.random_steps, actions.size, device=agent.device) - 1
+    seen, env.ended = [], True
+    for action in actions.to_env(draws).tolist():
+        if env.ended:
+            env.reset(seed=int(torch.randint(2**31, ())))
+        seen.append(flat(env.obs))
+        env.step(action)
+    env.ended = True
+    return torch.from_numpy(np.stack(seen))
 
 
-def as_rows(arrays: Arrays, env: gym.Env) -> Tensors:
-    shapes = {"obs": (-1,), "action": env.action_space.shape or ()}
-    dtypes = {"terminal": bool, "end": bool}
-    return {
-        name: torch.from_numpy(np.array(array, dtypes.get(name, np.float32)).reshape(len(array), *shapes.get(name, ())))
-        for name, array in arrays.items()
-    }
+def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
+    """Standardised, with clipped actions, and every k-th row of each episode from a random offset."""
+    if not demos.rows:
+        return {}
+    rows = {name: column.to(device) for name, column in demos.rows.items()}
+    first, k = rows["end"].roll(1), args.subsample
+    offsets = np.random.default_rng(args.seed)
+    kept = np.concatenate([np.arange(size) % k == offsets.integers(min(k, size)) for size in lengths(first)])
+
+    obs, action = policy.moments.standardise(rows["obs"]), policy.actions.from_env(rows["action"])
+    return {"obs": obs[kept], "action": action[kept], "first": first[kept]}
 
 
-def read_demos(name: str, env: gym.Env) -> tuple[Tensors, list[Path]]:
-    """Checked rows, and the files that they came from. Nothing is unpickled."""
-    path = Path(name).expanduser()
-    if path.is_dir() or (not path.exists() and re.fullmatch(r"[\w/-]+-v\d+", name)):
-        file, files = open_minari(name, path)
-        return as_rows(read_d4rl(Source(name, file, env)), env), files
+def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -> None:
+    """Behaviour cloning. The clone is scored, and kept as bc.pt."""
+    args, policy, progress = agent.args, agent.policy, agent.progress
+    while progress.cloning_epochs < cloning_epochs(args):
+        for batch in minibatches(expert, args):
+            metrics = agent.descend("cloning", cloning_loss(policy, batch))
+        common.require_finite(metrics, run.step)
+        progress.cloning_epochs += 1
 
-    require(path.is_file(), f"--demos {name} is missing.")
-    remedy = "Pickles are never opened. Save the arrays with numpy.savez; docs/gail.md shows how."
-    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{name} is damaged, or not HDF5 or .npz.\n{remedy}")
-    try:
-        with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
-            read = read_imitation if "acts" in file else read_baselines if "episode_starts" in file else read_d4rl
-            return as_rows(read(Source(name, file, env)), env), [path]
-    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise common.UserError(f"{name} is damaged or unreadable: {error}") from None
-
-
-class Source:
-    """A file's arrays, checked as they are taken from it."""
-
-    def __init__(self, name: str, file: Mapping[str, Any], env: gym.Env) -> None:
-        self.name, self.file, self.env = name, file, env
-        self.limit = env.spec.max_episode_steps if env.spec else None
-
-    def take(self, key: str, rows: int | None = None, shape: tuple[int, ...] = ()) -> np.ndarray:
-        """A finite float array of `rows` rows of `shape`. Column-shaped and flattened ones are reshaped."""
-        where = f"{self.name}: {key}"
-        require(key in self.file, f"{where} is missing. The file holds: {', '.join(list(self.file)[:8])}.")
-        try:
-            array = np.array(self.file[key], dtype=np.float32 if shape else float, ndmin=1)
-        except (ValueError, TypeError):
-            raise common.UserError(f"{where} is not a plain array of numbers. Pickles are never opened.") from None
-
-        wanted = (len(array) if rows is None else rows, *shape)
-        require(len(array) or rows == 0, f"{where} is empty: it has shape {array.shape}.")
-        fits = array.shape in (wanted, (wanted[0], math.prod(shape))) or array.shape + (1,) == wanted
-        require(fits, f"{where} has shape {array.shape}, but the environment and the other arrays call for {wanted}.")
-        bad = np.argwhere(~np.isfinite(array))
-        require(not len(bad), f"{where} is not finite, first in row {bad[:1, 0]}.")
-        return array.reshape(wanted)
-
-    def optional(self, key: str, rows: int, default: float) -> np.ndarray:
-        return self.take(key, rows) if key in self.file else np.full(rows, default)
-
-    def observations(self, key: str, rows: int | None = None) -> np.ndarray:
-        return self.take(key, rows, self.env.observation_space.shape or ())
-
-    def actions(self, key: str, rows: int | None = None) -> np.ndarray:
-        space = self.env.action_space
-        actions = self.take(key, rows, space.shape or ())
-        if isinstance(space, Discrete):
-            strays = np.setdiff1d(actions, space.start + np.arange(space.n))
-            require(not len(strays), f"{self.name}: {key} holds {strays[:3]}, which {space} does not.")
-        return actions
-
-    def fell_short(self, end: np.ndarray) -> np.ndarray:
-        """Where a layout does not say why an episode ended, one that is shorter than the time limit terminated."""
-        sizes = np.diff(end.nonzero()[0], prepend=-1)
-        cut = np.sum(sizes == sizes.max()) > len(sizes) / 2  # they were recorded under a limit of their own
-        return end & np.repeat(sizes < (self.limit if self.limit and not cut else sizes.max()), sizes)
+        if progress.cloning_epochs == cloning_epochs(args):
+            scores = common.evaluate(env, partial(play, agent, env), args.eval_episodes)
+            progress.scores["bc_return_mean"] = scores["return_mean"]
+            run.log(metrics)
+            run.log_evaluation(scores)
+            run.keep("bc.pt")
+            if policy.log_std is not None:
+                policy.log_std.data.clamp_(min=-1.5)  # a clone is too sure of itself to explore
+        run.checkpoint()
 
 
-def read_d4rl(source: Source) -> Arrays:
-    """D4RL's keys, or d3rlpy's, whose `episode_terminals` marks every end."""
-    other = next((key for key in ("dones", "done", "terminations", "terminated") if key in source.file), "")
-    remedy = "Save terminations as terminals, and time limits as timeouts."
-    require("terminals" in source.file or not other, f"{source.name} has {other} but no terminals. {remedy}")
-
-    obs = source.observations("observations")
-    rows = len(obs)
-    action, terminal = source.actions("actions", rows), source.optional("terminals", rows, 0) != 0
-
-    marks = next((key for key in ("timeouts", "episode_terminals") if key in source.file), "")
-    end = terminal | (source.optional(marks, rows, 0) != 0) if marks else terminal.copy()
-    end[-1] = True
-    if not marks and source.limit:
-        for before, last in pairwise([-1, *end.nonzero()[0]]):
-            end[before + source.limit : last : source.limit] = True
-    return {
-        "obs": obs,
-        "action": action,
-        "reward": source.optional("rewards", rows, np.nan),
-        "terminal": terminal,
-        "end": end,
-    }
-
-
-def read_baselines(source: Source) -> Arrays:
-    """Stable-Baselines 2 marks each episode's first row."""
-    obs = source.observations("obs")
-    rows = len(obs)
-    end = np.append(source.take("episode_starts", rows)[1:] != 0, True)
-    action, reward = source.actions("actions", rows), source.optional("rewards", rows, np.nan)
-    return {"obs": obs, "action": action, "reward": reward, "terminal": source.fell_short(end), "end": end}
-
-
-def read_imitation(source: Source) -> Arrays:
-    """The `imitation` library keeps one more observation per episode, and the `indices` at which to split actions."""
-    action = source.actions("acts")
-    rows, episodes = len(action), len(source.take("terminal"))
-    stops = np.append(source.take("indices", episodes - 1), rows).astype(int)
-    require((np.diff(stops, prepend=0) > 0).all(), f"{source.name}: indices must rise, and stay below {rows}.")
-
-    obs = np.delete(source.observations("obs", rows + episodes), stops + np.arange(episodes), 0)
-    end = np.isin(np.arange(rows), stops - 1)
-    terminal = source.fell_short(end)
-    terminal[stops - 1] &= source.take("terminal") != 0  # true at a time limit too, but false for a cut episode
-    return {
-        "obs": obs,
-        "action": action,
-        "reward": source.optional("rews", rows, np.nan),
-        "terminal": terminal,
-        "end": end,
-    }
-
-
-def open_minari(name: str, path: Path) -> tuple[Arrays, list[Path]]:
-    """A Minari dataset under D4RL's keys."""
-    try:
-        import minari
-    except ImportError:
-        raise common.UserError(f'--demos {name} names a Minari dataset. Run: pip install "minari[hdf5,hf]"') from None
-
-    folder = path if path.is_dir() else minari.storage.get_dataset_path(name)
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    remedy = "Name a file, or such a dataset's folder." if path.is_dir() else f"Fetch it with: minari download {name}"
-    require((folder / "metadata.json").is_file(), f"{folder} holds no Minari dataset.\n{remedy}")
-    try:
-        metadata = json.loads((folder / "metadata.json").read_bytes())
-        for key in ("observation_space", "action_space"):
-            metadata[key]  # without it, Minari would import and run the entry point that the file names
-        episodes = [episode for episode in minari.MinariDataset(folder) if len(episode)]
-    except Exception as error:
-        raise common.UserError(f"Minari cannot read {folder}: {error!r:.200}") from None
-
-    require(episodes, f"{name} is empty.")
-    plain = all(isinstance(x, np.ndarray) for x in (episodes[0].observations, episodes[0].actions))
-    require(plain, f"{name} has Dict or Tuple observations or actions, which this script does not take.")
-    lasts = [np.arange(len(episode)) == len(episode) - 1 for episode in episodes]
-    columns = {
-        "observations": [episode.observations[: len(episode)] for episode in episodes],
-        "actions": [episode.actions for episode in episodes],
-        "rewards": [episode.rewards for episode in episodes],
-        "terminals": [np.ravel(episode.terminations) * last for episode, last in zip(episodes, lasts, strict=True)],
-        "timeouts": lasts,
-    }
-    return {key: np.concatenate(parts) for key, parts in columns.items()}, sorted(folder.rglob("*"))
-
-
-# ---- The expert ----
-
-
-class Expert:
-    """Labels the state that `env` is in now. `files` are the ones that it was read from."""
-
-    def __init__(self, name: str, env: common.Recorder) -> None:
-        self.env, self.name = env, f"--expert {name}" if name else 'info["expert_action"]'
-        self.files: list[Path] = []
-        self.memory: Tensors = {}
-        if name.endswith(".pt2"):
-            self.load_program(Path(name))
-        elif name:
-            self.import_function(name)
-        else:
-            self.ask = self.ask_info
-
-        env.reset(seed=0)  # a trial, so that a wrong expert is refused before a run begins
-        self.label()
-        env.ended = True
-
-    def label(self) -> Tensor:
-        """A checked action, in the environment's units."""
-        answer, space = self.ask(), self.env.action_space
-        stop = f"Stopped at step {self.env.total_steps}: the label from {self.name}"
-        try:
-            label = np.array(answer.tolist() if isinstance(answer, Tensor) else answer, dtype=float)
-        except (TypeError, ValueError):
-            raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
-
-        fits = label.squeeze().shape == np.empty(space.shape or ()).squeeze().shape
-        require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
-        require(np.isfinite(label).all(), f"{stop} is None or not finite. Check the expert.")
-        if isinstance(space, Discrete):
-            require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
-            return torch.tensor(int(label.item()))
-        return torch.from_numpy(label).reshape(space.shape or ())
-
-    def ask_info(self) -> Any:
-        remedy = "Pass --demos, --expert module:function or --expert FILE.pt2, or set it in every reset and step."
-        require("expert_action" in self.env.info, f"There is no expert: {self.name} is missing.\n{remedy}")
-        return self.env.info["expert_action"]
-
-    def import_function(self, name: str) -> None:
-        module_name, _, function_name = name.partition(":")
-        well_formed = all(part.isidentifier() for part in [*module_name.split("."), function_name])
-        require(well_formed, f"{self.name} must be module:function, with no path and no .py, or FILE.pt2.")
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            require(not f"{module_name}.".startswith(f"{error.name}."), f"{self.name}: no module {module_name} here.")
-            raise
-
-        function: Any = getattr(module, function_name, None)
-        require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
-        self.ask = lambda: function(copy.deepcopy(self.env.obs))
-        self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
-
-    def load_program(self, path: Path) -> None:
-        self.program, self.facts = common.load_policy(path, self.env.observation_space)
-        self.ask, self.files = self.ask_program, [path, path.with_suffix(".json")]
-
-    def ask_program(self) -> Tensor:
-        """A policy with memory is told the action that was really taken, which may be the learner's."""
-        env, facts, memory = self.env, self.facts, self.memory
-        if env.episode_length == 0:
-            memory["state"] = torch.zeros(facts["state_size"])
-        elif "last_action" in facts:
-            memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
-            if "last_reward" in facts:
-                memory["state"][facts["last_reward"]] = env.reward
-
-        if env.episode_length % facts["action_repeat"] == 0:
-            obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))
-            memory["action"], memory["state"] = self.program(obs, memory["state"])
-        return memory["action"]
-
-    def state_dict(self) -> Tensors:
-        return self.memory
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.memory = saved
+def cloning_epochs(args: Args) -> int:
+    if args.bc_epochs is not None:
+        return args.bc_epochs
+    return 100 if args.algo == "rl" and (args.demos or args.expert) else 0
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -926,26 +620,6 @@ class Moments(nn.Module):
 def flat(obs: Any) -> np.ndarray:
     """A copy of an observation, as a vector."""
     return np.array(obs, dtype=np.float32).ravel()
-
-
-def random_observations(agent: GAIL, env: common.Recorder) -> Tensor:
-    actions = agent.policy.actions
-    draws = 2 * torch.rand(agent.args.random_steps, actions.size, device=agent.device) - 1
-    seen, env.ended = [], True
-    for action in actions.to_env(draws).tolist():
-        if env.ended:
-            env.reset(seed=int(torch.randint(2**31, ())))
-        seen.append(flat(env.obs))
-        env.step(action)
-    env.ended = True
-    return torch.from_numpy(np.stack(seen))
-
-
-def observation_size(space: gym.Space) -> int:
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
-    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
-    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-    return math.prod(space.shape or ())
 
 
 class BoxActions(nn.Module):
@@ -985,46 +659,23 @@ class DiscreteActions(nn.Module):
 
 
 def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxActions(space.low, space.high)
     if isinstance(space, Discrete):
         return DiscreteActions(space)
-    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+    box = common.action_box(space, takes_discrete=True)
+    return BoxActions(box.low, box.high)
 
 
-# ---- The environment, and the command line ----
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def film(agent: GAIL, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in play(agent, env, last_evaluation_seed))
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+# ---- The command line ----
 
 
 def export(agent: GAIL, space: gym.Space, folder: Path, step: int) -> None:
-    facts = {"state_size": agent.policy.net.state_size, "step": step, "action_repeat": 1, **agent.policy.actions.facts}
-    common.export_policy(agent.policy, torch.zeros(space.shape or ()), facts, folder)
+    policy = agent.policy
+    common.export(policy, space, folder, step, state_size=policy.net.state_size, **policy.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -1037,7 +688,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None) | agent.progress.scores)
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

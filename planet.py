@@ -11,7 +11,7 @@ https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the rea
 - A continue head lets the planner see termination, and an ending head lets it feel one beyond its horizon.
 - A categorical search takes discrete actions.
 
-The file reads: world model, planner, update, loop. Encoders, replay and environment plumbing follow.
+The file reads: world model, its options, planner, update, loop. Encoders and replay follow.
 Shapes: L window length, B windows, H horizon, J candidates, K elites, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
@@ -19,7 +19,6 @@ Shapes: L window length, B windows, H horizon, J candidates, K elites, S state, 
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,13 +30,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Whole, make_env, require
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("planet", __name__)
 
 
 @dataclass
@@ -45,8 +45,6 @@ class Args(common.RunArgs):
     """PlaNet. Rerun a command to continue its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
@@ -248,9 +246,9 @@ class WorldModel(nn.Module):
 
 
 def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats), mean over (L, B).
+    """The negative ELBO: β_o ½|ô - o|² + β_kl max(KL(q ‖ p), free nats) + β_r ½(r̂ - r)², mean over (L, B).
 
-    Returns it in two parts, the rest and the reward heads', and metrics. The options add their terms.
+    Returns it, with the options' terms added, in two parts: the rest and the reward heads'. Then come the metrics.
     """
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
@@ -259,38 +257,82 @@ def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor,
 
     terms = {"observation": model.observations.loss(states, batch), "kl": kl_divergence(posterior, model.rssm.prior(h))}
     loss = terms["observation"] + args.kl_scale * terms["kl"].clamp(min=args.free_nats)
-
-    if model.continue_head is not None:
-        terms["continue"] = cross_entropy(model.continue_head(states), ~batch["terminal"])
-        loss = loss + args.continue_scale * terms["continue"]
-
-    if model.ending_head is not None and args.foresight:
-        terms["ending"] = ending_error(model.ending_head(states.detach()), batch, args.foresight)
-        loss = loss + terms["ending"]
-
-    if args.global_kl_beta:
-        terms["global_kl"] = kl_divergence(posterior, Gaussian(h.new_zeros(()), h.new_ones(())))
-        loss = loss + args.global_kl_beta * terms["global_kl"]
+    options = termination_terms(model, states, batch, args) | global_prior_term(posterior, args)
 
     read = states.detach() if args.detach_reward else states
-    seen = ~batch["first"]  # a first row's action is unseen
-    terms["reward"] = reward_error(model, read, batch["reward"]) * seen
+    terms["reward"] = reward_error(model, read, batch["reward"]) * ~batch["first"]  # a first row's action is unseen
     reward_loss = args.reward_scale * terms["reward"]
+    options |= collision_term(model, read, batch, args) | overshooting_terms(model, states, posterior, batch, args)
 
-    if model.collision_head is not None:
-        terms["collision"] = cross_entropy(model.collision_head(read), batch["collision"]) * seen
-        reward_loss = reward_loss + args.reward_scale * terms["collision"]
-
-    if args.overshooting_distance > 1:
-        terms["overshooting_kl"], terms["overshooting_reward"] = overshoot(model, states, posterior, batch, args)
-        loss = loss + args.overshooting_kl_beta * terms["overshooting_kl"]
-        reward_loss = reward_loss + args.overshooting_reward_scale * terms["overshooting_reward"]
-
+    for name, (weight, term) in options.items():
+        if name in ("collision", "overshooting_reward"):
+            reward_loss = reward_loss + weight * term
+        else:
+            loss = loss + weight * term
+        terms[name] = term
     return loss.mean(), reward_loss.mean(), {f"losses/{name}": term.mean() for name, term in terms.items()}
 
 
 def reward_error(model: WorldModel, states: Tensor, rewards: Tensor) -> Tensor:
     return 0.5 * (model.reward_head(states).squeeze(-1) - model.reward_moments.standardise(rewards)).square()
+
+
+def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
+    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
+    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    for action in batch["action"][context:]:
+        states.append(model.rssm.imagine_step(states[-1], action, sample=False))
+    return torch.stack(states)
+
+
+@torch.no_grad()
+def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
+    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    half = len(batch["first"]) // 2
+    errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
+    same_episode = batch["first"][half:].cumsum(0) == 0
+    return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
+
+
+# ---- Options: each gives its terms of the loss, as name: (weight, term), or none if it is off ----
+
+Terms = dict[str, tuple[float, Tensor]]
+
+
+def termination_terms(model: WorldModel, states: Tensor, batch: Tensors, args: Args) -> Terms:
+    """BCE(ĉ, 1 - terminal), and the ending head's error."""
+    terms: Terms = {}
+    if model.continue_head is not None:
+        terms["continue"] = args.continue_scale, cross_entropy(model.continue_head(states), ~batch["terminal"])
+    if model.ending_head is not None and args.foresight:
+        terms["ending"] = 1, ending_error(model.ending_head(states.detach()), batch, args.foresight)
+    return terms
+
+
+def global_prior_term(posterior: Gaussian, args: Args) -> Terms:
+    """KL(q ‖ N(0, I))"""
+    if not args.global_kl_beta:
+        return {}
+    standard = Gaussian(posterior.mean.new_zeros(()), posterior.mean.new_ones(()))
+    return {"global_kl": (args.global_kl_beta, kl_divergence(posterior, standard))}
+
+
+def collision_term(model: WorldModel, states: Tensor, batch: Tensors, args: Args) -> Terms:
+    if model.collision_head is None:
+        return {}
+    error = cross_entropy(model.collision_head(states), batch["collision"]) * ~batch["first"]
+    return {"collision": (args.reward_scale, error)}
+
+
+def overshooting_terms(model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args) -> Terms:
+    if args.overshooting_distance == 1:
+        return {}
+    kl, reward = overshoot(model, states, posterior, batch, args)
+    return {
+        "overshooting_kl": (args.overshooting_kl_beta, kl),
+        "overshooting_reward": (args.overshooting_reward_scale, reward),
+    }
 
 
 def cross_entropy(logits: Tensor, flags: Tensor) -> Tensor:
@@ -329,24 +371,6 @@ def overshoot(
             pairs = pairs + valid.sum()
 
     return kl_sum / pairs.clamp(min=1), reward_sum / pairs.clamp(min=1)
-
-
-def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
-    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
-    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
-    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
-    for action in batch["action"][context:]:
-        states.append(model.rssm.imagine_step(states[-1], action, sample=False))
-    return torch.stack(states)
-
-
-@torch.no_grad()
-def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
-    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
-    half = len(batch["first"]) // 2
-    errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
-    same_episode = batch["first"][half:].cumsum(0) == 0
-    return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
 
 
 # ---- The planner: the cross-entropy method ----
@@ -542,19 +566,8 @@ def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: in
 
 
 def evaluate(agent: PlaNet, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        player, episodes = Player(agent, env), []
-        for episode in range(args.eval_episodes):
-            collisions = sum(int(row["collision"]) for row in player.play(seed=1000 + episode))
-            episodes.append((env.episode_return, player.info.get("is_success", False), collisions))
-
-    returns, successes, collision_counts = np.array(episodes, dtype=float).T
-    scores = {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
-    if "is_success" in player.info:
-        scores["success_rate"] = float(successes.mean())
-    if "collision" in player.info:
-        scores["collisions"] = float(collision_counts.mean())
-    return scores
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -661,33 +674,22 @@ class ImageCodec(nn.Module):
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
 
 
-def is_image(space: Box) -> bool:
-    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
-
-
-def by_name(obs: Any) -> dict[str, Any]:
-    """An observation, or its space, under the names of the replay's columns."""
-    if isinstance(obs, dict | Dict):
-        return {f"observation.{key}": value for key, value in obs.items()}
-    return {"observation": obs}
-
-
 class Observations(nn.Module):
     """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
 
     def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
         super().__init__()
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
-        for name, entry in by_name(space).items():
+        for name, entry in common.by_name(space).items():
             remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
             require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
-            self.codecs[name] = (ImageCodec if is_image(entry) else VectorCodec)(entry, state_size, args)
+            self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
         """One raw observation, as the replay stores it."""
-        entries = by_name(obs)
+        entries = common.by_name(obs)
         return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
 
     def track(self, row: Tensors) -> None:
@@ -706,17 +708,7 @@ class BoxActions(nn.Module):
 
     def __init__(self, space: Box, args: Args) -> None:
         super().__init__()
-        space_low, space_high = (torch.tensor(bound).float().flatten() for bound in (space.low, space.high))
-        low = torch.tensor(args.action_low).float() if len(args.action_low) else space_low
-        high = torch.tensor(args.action_high).float() if len(args.action_high) else space_high
-
-        flags = "--action-low and --action-high"
-        require(low.shape == high.shape == space_low.shape, f"{flags} take {len(space_low)} number(s) each here.")
-        require((high - low).isfinite().all(), f"The action space {space} is unbounded. Bound it with {flags}.")
-        ordered = (space_low <= low) & (low <= high) & (high <= space_high)
-        require(ordered.all(), f"{flags} must lie, in that order, within {space}.")
-        require((low < high).any(), f"{flags} fix every dimension. Leave one free.")
-
+        low, high = common.action_bounds(space, args.action_low, args.action_high)
         self.low = nn.Buffer(low, persistent=False)
         self.high = nn.Buffer(high, persistent=False)
         self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
@@ -753,12 +745,10 @@ class DiscreteActions(nn.Module):
 
 
 def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxActions(space, args)
     if isinstance(space, Discrete):
         require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
         return DiscreteActions(space)
-    raise common.UserError(f"Unsupported action space {space}. Wrap it as a Box of floats or a Discrete.")
+    return BoxActions(common.action_box(space, takes_discrete=True), args)
 
 
 # ---- Experience ----
@@ -791,7 +781,7 @@ class Replay:
 
 def make_replay(agent: PlaNet, args: Args) -> Replay:
     require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
-    return Replay(args.buffer_size, example=make_row(agent, blank_obs(agent.observation_space)))
+    return Replay(args.buffer_size, example=make_row(agent, common.blank_obs(agent.observation_space)))
 
 
 def make_row(
@@ -803,7 +793,7 @@ def make_row(
     collision: bool = False,
 ) -> Tensors:
     """A replay row from the environment's own values. With no action, `obs` came from a reset."""
-    row = agent.model.observations.prepare(as_tensors(obs, agent.observation_space))
+    row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:
         row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
@@ -812,18 +802,6 @@ def make_row(
     row["terminal"] = torch.tensor(terminal)
     row["collision"] = torch.tensor(collision)
     return {name: value.to(agent.device) for name, value in row.items()}
-
-
-def as_tensors(obs: Any, space: gym.Space) -> Any:
-    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
-    if isinstance(space, Dict):
-        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
-    as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
-    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
-
-
-def blank_obs(space: gym.Space) -> Any:
-    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
 
 
 class Player:
@@ -855,9 +833,13 @@ class Player:
         """The rows of one episode without exploration."""
         self.reset(seed)
         yield self.row
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             self.step(self.decide(explore=False))
+            if "collision" in self.info:
+                self.env.scores["collisions"] = self.env.scores.get("collisions", 0) + int(self.row["collision"])
             yield self.row
+        if "is_success" in self.info:
+            self.env.scores["success_rate"] = float(self.info["is_success"])
 
     def state_dict(self) -> Tensors:
         return self.row | {"state": self.state}
@@ -867,63 +849,19 @@ class Player:
         self.state = self.row.pop("state")
 
 
-# ---- The environment, and the command line ----
-
-
-class ActionRepeat(gym.Wrapper):
-    """Holds an action for up to `repeat` steps, and sums the rewards."""
-
-    def __init__(self, env: gym.Env, repeat: int) -> None:
-        super().__init__(env)
-        self.repeat = repeat
-        self.metadata = env.metadata | {"render_fps": (env.metadata.get("render_fps") or 30) / repeat}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        rewards: list[float] = []
-        terminated = truncated = collided = False
-        while len(rewards) < self.repeat and not (terminated or truncated):
-            obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
-            rewards.append(np.asarray(reward).item())
-            if "collision" in info:
-                collided = collided or bool(np.any(info["collision"]))
-                info = info | {"collision": collided}
-        return obs, sum(rewards), terminated, truncated, info | {"repeated_steps": len(rewards)}
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if args.pixels or not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    mode = "rgb_array" if args.pixels else render_mode
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = ActionRepeat(gym.make(args.env, **kwargs), args.action_repeat)
-        common.require_rendering(env, args.env, mode)
-    return common.Recorder(gym.wrappers.AddRenderObservation(env) if args.pixels else env)
-
-
-def film(agent: PlaNet, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
-        common.write_video(frames, env.metadata["render_fps"], folder)
+# ---- The command line ----
 
 
 def export(agent: PlaNet, args: Args, folder: Path, step: int) -> None:
-    policy, space = Policy(agent), agent.observation_space
+    policy = Policy(agent)
     latent, action, _ = policy.sizes
-    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action]}
-    facts |= {"step": step, "action_repeat": args.action_repeat, **agent.actions.facts}
-    common.export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
+    common.export(policy, agent.observation_space, folder, step, action_repeat=args.action_repeat, **facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -936,7 +874,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
         if args.export:
             export(agent, args, run.dir, run.step)
         return run.report()

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 import common
 import pvn_supervised as pvn
 from common import Count, NonNegative, Positive, Whole, require
+from folio_envs.drone.checkpoints import take_over
+from folio_envs.drone.scores import Before, Best
 from pvn_supervised import PVN, Data, Flight, Tensors
 
 
@@ -88,16 +90,16 @@ def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight]
     return losses
 
 
-def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: pvn.Before, run: common.Run, args: Args) -> None:
+def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: Before, run: common.Run, args: Args) -> None:
     require(agent.image.trained and agent.controller.trained, f"{args.init} lacks a trained stage. Train both first.")
     require(len(data.common), "No training layout in use has a second domain. docs/drone.md says which do.")
     if not agent.real_image.trained:
         agent.real_image.load_state_dict(agent.image.state_dict())  # so the run begins as the sim-only model
 
-    pvn.take_over(args, **critics)
+    take_over(args, **critics)
     optimizer = torch.optim.Adam(agent.stage_one().parameters(), args.lr, weight_decay=1e-8, fused=True)
     optimizers = {name: torch.optim.Adam(critic.parameters(), args.lr, fused=True) for name, critic in critics.items()}
-    best = pvn.Best(run)
+    best = Best(run)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, best=best, **optimizers)
     if run.step == 0:
         before.measure(agent, data)
@@ -131,7 +133,7 @@ def train(args: Args) -> dict[str, float]:
         agent, data = pvn.build(args, run.device)
         critics = {name: Critic(args.channels).to(run.device) for name in ("critic", "observer")}
         agent.critic, agent.observer = critics.values()
-        agent.before = before = pvn.Before()
+        agent.before = before = Before()
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

@@ -16,6 +16,7 @@ import torch
 import common
 import pvn_supervised as pvn
 from common import Count, Fraction, Positive, Whole, require
+from folio_envs.drone.scores import Before, Best
 from pvn_supervised import PVN, Data, Tensors
 
 
@@ -75,12 +76,12 @@ def fit(agent: PVN, flights: list[Tensors], optimizer: torch.optim.Optimizer, da
     return metrics
 
 
-def learn(agent: PVN, data: Data, before: pvn.Before, run: common.Run, args: Args) -> None:
+def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -> None:
     remedy = "Train it with pvn_supervised.py, or pass --inputs true."
     require(agent.source != "targets" or args.inputs == "true", f"{args.init} has no trained stage 1. {remedy}")
     agent.controller.trained.fill_(True)
     optimizer = torch.optim.Adam(agent.controller.parameters(), args.lr, fused=True)
-    memory, best = FixedMemory(), pvn.Best(run)
+    memory, best = FixedMemory(), Best(run)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, memory=memory, best=best)
 
     if run.step == 0:
@@ -111,7 +112,7 @@ def train(args: Args) -> dict[str, float]:
     args = pvn.with_start(args)
     with common.Run(args, args.total_timesteps) as run:
         agent, data = pvn.build(args, run.device)
-        agent.before = before = pvn.Before()
+        agent.before = before = Before()
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

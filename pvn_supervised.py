@@ -2,7 +2,7 @@
 
     python pvn_supervised.py --run-dir runs/pvn              # makes the data, trains both stages, flies unseen layouts
     python pvn_supervised.py --evaluate runs/pvn/last.pt --instruction "go behind the yellow cone"
-    python pvn_supervised.py --data lani/configs             # human instructions
+    python pvn_supervised.py --dataset lani/configs          # human instructions
 
 Papers: Blukis et al., Mapping Navigation Instructions to Continuous Control Actions with Position-Visitation
 Prediction, CoRL 2018, https://arxiv.org/abs/1811.04179; and Learning to Map Natural Language Instructions to Physical
@@ -12,7 +12,7 @@ Departures (docs/pvn_supervised.md has the reasons):
 - The grounding filter is unconstrained, and probabilities, not logits, are moved between frames.
 - Small networks, and a few frames from each of several episodes per update. `--preset paper` has the authors' sizes.
 
-The file reads: geometry, stage 1, its targets and losses, stage 2, flying, loop. Data and plumbing follow.
+The file reads: geometry, stage 1, its targets and losses, stage 2, flying, loop. Scores follow.
 Shapes: B episodes, T frames, C channels, E text; a map is (..., x, y) or (..., forward, left); a pose is (x, y, yaw).
 """
 
@@ -20,30 +20,31 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar
 
-import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 import common
 from common import Count, Fraction, NonNegative, Positive, Whole, require
+from folio_envs.drone.checkpoints import check_sizes, read_pvn, shared_flags, stored_init
+from folio_envs.drone.data import Data, Lexicon, in_groups
+from folio_envs.drone.flight import Flight
+from folio_envs.drone.scene import SIDE, Task
+from folio_envs.drone.scores import Best, baselines, flying_scores
+from folio_envs.drone.showing import check_outputs, flights_to_show, show
 
 Tensors = dict[str, Tensor]
-Task = Any  # these two are the environment's; docs/drone.md lists what they hold
-Flight = Any
 Stage = Literal["control", "overhead", "visitation"]
 Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingunet", "heads", "controller"]
 SHARED = {"text", "grounding", "lingunet", "heads"}  # what reads a map, whichever network made it
+__getattr__ = common.released_names("pvn_supervised", __name__)
 
 
 @dataclass
@@ -52,13 +53,12 @@ class SharedArgs(common.RunArgs):
 
     env: str = "folio_envs:Drone-v0"  # Gymnasium id of the simulator, or of your subclass of it
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"two_clauses": 0.5}' or '{"split": "compositional"}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     init: str = ""  # start from this checkpoint, of any PVN script
     eval_episodes: Count = 500  # unseen episodes behind the result
     dev_episodes: Count = 200  # those of each evaluation during training
 
     # The data
-    data: str = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
+    data: str = ""  # or --dataset: the LANI corpus's folder; by default, templated instructions on random layouts
     layouts: Whole = 0  # train on at most this many layouts; 0 is all
     part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
     ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
@@ -115,7 +115,7 @@ PAPER: dict[str, Any] = {
 
 # ---- Geometry: a map is a square of cells, centred on a pose and turned with it ----
 
-SIDE, CELLS = 4.7, 32  # the arena's side L in metres, and the world map's cells across
+CELLS = 32  # across the world map, which covers the arena; its SIDE, L, is 4.7 metres
 CELL, NEAR = SIDE / CELLS, 0.1 * SIDE  # a stop within NEAR of the goal is a success
 START_SIDE = 1.42 * SIDE  # so that the start frame holds the whole arena however it is turned
 LEASH = 2  # a training flight ends once it is this many metres from its path
@@ -349,6 +349,17 @@ class PVN(nn.Module):
         inputs = torch.cat([features, read_world(memory.coverage, points), coordinates], 1)
         return self.lingunet(inputs, text), grounding
 
+    @torch.no_grad()
+    def fly(self, data: Data, tasks: Sequence[Task], style: str) -> list[Flight]:
+        """Both stages together: at each step, predict the two distributions anew, and act on them."""
+        flights = []
+        for group in in_groups(tasks):
+            fleet = Fleet(self, data, group, style, self.source)
+            while fleet.flying:
+                fleet.step(self.controller.act(fleet.look(), self.args.stop_threshold))
+            flights += fleet.flights
+        return flights
+
 
 def as_map(log_visits: Tensor) -> Tensor:
     """The cells' probabilities. ∅ has what they lack of 1. (B, 2, n² + 1) -> (B, 2, n, n)"""
@@ -553,21 +564,6 @@ class Fleet:
         self.memory = self.memory and Memory(*(part[going] for part in self.memory))
 
 
-@torch.no_grad()
-def fly(agent: PVN, data: Data, tasks: Sequence[Task], style: str) -> list[Flight]:
-    flights = []
-    for group in in_groups(tasks):
-        fleet = Fleet(agent, data, group, style, agent.source)
-        while fleet.flying:
-            fleet.step(agent.controller.act(fleet.look(), agent.args.stop_threshold))
-        flights += fleet.flights
-    return flights
-
-
-def in_groups(items: Sequence[Any], size: int = 50) -> Iterator[Sequence[Any]]:
-    return (items[first : first + size] for first in range(0, len(items), size))
-
-
 # ---- The loop ----
 
 
@@ -632,32 +628,6 @@ def descend(optimizer: torch.optim.Optimizer, losses: Tensors, most_norm: float 
     return {f"losses/{name}": value.detach() for name, value in (losses | {"grad_norm": norm}).items()}
 
 
-class Best:
-    """Logs scores on the dev split, and keeps best.pt by them, so that the test split chooses nothing."""
-
-    def __init__(self, run: common.Run) -> None:
-        self.run, self.merit = run, -math.inf
-        run.best = math.inf  # so that the run's own scores, on the test split, never write best.pt
-
-    def consider(self, scores: dict[str, float], merit: float) -> None:
-        self.run.log({f"dev/{name}": value for name, value in scores.items()})
-        common.say(f"Step {self.run.step}: dev " + ", ".join(f"{name} {value:.3f}" for name, value in scores.items()))
-        if merit > self.merit:
-            self.merit = merit
-            self.run.keep("best.pt")
-
-    def consider_flying(self, agent: PVN, data: Data) -> None:
-        flights = fly(agent, data, data.held_out("dev", agent.args.dev_episodes), data.style_for(agent))
-        scores = summarise(flights)
-        self.consider(scores, scores["success_rate"])
-
-    def state_dict(self) -> dict[str, float]:
-        return {"merit": self.merit}
-
-    def load_state_dict(self, saved: dict[str, float]) -> None:
-        self.merit = saved["merit"]
-
-
 # ---- Scores ----
 
 
@@ -697,66 +667,10 @@ def goal_checks(outputs: Tensors, episodes: int) -> Tensors:
     }
 
 
-def summarise(flights: Sequence[Flight]) -> dict[str, float]:
-    scores = [flight.scores() for flight in flights]
-    success, distance, emd = ([score[key] for score in scores] for key in ("is_success", "stop_distance", "emd"))
-    return {"success_rate": mean(success), "stop_distance": mean(distance), "emd": mean(emd)}
-
-
-def mean(values: Sequence[Any]) -> float:
-    return float(np.mean(values))
-
-
-def flight_scores(data: Data, flights: Sequence[Flight]) -> dict[str, float]:
-    """With the success of each kind of clause, and of the episodes whose goal starts out of view."""
-    scores, groups = summarise(flights), dict[str, list[bool]]()
-    for flight in flights:
-        hidden = not data.world.camera.sees(flight.task.start, *flight.task.path[-1])
-        for name in filter(None, (flight.task.kind, "goal_hidden" if hidden else None)):
-            groups.setdefault(f"success_{name}", []).append(flight.scores()["is_success"])
-
-    rate = scores["success_rate"]
-    return {
-        "return_mean": rate,
-        "return_std": math.sqrt(rate * (1 - rate)),
-        **scores,
-        "stop_distance_median": float(np.median([flight.scores()["stop_distance"] for flight in flights])),
-        "timeout_rate": mean([not flight.stopped for flight in flights]),
-        **{name: mean(groups[name]) for name in sorted(groups)},
-    }
-
-
-def baselines(data: Data, tasks: Sequence[Task]) -> dict[str, float]:
-    """Stop at once; fly the oracle's mean action on the training set for its mean time; or be the oracle."""
-    examples = data.training[:: math.ceil(len(data.training) / 200)].tolist()
-    moves = [data.world.demonstrate(task, "sim").actions[:-1] for task in data.tasks(examples)]
-    average = np.reshape([action for actions in moves for action in actions], (-1, 3))
-
-    def blindly(task: Task, actions: Sequence[Any]) -> Flight:
-        flight = data.world.begin(task)
-        for action in [*actions, (0, 0, 1)]:
-            flight.step(action)
-        return flight
-
-    plan = [average.mean(0)] * round(len(average) / len(moves)) if len(average) else []
-    flights = {
-        "stop": [blindly(task, []) for task in tasks],
-        "average": [blindly(task, plan) for task in tasks],
-        "oracle": [data.world.begin(task).follow_oracle() for task in tasks],
-    }
-    return {f"baseline_{name}_{key}": value for name in flights for key, value in summarise(flights[name]).items()}
-
-
 def evaluate(agent: PVN, data: Data) -> dict[str, float]:
     """On unseen layouts, in the second domain if the agent has one. It scores as much as has been trained."""
     tasks, style = data.held_out(data.world.split, agent.args.eval_episodes), data.style_for(agent)
-    scores: dict[str, float] = {}
-    if agent.controller.trained:
-        scores |= flight_scores(data, fly(agent, data, tasks, style))
-        if agent.real_image.trained:
-            scores["sim_success_rate"] = summarise(fly(agent, data, tasks, "sim"))["success_rate"]
-    else:
-        common.say("Stage 2 has not been trained, so nothing is flown.")
+    scores = flying_scores(agent, data, tasks, style)
     if agent.source == "targets":
         common.say("Stage 1 has not been trained, so the controller is given the true distributions.")
         scores["true_distributions"] = 1
@@ -765,155 +679,7 @@ def evaluate(agent: PVN, data: Data) -> dict[str, float]:
     return scores | baselines(data, tasks)
 
 
-# ---- The data: tasks from the environment, with their frames drawn on demand ----
-
-
-class Lexicon(NamedTuple):
-    words: list[str]
-    classes: list[str]
-
-
-def words_in(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.lower())
-
-
-class Data:
-    """`training` indexes the training tasks that the flags allow, and `common` those with a second domain's view."""
-
-    def __init__(self, args: SharedArgs, device: torch.device | str = "cpu", lexicon: Lexicon | None = None) -> None:
-        self.args, self.device, self.env = args, device, make_env(args, lexicon)
-        self.world = cast(Any, self.env.unwrapped)
-        self.top_action = self.tensor(self.world.action_space.high)
-        self.sources = [Path(__file__), *self.world.files, Path(args.init)]
-        if self.world.skipped:
-            common.say("Skipped " + " and ".join(f"{count} {what}" for what, count in self.world.skipped.items()) + ".")
-
-        vocabulary = sorted({word for text in self.world.corpus for word in words_in(text)})
-        self.lexicon = lexicon or Lexicon(vocabulary, self.world.classes)
-        self.ids = {word: index for index, word in enumerate(self.lexicon.words, 2)}
-        problem = f"{args.evaluate or args.init} was trained on other landmarks. Give the --data of its run."
-        require(self.lexicon.classes == self.world.classes, problem)
-
-        _, rank = np.unique(self.world.tasks["train"].layout_ids, return_inverse=True)
-        count = min(args.layouts or math.inf, rank.max() + 1)
-        low, high = {"all": (0, count), "major": (0, 0.8 * count), "minor": (0.8 * count, count)}[args.part]
-        allowed = (low <= rank) & (rank < high)
-        require(allowed.any(), f"--part {args.part} of {count} layouts is empty. Use at least 5.")
-        self.training = torch.tensor(np.flatnonzero(allowed))
-        self.common = torch.tensor(np.flatnonzero(allowed & self.world.has_real_view))
-
-    def style_for(self, agent: PVN) -> str:
-        """The second domain once the agent has one, unless --env-kwargs names a style."""
-        named = "style" in json.loads(self.args.env_kwargs)
-        return "real" if agent.real_image.trained and not named else self.world.style
-
-    def pick(self, count: int, pool: Tensor | None = None) -> list[int]:
-        pool = self.training if pool is None else pool
-        return pool[torch.randint(len(pool), (count,))].tolist()
-
-    def tasks(self, indices: Sequence[int]) -> list[Task]:
-        return [self.world.tasks["train"][index] for index in indices]
-
-    def demonstrations(self, count: int, style: str, pool: Tensor | None = None) -> list[Flight]:
-        return [self.world.demonstrate(task, style) for task in self.tasks(self.pick(count, pool))]
-
-    def held_out(self, split: str, count: int) -> list[Task]:
-        """Task i is the one that the environment's seed 1000 + i gives."""
-        tasks = self.world.tasks[split][:count]
-        if self.args.ablate != "pairing":
-            return tasks
-        others = tasks[len(tasks) // 2 :] + tasks[: len(tasks) // 2]
-        return [replace(task, instruction=other.instruction) for task, other in zip(tasks, others, strict=True)]
-
-    def tensor(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.array(values, np.float32)).to(self.device)
-
-    def tokens(self, texts: Sequence[str]) -> Tensor:
-        rows = [[self.ids.get(word, 1) for word in words_in(text) if self.args.ablate != "text"] for text in texts]
-        return pad_sequence([torch.tensor(row or [1]) for row in rows], batch_first=True).to(self.device)
-
-    def describe(self, tasks: Sequence[Task]) -> Tensors:
-        """What does not change in flight. Lists of landmarks are padded with one far outside, which is never seen."""
-        most = max(1, *(len(task.layout.classes) for task in tasks))
-        landmarks, classes = np.full((len(tasks), most, 2), -SIDE), np.zeros((len(tasks), most))
-        mentioned = np.zeros((len(tasks), len(self.lexicon.classes)))
-        for row, task in enumerate(tasks):
-            count = len(task.layout.classes)
-            landmarks[row, :count], classes[row, :count] = task.layout.positions, task.layout.classes
-            mentioned[row, list(task.mentioned)] = 1
-
-        return {
-            "tokens": self.tokens([task.instruction for task in tasks]),
-            "start": self.tensor([task.start for task in tasks]),
-            "path": self.tensor(
-                [task.path[np.linspace(0, len(task.path) - 1, 64).round().astype(int)] for task in tasks]
-            ),
-            "landmarks": self.tensor(landmarks),
-            "classes": self.tensor(classes).long(),
-            "mentioned": self.tensor(mentioned),
-        }
-
-    def pictures(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.stack(arrays) * np.uint8(self.args.ablate != "images")).to(self.device)
-
-    def images(self, shots: Sequence[tuple[Task, Any]], style: str) -> Tensor:
-        return self.pictures([self.world.view(task, pose, style) for task, pose in shots])
-
-    def overheads(self, tasks: Sequence[Task]) -> Tensor:
-        return self.pictures([self.world.overhead(task, 2 * CELLS) for task in tasks])
-
-    def batch(self, flights: Sequence[Flight], style: str) -> Tensors:
-        """With T poses of each flight, in order, and their images. One that is too short hovers at its end."""
-        count, shots = min(self.args.frames, max(len(flight.poses) for flight in flights)), []
-        for flight in flights:
-            last = len(flight.poses) - 1
-            steps = [0, *sorted((1 + torch.randperm(last)[: count - 1]).tolist()), *[last] * count]
-            shots += [(flight.task, flight.poses[step]) for step in steps[:count]]
-
-        frames = {"poses": self.tensor([pose for _, pose in shots]), "images": self.images(shots, style)}
-        described = self.describe([flight.task for flight in flights])
-        return described | {name: column.unflatten(0, (len(flights), count)) for name, column in frames.items()}
-
-
-def make_env(args: SharedArgs, lexicon: Lexicon | None = None) -> common.Recorder:
-    mode = "rgb_array" if args.video or args.render or args.instruction else None
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    kwargs |= {"lani": args.data, "classes": lexicon and lexicon.classes} if args.data else {}
-    try:
-        with common.opening_env(args.env, kwargs):
-            env = gym.make(args.env, **kwargs)
-    except OSError as error:
-        if not kwargs.get("lani"):
-            raise
-        raise common.UserError(str(error)) from None
-
-    is_drone = getattr(env.unwrapped, "side", None) == SIDE and hasattr(env.unwrapped, "demonstrate")
-    require(is_drone, f"PVN needs folio_envs:Drone-v0 or a subclass, not {args.env}. docs/drone.md describes it.")
-    return common.Recorder(env)
-
-
 # ---- Opening and closing a run, in every phase ----
-
-SIZES = ("word_size", "text_size", "channels", "image_layers", "map_cells", "levels", "level_convs", "units")
-FITTED_TO = (*SIZES, "unobserved", "blend", "blur")  # with other values, the weights do not mean what they did
-
-
-def check_outputs(args: SharedArgs) -> None:
-    require(not args.export, "PVN has no --export: it is no function of one observation. last.pt holds its weights.")
-    require(args.evaluate or not args.instruction, "--instruction needs a trained model. Add --evaluate RUN/last.pt.")
-
-
-def read_pvn(path: Path) -> dict[str, Any]:
-    saved = common.files.load(path)
-    script = str(saved.get("script")) if isinstance(saved, dict) else ""
-    require(script.startswith("pvn_"), f"{path} is not a checkpoint of PVN. Name a last.pt that a pvn_ script wrote.")
-    return common.files.read_checkpoint(path, script)
-
-
-def typed(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return common.flags.flag(name if value else f"no_{name}")
-    return f"{common.flags.flag(name)} {value}"
 
 
 def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequence[str] = ()) -> tuple[PVN, Data]:
@@ -926,16 +692,12 @@ def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequenc
 
     path, modules = Path(args.evaluate or args.init).expanduser(), () if args.evaluate else modules
     saved = read_pvn(path)
-    stored = saved["args"]
-    fixed = SIZES if args.evaluate else FITTED_TO
-    other = [typed(name, stored[name]) for name in fixed if stored[name] != vars(args)[name]]
-    width, now = (json.loads(kwargs).get("width", 64) for kwargs in (stored["env_kwargs"], args.env_kwargs))
-    if width != now:
-        other.append(f"""--env-kwargs '{{"width": {width}}}'""")
-    require(not other or modules, f"{path} has other sizes: {' '.join(other)}. Give the same flags.")
+    if not modules:
+        check_sizes(args, saved["args"], path)
 
     lexicon = Lexicon(*json.loads(bytes(saved["networks"]["text"]["lexicon"].tolist())))
     data = Data(args, device, lexicon if not modules or "text" in modules else None)
+    data.sources.append(Path(__file__))  # a later phase's default directory follows this file too
     agent = PVN(data, args)
     common.load_weights(
         nn.ModuleDict({name: agent.get_submodule(name) for name in modules}) if modules else agent, path
@@ -953,13 +715,10 @@ def with_start(args: LaterArgs) -> LaterArgs:
     if args.init or args.evaluate:
         return args
 
-    if args.run_dir and (last := Path(args.run_dir, "last.pt")).exists() and not args.overwrite:
-        return replace(args, init=read_pvn(last)["args"]["init"])
+    if init := stored_init(args):
+        return replace(args, init=init)
 
-    unshared = (common.flags.BOOKKEEPING - {"device", "threads"}) | {"dev_episodes", "stop_threshold"}
-    shared = {field.name for field in fields(SharedArgs)} - unshared
-    given = {name: vars(args)[name] for name in shared if vars(args)[name] != getattr(type(args), name)}
-    first = Args(**given)
+    first = Args(**shared_flags(args, SharedArgs))
     data = Data(first)
     folder = common.run_dir.default_dir(first, data.env, data.sources)
     common.say(f"There is no --init, so this starts from pvn_supervised.py's run in {folder}, finishing it if need be.")
@@ -968,81 +727,14 @@ def with_start(args: LaterArgs) -> LaterArgs:
     return replace(args, init=str(folder / "last.pt"))
 
 
-def take_over(args: SharedArgs, **networks: nn.Module) -> None:
-    """A phase's own networks go on from --init's, if it has them."""
-    saved = read_pvn(Path(args.init).expanduser())["networks"]
-    for name in networks.keys() & saved.keys():
-        networks[name].load_state_dict(saved[name])
-
-
-class Before(nn.Module):
-    """A later phase's scores at its starting point. As a network, they are in every checkpoint."""
-
-    names = "success_rate", "success_goal_hidden", "emd"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values = nn.Buffer(torch.full((3,), -1, dtype=torch.float64))
-
-    def measure(self, agent: PVN, data: Data) -> None:
-        tasks = data.held_out(data.world.split, agent.args.eval_episodes)
-        scores = flight_scores(data, fly(agent, data, tasks, data.style_for(agent)))
-        self.values.copy_(torch.tensor([scores.get(name, -1) for name in self.names], dtype=torch.float64))
-
-    def scores(self, args: SharedArgs) -> dict[str, float]:
-        """None if --evaluate asks for other episodes than they were measured on."""
-        stored = read_pvn(Path(args.evaluate))["args"] if args.evaluate else vars(args)
-        if any(stored[name] != vars(args)[name] for name in ("env", "env_kwargs", "data", "ablate", "eval_episodes")):
-            return {}
-        return {f"{name}_before": x for name, x in zip(self.names, self.values.tolist(), strict=True) if x >= 0}
-
-
-def own_task(agent: PVN, data: Data) -> Task:
-    """The user's sentence, in the first unseen layout that shows the most of what the model takes it to mention."""
-    text = agent.args.instruction
-    require(len(text) <= 2000, "--instruction is over 2,000 characters. Give a sentence or two.")
-    require(
-        agent.source != "targets", f"{agent.args.evaluate} has no trained stage 1, so it cannot read. Name a later one."
-    )
-    if unknown := [word for word in dict.fromkeys(words_in(text)) if word not in data.ids]:
-        common.say(f"Words that the model does not know: {', '.join(unknown)}")
-    logits = agent.heads["language"](agent.text(data.tokens([text])))[0].tolist()
-
-    def shown(task: Task) -> int:
-        landmarks = zip(task.layout.classes, task.layout.positions, strict=True)
-        return sum(logits[k] > 0 and agent.camera.sees(task.start, *spot) for k, spot in landmarks)
-
-    return replace(max(data.held_out(data.world.split, agent.args.eval_episodes), key=shown), instruction=text)
-
-
-def replay(env: gym.Env, flight: Flight) -> Iterator[Any]:
-    env.reset(options={"task": flight.task})
-    yield env.render()
-    for action in flight.actions:
-        env.step(np.array(action))
-        yield env.render()
-
-
 def conclude(agent: PVN, data: Data, run: common.Run, also: dict[str, float], plot: str) -> dict[str, float]:
     """Score, show and report. The user's own sentence has no known goal, so its result is where the drone stopped."""
-    args, style, flights = agent.args, data.style_for(agent), []
-    if data.env.render_mode:
-        require(agent.controller.trained, "Stage 2 has not been trained, so there is no flight to show.")
-        tasks = [own_task(agent, data)] if args.instruction else data.held_out(data.world.split, args.eval_episodes)
-        flights = fly(agent, data, tasks if args.render else tasks[-1:], style)
-
-    if args.instruction:
+    flights = flights_to_show(agent, data)
+    if agent.args.instruction:
         run.finish(dict(zip(("stop_x", "stop_y"), flights[0].poses[-1], strict=False)))
     elif not run.result:
         run.finish(evaluate(agent, data) | also)
-
-    data.world.style = style
-    if args.video or args.instruction:
-        common.write_video(replay(data.world, flights[-1]), data.env.metadata["render_fps"], run.dir)
-    if args.render:
-        with gym.wrappers.HumanRendering(data.world) as window:
-            for flight in flights:
-                list(replay(window, flight))
+    show(agent, data, flights, run.dir)
     return run.report(plot)
 
 

@@ -33,6 +33,8 @@ from torch.distributions import Bernoulli, Normal
 import common
 import pvn_supervised as pvn
 from common import Count, Fraction, NonNegative, Positive, Whole, require
+from folio_envs.drone.checkpoints import take_over
+from folio_envs.drone.scores import Before, Best, summarise
 from pvn_supervised import CELL, CELLS, PVN, Data, Flight, Tensors
 
 Rollout = tuple[int, list[tuple[float, float, float]]]  # a training task's index, and the poses flown
@@ -164,7 +166,7 @@ def collect(agent: PVN, value: nn.Module, data: Data, args: Args) -> tuple[Tenso
 
     charts = {
         "charts/intrinsic_return": batch["reward"].sum().item() / args.rollouts,
-        "charts/episodic_return": pvn.summarise(fleet.flights)["success_rate"],
+        "charts/episodic_return": summarise(fleet.flights)["success_rate"],
         "charts/episodic_length": len(advantage) / args.rollouts,
     }
     return batch, [(index, flight.poses) for index, flight in zip(indices, fleet.flights, strict=True)], charts
@@ -298,13 +300,13 @@ class Supervisor:
 # ---- The two loops together ----
 
 
-def learn(agent: PVN, value: nn.Module, data: Data, before: pvn.Before, run: common.Run, args: Args) -> None:
+def learn(agent: PVN, value: nn.Module, data: Data, before: Before, run: common.Run, args: Args) -> None:
     require(agent.image.trained and agent.controller.trained, f"{args.init} lacks a trained stage. Train both first.")
     needs_common = args.common_only or (args.rounds and agent.real_image.trained)
     require(len(data.common) or not needs_common, "No training layout has a second domain. Raise --layouts.")
 
-    supervisor, best = Supervisor(agent, data, args), pvn.Best(run)
-    pvn.take_over(args, critic=supervisor.critic, value=value)
+    supervisor, best = Supervisor(agent, data, args), Best(run)
+    take_over(args, critic=supervisor.critic, value=value)
     optimizer = torch.optim.Adam([*agent.controller.parameters(), *value.parameters()], args.lr, eps=1e-5, fused=True)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, supervisor=supervisor, best=best)
     if run.step == 0:
@@ -404,7 +406,7 @@ def train(args: Args) -> dict[str, float]:
     with common.Run(args, args.total_timesteps) as run:
         agent, data = pvn.build(args, run.device)
         agent.value = value = nn.Sequential(pvn.Trunk(), nn.Linear(32, 1), nn.Flatten(0)).to(run.device)
-        agent.before = before = pvn.Before()
+        agent.before = before = Before()
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

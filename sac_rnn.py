@@ -10,14 +10,13 @@ Departures from them (docs/sac_rnn.md has the reasons):
 - One environment, one-step targets and short windows. Observations are standardised, and rewards scaled.
 - Small networks, high rates that fall to 0, and a target that follows quickly.
 
-The file reads: networks, losses, update, replay, loop. Environment plumbing follows.
+The file reads: networks, losses, update, replay, loop. Scaling and the exported policy follow.
 Shapes: N windows of B burn-in and L trained steps, K action samples; X input, H state, Z features, A action.
 """
 
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,13 +28,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Whole, require
+from common import Count, Discount, Fraction, Positive, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
+__getattr__ = common.released_names("sac_rnn", __name__)
 
 
 @dataclass
@@ -43,8 +42,6 @@ class Args(common.RunArgs):
     """Recurrent SAC. Rerun a command to continue its run."""
 
     env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
     total_timesteps: Count = 15_000  # the budget, in environment steps
     eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
 
@@ -525,7 +522,7 @@ class Player:
         """One episode of the actions tanh μ, pausing at each state."""
         self.reset(seed)
         yield
-        while not self.env.ended and not self.env.endless:
+        while self.env.playing:
             self.step(self.decide("mode"))
             yield
 
@@ -537,13 +534,8 @@ class Player:
 
 
 def evaluate(agent: SAC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    returns = []
-    with make_env(args, render_mode) as env, common.own_random_state(0):
-        for episode in range(args.eval_episodes):
-            for _ in Player(agent, env).play(seed=1000 + episode):
-                pass
-            returns.append(env.episode_return)
-    return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    with make_env(args, render_mode) as env:
+        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -576,18 +568,9 @@ class Moments(nn.Module):
 
 def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Tensor:
     """Indices into the flattened observation. None chosen means all."""
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
-    is_flat = isinstance(space, Box) and len(space.shape) < (2 if space.dtype == np.uint8 else 3)
-    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-
-    size = math.prod(space.shape or ())
+    size = common.vector_size(space)
     require(all(0 <= entry < size for entry in entries), f"{flag} takes entries from 0 to {size - 1} here.")
     return torch.tensor(entries or range(size))
-
-
-def flat(obs: Any) -> Tensor:
-    """A copy of an observation, as a vector."""
-    return torch.from_numpy(np.array(obs, dtype=np.float32).ravel())
 
 
 class BoxActions(nn.Module):
@@ -612,10 +595,8 @@ class BoxActions(nn.Module):
 
 
 def make_actions(space: gym.Space) -> BoxActions:
-    if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
-        return BoxActions(space.low, space.high)
-    remedy = "This script takes a Box of floats. dreamer.py and gail.py --algo rl take Discrete actions too."
-    raise common.UserError(f"Unsupported action space {space}.\n{remedy}")
+    box = common.action_box(space)
+    return BoxActions(box.low, box.high)
 
 
 class Policy(nn.Module):
@@ -636,28 +617,7 @@ class Policy(nn.Module):
         return action, torch.cat([memory[0], action.flatten(), torch.zeros(1), torch.ones(1)])
 
 
-# ---- The environment, and the command line ----
-
-
-def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
-    if render_mode == "human":
-        with make_env(args) as plain:
-            has_window = "human" in plain.metadata.get("render_modes", ())
-        if not has_window:
-            return common.Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
-
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
-    with common.opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        common.require_rendering(env, args.env, render_mode)
-    return common.Recorder(env)
-
-
-def film(agent: SAC, args: Args, folder: Path) -> None:
-    last_evaluation_seed = 1000 + args.eval_episodes - 1
-    with make_env(args, "rgb_array") as env, common.own_random_state(0):
-        frames = (env.render() for _ in Player(agent, env).play(last_evaluation_seed))
-        common.write_video(frames, env.metadata.get("render_fps") or 30, folder)
+# ---- The command line ----
 
 
 def export(agent: SAC, space: gym.Space, folder: Path, step: int) -> None:
@@ -665,14 +625,12 @@ def export(agent: SAC, space: gym.Space, folder: Path, step: int) -> None:
     memory, action, _, _ = policy.sizes
     facts: dict[str, Any] = {"state_size": sum(policy.sizes), "last_action": [memory, memory + action]}
     facts |= {"last_reward": memory + action} if agent.args.reward_input else {}
-    facts |= {"step": step, "action_repeat": 1, **agent.actions.facts}
-    common.export_policy(policy, torch.zeros(space.shape or ()), facts, folder)
+    common.export(policy, space, folder, step, **facts, **agent.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    for mode in args.render_modes():
-        make_env(args, mode).close()  # if it cannot render, say so now
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
@@ -685,7 +643,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            film(agent, args, run.dir)
+            with make_env(args, "rgb_array") as camera:
+                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

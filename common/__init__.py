@@ -1,9 +1,24 @@
-"""Saving and recording a run. The algorithms are in the scripts; nothing here knows of them."""
+"""What surrounds a run: flags, checkpoints, logs, opening an environment and scoring a policy in it.
+
+The algorithms are in the scripts; nothing here knows of them.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
 
 from .env_checks import opening_env, require_rendering
+from .environment import check_rendering, make_env
 from .errors import UserError, require, require_finite, require_memory
+from .evaluation import FIRST_SEED, evaluate, record_video
 from .files import load_weights, write_atomically
 from .flags import Count, Discount, Fraction, NonNegative, Positive, RunArgs, Whole, parse_args, resolve
-from .outputs import export_policy, load_policy, write_video
+from .outputs import export, export_policy, load_policy, write_video
 from .recorder import Recorder
 from .run import Run, own_random_state, say
+from .spaces import action_bounds, action_box, as_tensors, blank_obs, by_name, flat, graph_sizes, is_image, vector_size
+
+
+def released_names(script: str, module: str) -> Callable[[str], Any]:
+    """A script's `__getattr__`, which finds the names that have moved out of it since a release."""
+    return lambda name: importlib.import_module(".released", __name__).find(script, module, name)

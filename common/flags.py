@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -29,10 +30,9 @@ Discount = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below
 
 @dataclass
 class RunArgs:
-    # Each script gives these three its own defaults. Naming them here puts them first in --help.
-    env: str = ""
-    env_kwargs: str = "{}"
-    seed: Whole = 1
+    env: str = ""  # Gymnasium id; each script has its own default
+    env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
+    seed: Whole = 1  # on a CPU, the same seed gives the same weights
 
     run_dir: Path | None = None  # a run already here is continued; None is runs/SCRIPT/ENV-HASH/seed-N
     overwrite: bool = False  # start afresh, removing the files of the run in that folder
@@ -57,6 +57,17 @@ class RunArgs:
 A = TypeVar("A", bound=RunArgs)
 BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "seed"}
 BOOKKEEPING |= {"skill", "supervised_device"}  # diayn.py's choice of what to show; pvn_sureal.py's second device
+
+# One idea's flags. The docs use the first, and a script that has any of them takes them all.
+SYNONYMS = [
+    ("dataset", "demos", "data"),
+    ("actor_lr", "policy_lr"),
+    ("entropy_bonus", "entropy"),
+    ("expert_decay", "oracle_decay"),
+    ("batch_length", "window"),
+    ("auto_temperature", "autotune"),
+    ("tau", "slow_rate"),
+]
 
 
 def script_of(args: RunArgs) -> Path:
@@ -91,8 +102,19 @@ def inherited(args: RunArgs, presets: dict[str, dict[str, Any]]) -> dict[str, An
     return {name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name] for name in names}
 
 
+def own_name(name: str, cls: type[RunArgs]) -> str:
+    """The field that a script has for this idea."""
+    synonyms = next((names for names in SYNONYMS if name in names), ())
+    return next((other for other in (name, *synonyms) if hasattr(cls, other)), name)
+
+
 def parse_args(cls: type[A], argv: list[str] | None = None, **presets: dict[str, Any]) -> A:
     """Parse twice: once to find the preset or checkpoint, and again on top of it, so that given flags win."""
+
+    def respell(match: re.Match[str]) -> str:
+        return flag((match[1] or "") + own_name(match[2].replace("-", "_"), cls))
+
+    argv = [re.sub(r"^--(no-)?([\w-]+)(?==|$)", respell, word) for word in (sys.argv[1:] if argv is None else argv)]
     first = tyro.cli(cls, args=argv)
     return tyro.cli(cls, args=argv, default=cls(**inherited(first, presets), resolved=True))
 

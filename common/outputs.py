@@ -16,11 +16,18 @@ from torch import nn
 
 from .errors import UserError, require
 from .files import check_archive, write_atomically
+from .spaces import as_tensors, blank_obs
 
 
 def write_json(contents: dict[str, Any], path: Path) -> None:
     with write_atomically(path) as partial:
         partial.write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def export(policy: nn.Module, space: gym.Space, folder: Path, step: int, **facts: Any) -> None:
+    """For --export: `policy` maps an observation from `space` and a state to an action and the next state."""
+    facts = {"state_size": 0, "step": step, "action_repeat": 1} | facts
+    export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
 
 
 def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Path) -> None:

@@ -15,7 +15,8 @@ LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning
 class Recorder(gym.Wrapper):
     """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since.
 
-    `obs` and `info` are those of the latest reset or step, and `reward` that of the latest step.
+    `obs` and `info` are those of the latest reset or step, and `reward` that of the latest step. `scores` are the
+    open episode's, beside its return: those that the environment gives in info["episode_scores"], and a script's own.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -23,6 +24,12 @@ class Recorder(gym.Wrapper):
         self.observation_space, self.action_space = env.observation_space, env.action_space  # not looked up each step
         self.role = "evaluation"  # until a run starts on it
         self.total_steps, self.ended = 0, True
+        self.scores: dict[str, float] = {}
+
+    @property
+    def playing(self) -> bool:
+        """Whether an evaluation episode or a demonstration goes on."""
+        return not self.ended and not self.endless
 
     def __enter__(self) -> Self:
         return self
@@ -41,7 +48,7 @@ class Recorder(gym.Wrapper):
         except gym.error.InvalidBound as error:  # settings that leave no valid start
             raise UserError(f"{error} Check --env-kwargs.") from None
         self.check("observation", obs, self.observation_space)
-        self.obs, self.info = obs, info
+        self.obs, self.info, self.scores = obs, info, {}
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -60,6 +67,7 @@ class Recorder(gym.Wrapper):
         self.episode_length += info.get("repeated_steps", 1)
         self.total_steps += info.get("repeated_steps", 1)
         self.ended = bool(terminated or truncated)
+        self.scores |= info.get("episode_scores", {})
 
         self.check("observation", obs, self.observation_space)
         if not math.isfinite(reward):
@@ -86,7 +94,8 @@ class Recorder(gym.Wrapper):
         raise UserError(f"Stopped at {self.role} step {self.total_steps}: {problem}")
 
     def episode_metrics(self) -> dict[str, float]:
-        return {"charts/episodic_return": self.episode_return, "charts/episodic_length": self.episode_length}
+        scores = {"episodic_return": self.episode_return, "episodic_length": self.episode_length} | self.scores
+        return {f"charts/{name}": value for name, value in scores.items()}
 
     def state_dict(self) -> dict[str, Any]:
         episode = {} if self.ended else {"seed": self.episode_seed, "actions": self.actions}

@@ -126,6 +126,14 @@ class Run:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """For work before step 1. Episodes played inside are no part of training, and do not count in the budget."""
+        env = self.parts["env"]
+        env.role = "preparation"
+        yield
+        env.role, env.total_steps, env.ended = "training", self.step, env.ended or self.step == 0
+
     def on_signal(self, number: int, _: object) -> None:
         if self.stop_signal == number == signal.SIGINT:
             sys.exit(128 + number)  # a second Ctrl-C does not wait

@@ -24,6 +24,7 @@ class Flocking(gym.Env):
     Action: (N, 2) accelerations, divided by `gain`. Controllers keep to [-1, 1]; the environment does not clip.
     Reward: minus the variance of the velocities.
     Info: `expert_action`, `local_action`, `velocity_difference` (the mean of |v_i - mean v|) and `min_distance`.
+    Its `episode_scores` are the last velocity difference, and the smallest distance since the reset.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
@@ -79,6 +80,7 @@ class Flocking(gym.Env):
                 self.velocities[:2] = uniform(-v_max, v_max)
 
         self.view_radius = 2 * np.abs(self.positions - self.positions.mean(0)).max() + self.comm_radius
+        self.closest = np.inf
         return self.observe()
 
     def scatter(self) -> np.ndarray:
@@ -138,11 +140,15 @@ class Flocking(gym.Env):
         weights = 1 / np.bincount(links[:, 0])[links[:, :1]]
         features = np.stack([alpha, beta, chi], -1).reshape(-1, 6)
 
+        difference = float(np.linalg.norm(disagreement, axis=1).mean())
+        distance = float(tree.query(self.positions, 2)[0][:, 1].min())
+        self.closest = min(self.closest, distance)
         return GraphInstance(features, weights, links), {
             "expert_action": expert,
             "local_action": self.control(alpha, beta, chi),
-            "velocity_difference": float(np.linalg.norm(disagreement, axis=1).mean()),
-            "min_distance": float(tree.query(self.positions, 2)[0][:, 1].min()),
+            "velocity_difference": difference,
+            "min_distance": distance,
+            "episode_scores": {"velocity_difference": difference, "min_distance": self.closest},
         }
 
     def sums_over(self, pairs: np.ndarray) -> np.ndarray:

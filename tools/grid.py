@@ -40,7 +40,7 @@ def expand(script: str, grids: list[str], seeds: list[int], flags: list[str]) ->
     defaults, axes = vars(load(script).Args()), {}
     for grid in grids:
         name, equals, values = grid.partition("=")
-        field = name.lstrip("-").replace("-", "_")
+        field = load("common").flags.own_name(name.lstrip("-").replace("-", "_"), load(script).Args)
         if not equals or field not in defaults or field in axes:
             sys.exit(f"--grid {grid} should be FLAG=A,B, once for a flag that `folio-rl {script} --help` lists.")
         if field in load("common").flags.BOOKKEEPING | {"total_timesteps", "seed"}:

@@ -31,8 +31,8 @@ OWN: set[str] = set()  # the modules that this process takes from a copy
 
 
 def load(name: str) -> Any:
-    """A script, or `common`."""
-    return importlib.import_module(name if name in OWN else f"{PACKAGE}.{name}")
+    """A script, `common`, or one of its modules."""
+    return importlib.import_module(name if name.partition(".")[0] in OWN else f"{PACKAGE}.{name}")
 
 
 def find(script: str) -> str:
@@ -46,8 +46,10 @@ def find(script: str) -> str:
 
 def import_beside(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
     """A script's own `import`. To any other module, `common` still means the user's."""
-    if level == 0 and name in ("common", *SCRIPTS):
-        return load(name)
+    top = name.partition(".")[0]
+    if level == 0 and top in ("common", *SCRIPTS):
+        module = builtins.__import__(load(name).__name__, fromlist=names)  # `names` may be modules not yet imported
+        return module if names else load(top)
     return builtins.__import__(name, scope, local, names, level)
 
 

@@ -1,0 +1,36 @@
+"""Playing a policy's evaluation episodes, for their scores or for a video."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .outputs import write_video
+from .recorder import Recorder
+from .run import own_random_state
+
+FIRST_SEED = 1000  # episode i resets with this + i
+Play = Callable[[int], Iterable[Any]]  # resets the environment with a seed and plays an episode, pausing at each state
+
+
+def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
+    """The returns' mean and deviation, and the mean of each entry of `env.scores` over the episodes that have it."""
+    returns, columns = [], dict[str, list[float]]()
+    with own_random_state(0):
+        for episode in range(episodes):
+            for _ in play(FIRST_SEED + episode):
+                pass
+            returns.append(env.episode_return)
+            for name, value in env.scores.items():
+                columns.setdefault(name, []).append(value)
+
+    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+    return scores | {name: float(np.mean(values)) for name, values in columns.items()}
+
+
+def record_video(env: Recorder, play: Play, episodes: int, folder: Path) -> None:
+    """Of the last evaluation episode."""
+    with own_random_state(0):
+        frames = (env.render() for _ in play(FIRST_SEED + episodes - 1))
+        write_video(frames, env.metadata["render_fps"], folder)

@@ -1,0 +1,90 @@
+"""An expert's episodes: those of a recording, or ones that it plays when asked."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from .._common import common, require
+from ..experts import EXPERT_FLAGS, Expert, scripted
+from .episodes import COLUMNS, as_rows
+from .reader import read
+
+Tensors = dict[str, Tensor]
+
+
+class Demonstrations:
+    """`rows` holds episodes end to end, in the environment's units: obs, action, reward, terminal and end.
+
+    Of a `dataset` it takes `count` episodes, or all. If there is none but some are `needed`, an expert plays `count`,
+    or 20: the one named, or else a scripted one for `env_id`, or else info["expert_action"].
+    """
+
+    def __init__(
+        self, env: common.Recorder, env_id: str, dataset: str, expert: str, count: int, needed: bool = True
+    ) -> None:
+        require(not (dataset and expert), "Pass --dataset (--demos) or --expert, not both.")
+        self.env, self.count = env, count
+        self.rows: Tensors = {}
+        self.files: list[Path] = []
+        self.expert: Expert | None = None
+
+        if dataset:
+            episodes = read(dataset, env)
+            self.rows, self.files = as_rows(episodes.columns(), env), list(episodes.files)
+            if count:
+                kept = self.rows["end"].cumsum(0) - self.rows["end"].long() < count
+                self.rows = {name: column[kept] for name, column in self.rows.items()}
+        elif expert or needed:
+            self.expert = Expert(expert or scripted(env_id), env, f"--dataset (--demos), {EXPERT_FLAGS}")
+            self.files = self.expert.files
+
+    def missing(self) -> bool:
+        played = self.rows["end"].sum() if self.rows else 0
+        return self.expert is not None and bool(played < (self.count or 20))
+
+    def gather(self, after_each: Callable[[], None]) -> None:
+        """Have the expert play the episodes that are still missing."""
+        while self.missing():
+            self.play_episode()
+            after_each()
+
+    def terminations(self) -> int:
+        return int(self.rows["terminal"].sum()) if self.rows else 0
+
+    def play_episode(self) -> None:
+        assert self.expert is not None
+        env, steps = self.env, []
+        env.reset(seed=int(torch.randint(2**31, ())))
+        while env.playing:
+            obs, action = common.flat(env.obs).numpy(), self.expert.label()
+            _, reward, terminated, _, _ = env.step(action.tolist())
+            steps.append((obs, action.numpy(), reward, terminated, env.ended or env.endless))
+        env.ended = True
+
+        episode = dict(zip(COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))
+        new = as_rows(episode, env)
+        self.rows = {name: torch.cat([self.rows[name], new[name]]) for name in new} if self.rows else new
+
+    def summary(self) -> dict[str, float]:
+        episodes = int(self.rows["end"].sum())
+        scores = {"demo_episodes": episodes, "demo_return_mean": float(self.rows["reward"].double().sum() / episodes)}
+        known = math.isfinite(scores["demo_return_mean"])
+        earned = f"mean return {scores['demo_return_mean']:.1f}" if known else "no rewards"
+        sizes = f"{episodes:,} episodes ({self.rows['terminal'].sum():,} terminated), {len(self.rows['end']):,} rows"
+        common.say(f"Demonstrations: {sizes}, {earned}")
+
+        space, actions = self.env.action_space, self.rows["action"].numpy()
+        if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):
+            common.say(f"{beyond:.1%} of their action values lie beyond the bounds, and are clipped.")
+        return scores if known else {"demo_episodes": episodes}
+
+    def state_dict(self) -> Tensors:
+        return self.rows if self.expert else {}  # a file is read again
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        self.rows = saved or self.rows
