@@ -30,8 +30,12 @@ class Script:
     stride: int = 1  # training steps between the points at which a tiny run can save
 
     @property
+    def path(self):
+        return ROOT / ("tests/toy.py" if self.name == "toy" else f"{self.name}.py")
+
+    @property
     def module(self):
-        if not (ROOT / f"{self.name}.py").exists():
+        if not self.path.exists():
             pytest.skip(f"{self.name}.py was not copied into this project")
         return importlib.import_module(self.name)
 
@@ -63,7 +67,7 @@ class Script:
         return self.module.train(self.parse(shlex.split(flags)))
 
     def command(self, flags="", **env_kwargs):
-        return [sys.executable, str(ROOT / f"{self.name}.py"), *self.argv(flags, **env_kwargs)]
+        return [sys.executable, str(self.path), *self.argv(flags, **env_kwargs)]
 
 
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
@@ -80,6 +84,8 @@ DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
 TWO_WILD_UPDATES = {"diverging": "--model-lr 1e30 --update-every 0.5"}  # after one alone, an action overflows first
+
+TOY = Script("toy", "")  # for what common/ does alone
 
 # A script that takes the probe environment joins the suite with one entry here.
 SCRIPTS = [
@@ -115,7 +121,7 @@ PHASES = [
 
 
 def only(scripts):
-    """Narrows a test's `script` from all of them to these."""
+    """Gives a test's `script` these values, in place of all the real ones."""
     return pytest.mark.parametrize("script", scripts, ids=lambda script: script.name)
 
 

@@ -159,6 +159,7 @@ def test_both_evaluations_run_without_an_expert():
     assert all(again[name] == trained[name] for name in ("return_mean", "online_return_mean"))
 
 
+@pytest.mark.slow
 def test_it_learns_to_flock_and_the_online_step_helps():
     result = CTDAGGER.cli("""--env-kwargs '{"n_agents": 30}' --total-timesteps 1600 --eval-episodes 2 --run-dir run""")
     assert -250 < result["return_mean"] < result["online_return_mean"]  # the local controller scores about -700

@@ -137,6 +137,7 @@ def test_the_point_moves_a_tenth_and_stays_in_its_square():
     assert [step[3] for step in steps] == [False] * 29 + [True]
 
 
+@pytest.mark.slow
 def test_it_finds_skills_that_end_apart():
     assert DIAYN.cli("--total-timesteps 4000 --run-dir run --device cpu")["skill_accuracy"] > 0.9
     env = diayn.make_env(diayn.Args())

@@ -294,6 +294,7 @@ def test_units_of_observations_and_rewards_do_not_matter():
             close(weights("scaled/last.pt")[key], value)
 
 
+@pytest.mark.slow
 def test_planning_joins_two_halves_of_a_way():
     flags = "--behavior-updates 1000 --critic-updates 700 --rounds 3 --units 32 --critic-units 64 64 --solver-calls 9"
     result = SFBC.cli(f"--env folio_envs:Stitch-v0 {flags} --device cpu")

@@ -6,13 +6,16 @@ import shlex
 import pytest
 from scripts import PHASES, PVN, ROOT, SCRIPTS
 
+import common
+
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 BY_NAME = {script.name: script for script in (*SCRIPTS, PVN, *PHASES)}
 pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def flags_of(script):
-    names = [name.replace("_", "-") for name in vars(script.module.Args())]
+    fields = set(vars(script.module.Args()))
+    names = [name.replace("_", "-") for name in fields.union(*filter(fields.intersection, common.flags.SYNONYMS))]
     return {f"--{prefix}{name}" for name in names for prefix in ("", "no-")} | {"--help"}
 
 

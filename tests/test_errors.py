@@ -1,4 +1,4 @@
-"""A user's mistake stops every script in a line or two. A bug in their environment keeps its traceback."""
+"""A user's mistake stops a script in a line or two. A bug in their environment keeps its traceback."""
 
 from pathlib import Path
 
@@ -11,12 +11,12 @@ from scripts import (
     DAGGER,
     DIAYN,
     FLAT,
-    FLAT_ONLINE,
     GAIL,
     ONLINE,
     SAC_RNN,
     SCRIPTS,
     SFBC,
+    TOY,
     WITH_REPLAY,
     WORLD_MODELS,
     cases,
@@ -27,6 +27,7 @@ from scripts import (
 )
 
 
+@only([TOY])
 @pytest.mark.parametrize(
     "flags, env_kwargs, phrases",
     [
@@ -61,6 +62,8 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
     "script, flags, env_kwargs, phrases",
     cases(
         [
+            (SCRIPTS, "--env probe_envs:Blind-v0 --video", {}, ["Blind-v0 cannot render"]),
+            (SCRIPTS, "--seed -1", {}, ["--seed", "at least 0"]),
             (ONLINE, "--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
             (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
             (FLAT, "", {"actions": "largest"}, ["unbounded"]),
@@ -86,58 +89,58 @@ def test_what_a_script_cannot_take_is_refused_likewise(script, spy, flags, env_k
     test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env_kwargs, phrases)
 
 
-def test_a_missing_extra_names_its_install_command(script):
+def test_a_missing_extra_names_its_install_command():
     def needs_extra():
         raise gym.error.DependencyNotInstalled('run `pip install "gymnasium[mujoco]"`')
 
-    gym.register(f"Extra_{script.name}-v0", needs_extra)
+    gym.register("Extra-v0", needs_extra)
     with refused("pip install"):
-        script.train(f"--env Extra_{script.name}-v0")
+        TOY.train("--env Extra-v0")
 
 
-def test_the_environments_own_exceptions_pass_through(script, spy):
+def test_the_environments_own_exceptions_pass_through(spy):
     with pytest.raises(TypeError, match="no_such_argument"):
-        script.train("--env probe_envs:Broken-v0")
+        TOY.train("--env probe_envs:Broken-v0")
 
     Path("needy_env.py").write_text("import no_such_package")
     with pytest.raises(ModuleNotFoundError, match="no_such_package"):
-        script.train("--env needy_env:Needy-v0")
+        TOY.train("--env needy_env:Needy-v0")
 
     spy.at_step[3] = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        script.train()
+        TOY.train()
 
 
-def test_a_changed_setting_is_named_and_the_run_is_kept(script):
-    script.train()
+def test_a_changed_setting_is_named_and_the_run_is_kept():
+    TOY.train()
     before = Path("run/last.pt").read_bytes()
     with refused("--seed 1 (now 2)", "--overwrite"):
-        script.train("--seed 2")
+        TOY.train("--seed 2")
     with refused("--env-kwargs"):
-        script.train(length=3)
+        TOY.train(length=3)
     with refused("Box"):
-        script.train("--overwrite", actions="multi")
+        TOY.train("--overwrite", actions="multi")
     assert Path("run/last.pt").read_bytes() == before
 
 
-def test_a_second_user_of_a_directory_is_refused(script, spy):
+def test_a_second_user_of_a_directory_is_refused(spy):
     def intrude():
         with refused("Another process", "run"):
-            script.train("--overwrite")
+            TOY.train("--overwrite")
 
     spy.at_step[3] = intrude
-    assert script.train()["steps"] == 60
+    assert TOY.train()["steps"] == 60
 
 
-def test_a_directory_that_cannot_be_used(script):
+def test_a_directory_that_cannot_be_used():
     Path("file").touch()
     with refused("file", "--run-dir"):
-        script.train("--run-dir file/run")
+        TOY.train("--run-dir file/run")
 
     Path("run").mkdir()
     Path("run/best.pt").write_text("someone else's")
     with refused("best.pt", "no last.pt"):
-        script.train()
+        TOY.train()
 
 
 def flip_a_bit(path):
@@ -164,30 +167,30 @@ class Payload:
         (lambda path: torch.save(checkpoint(path) | {"script": "other"}, path), "other.py"),
     ],
 )
-def test_a_bad_checkpoint_is_named(script, damage, phrase):
-    script.train("--total-timesteps 5")
+def test_a_bad_checkpoint_is_named(damage, phrase):
+    TOY.train("--total-timesteps 5")
     damage(Path("run/last.pt"))
     with refused("last.pt", phrase):
-        script.train()
+        TOY.train()
     with refused("last.pt", phrase):
-        script.cli("--evaluate run/last.pt")
+        TOY.cli("--evaluate run/last.pt")
     assert not Path("unpickled").exists()
 
 
-@pytest.mark.parametrize("script, pattern", cases([(WITH_REPLAY, "replay/*.pt"), (SCRIPTS, "metrics.csv")]))
-def test_a_missing_part_of_a_run_is_named(script, pattern):
-    script.train("--total-timesteps 20")
+@pytest.mark.parametrize("pattern", ["replay/*.pt", "metrics.csv"])
+def test_a_missing_part_of_a_run_is_named(pattern):
+    TOY.train("--total-timesteps 20")
     lost = next(Path("run").glob(pattern))
     lost.unlink()
     with refused(lost.name, "missing"):
-        script.train()
+        TOY.train()
     assert Path("run/result.json").exists()
 
 
-def test_a_checkpoint_that_does_not_fit_the_environment(script):
-    script.train("--total-timesteps 5")
+def test_a_checkpoint_that_does_not_fit_the_environment():
+    TOY.train("--total-timesteps 5")
     with refused("last.pt does not fit"):
-        script.cli(f"--evaluate run/last.pt --env {'folio_envs:Flocking-v0' if script is CTDAGGER else 'Pendulum-v1'}")
+        TOY.cli("--evaluate run/last.pt --env Pendulum-v1")
 
 
 @pytest.mark.filterwarnings("ignore:.*(NaN|inf)")
@@ -199,13 +202,12 @@ def test_a_checkpoint_that_does_not_fit_the_environment(script):
         ({"reward": np.inf}, "reward is not finite"),
     ],
 )
-@only(FLAT_ONLINE)
-def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(script, spy, outcome, phrase):
-    spy.at_step[script.prelude + 18] = lambda: outcome
+def test_a_bad_input_stops_the_run_and_keeps_the_checkpoint(spy, outcome, phrase):
+    spy.at_step[18] = lambda: outcome
     with refused(phrase, "training step 18"):
-        script.train("--checkpoint-every 0")
-    assert checkpoint()["step"] == script.saved_after(18) - script.stride
-    assert script.train()["steps"] == 60
+        TOY.train("--checkpoint-every 0")
+    assert checkpoint()["step"] == 17
+    assert TOY.train()["steps"] == 60
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(script):

@@ -101,6 +101,15 @@ def test_each_termination_adds_one_absorbing_row(monkeypatch, flags, ending, ext
     assert counts[:2] == [3 * extra, 2 * extra]  # the expert's, and then the learner's
 
 
+def test_the_discriminator_learns_to_call_the_experts_rows_expert():
+    agent, collect = build("--discriminator-steps 60 --discriminator-lr 0.02 --batch-size 16")
+    rollout = collect(16)
+    learner = gail.discriminator_inputs(rollout)
+    expert = learner + torch.tensor([9.0, 0, 0, 0, 0])
+    agent.update_discriminator(expert, rollout)
+    assert agent.discriminator(expert).min() > 0 > agent.discriminator(learner).max()
+
+
 @pytest.mark.parametrize("flags, absorbing_reward", [("", math.log(4)), ("--no-absorbing", 0)])
 def test_the_absorbing_states_reward_is_the_discriminators(flags, absorbing_reward):
     agent, collect = build(flags)
@@ -340,6 +349,7 @@ def test_plain_ppo_trains_an_expert_for_gail():
 # ---- Learning ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags, goal",
     [
@@ -353,6 +363,7 @@ def test_it_learns_in_odd_units_from_short_episodes(flags, goal):
     assert GAIL.cli(f"{task} {flags}")["return_mean"] > goal
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_learns_to_recall():
     flags = "--env awkward_envs:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 4000"
     assert GAIL.cli(flags)["return_mean"] > 0.9  # without memory 0.5

@@ -61,6 +61,8 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
         "envs/__init__.py": "import gymnasium\ngymnasium.register('Mine-v0', 'envs.mine:make')",
         "envs/mine.py": "import probe_envs\ndef make():\n from common.files import LENGTH\n"
         " return probe_envs.Probe(length=LENGTH)",
+        "reader.py": "import common.files\nfrom folio_envs import data\nfrom folio_rl import common as ours, gail\n"
+        "try:\n gail.read_demos('nothing.npz', None)\nexcept ours.UserError as error:\n print(error, data.read)",
         "program.py": "import common.files\nfrom folio_rl import dagger\nfrom folio_rl.dagger import Args\n"
         "assert dagger.train(Args(evaluate='launched/last.pt'))['steps'] == 60 and common.files.LENGTH",
     }
@@ -69,16 +71,17 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
         Path(name).write_text(text)
     run("folio-rl", "dagger", *DAGGER.argv("--env envs:Mine-v0 --run-dir launched --export"))
     run("python", "program.py")
+    assert "nothing.npz is missing" in run("python", "reader.py")
     DAGGER.train()
     assert_same_run("run", "launched")
 
     PVN.train("--run-dir start")
     run("folio-rl", "pvn_sureal", *PVN_SUREAL.argv("--init start/last.pt --parallel"))
 
-    run("folio-rl", "copy", "diayn", "copied")
+    run("folio-rl", "copy", "gail", "copied")
     bare = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    run(sys.executable, "diayn.py", "--total-timesteps", "50", "--eval-episodes", "4", cwd="copied", env=bare)
-    assert " passed" in run(sys.executable, "-m", "pytest", "-q", "-k", "not learn", "tests", cwd="copied", env=bare)
+    run(sys.executable, "gail.py", "--total-timesteps", "50", "--eval-episodes", "1", cwd="copied", env=bare)
+    assert " passed" in run(sys.executable, "-m", "pytest", "-q", "-m", "not slow", "tests", cwd="copied", env=bare)
 
 
 def test_the_walk_through_from_a_git_address(source, install):

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Dict
 from scripts import SFBC, checkpoint, refused, shared_file
 
 import diffusion_critic as sfbc
+from folio_envs.data import d4rl
 
 
 def read(name, limit=4):
@@ -210,7 +211,7 @@ def server(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(sfbc, "D4RL_URL", f"http://127.0.0.1:{http.server_port}/")
+        monkeypatch.setattr(d4rl, "D4RL_URL", f"http://127.0.0.1:{http.server_port}/")
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         yield Handler
         http.shutdown()
@@ -229,7 +230,7 @@ def test_a_d4rl_file_is_downloaded_once_and_scored_approximately(server, monkeyp
 @pytest.mark.parametrize("fault, value", [("status", 404), ("lost", 100), ("body", b"<html>Sign in</html>")])
 def test_a_failed_download_gives_the_address_and_the_path(server, fault, value):
     setattr(server, fault, value)
-    with refused(f"{sfbc.D4RL_URL}gym_mujoco_v2/hopper_medium-v2.hdf5", "d4rl_cache/hopper_medium-v2.hdf5"):
+    with refused(f"{d4rl.D4RL_URL}gym_mujoco_v2/hopper_medium-v2.hdf5", "d4rl_cache/hopper_medium-v2.hdf5"):
         read("hopper-medium-v2")
     assert not list(Path("d4rl_cache").glob("*.hdf5"))
 

@@ -16,11 +16,11 @@ import pytest
 import torch
 from scripts import (
     DREAMER,
-    FLAT,
+    GAIL,
     PVN,
     PVN_SUREAL,
     ROOT,
-    SCRIPTS,
+    SFBC,
     assert_same_run,
     checkpoint,
     only,
@@ -53,7 +53,7 @@ def checkpoint_step():
         return checkpoint(file)["step"]
 
 
-@only([*SCRIPTS, PVN])
+@only([DREAMER, GAIL, SFBC, PVN])  # test_resume.py checks what each script saves
 def test_kills_and_signals_change_nothing(script):
     flags = "--total-timesteps 300 --eval-every 50"
     command = script.command(f"{flags} --run-dir run --checkpoint-every 0")
@@ -71,8 +71,8 @@ def test_kills_and_signals_change_nothing(script):
     assert_same_run("run", "whole")
 
 
-def test_a_second_process_is_refused_without_a_traceback(script):
-    command = script.command("--run-dir run --total-timesteps 1000000")
+def test_a_second_process_is_refused_without_a_traceback():
+    command = DREAMER.command("--run-dir run --total-timesteps 1000000")
     with running(command) as process:
         wait_for_step(process, 0)
         second = run(command)
@@ -80,21 +80,27 @@ def test_a_second_process_is_refused_without_a_traceback(script):
     assert len(second.stderr.splitlines()) == 1
 
 
+def test_importing_has_no_side_effects(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    imported = run([sys.executable, "-c", "import " + ", ".join(path.stem for path in ROOT.glob("*.py"))])
+    assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "") and not list(Path().iterdir())
+
+
 def test_a_script_copied_with_common_trains_on_an_environment_beside_it(script, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     shutil.copy(ROOT / f"{script.name}.py", ".")
     shutil.copytree(ROOT / "common", "common")
     shutil.copy(ROOT / "tests/probe_envs.py", "mine.py")
+    if "from folio_envs" in script.path.read_text():  # it learns from recordings or an expert
+        shutil.copytree(ROOT / "folio_envs", "folio_envs")
 
-    imported = run([sys.executable, "-c", f"import {script.name}"])
-    assert (imported.returncode, imported.stdout, imported.stderr) == (0, "", "") and not Path("runs").exists()
     trained = run(
         [sys.executable, f"{script.name}.py", *script.argv(f"--env {script.env.replace('probe_envs', 'mine')}")]
     )
     assert json.loads(trained.stdout)["steps"] == 60, trained.stderr
 
 
-@only(FLAT)
+@only([DREAMER, SFBC])
 def test_a_fresh_process_runs_the_export_and_opens_the_checkpoint_with_torch_alone(script, spy):
     script.train("--export --video --eval-episodes 1")
     program = """

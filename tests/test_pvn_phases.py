@@ -40,6 +40,7 @@ def test_the_oracle_labels_every_step_and_flies_its_share(oracle_share):
         torch.testing.assert_close(flight, {"view": view[:steps], "label": label[:steps]}, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_dagger_teaches_a_controller_that_was_hardly_cloned():
     flags = "--inputs true --layouts 50 --memory-size 50 --rollouts 25 --minibatch 16 --total-timesteps 2000"
     saved = checkpoint("start.pt")
@@ -150,6 +151,9 @@ def test_returns_stay_within_each_flight_and_the_first_ratio_is_1():
         assert batch["return"][batch["rows"] == row][0] == pytest.approx(float(expected), rel=1e-5)
         assert len(rollouts[row][1]) - len(rewards) in (0, 1)
 
+    surplus = batch["return"] - value(batch["view"])
+    torch.testing.assert_close(batch["advantage"], (surplus - surplus.mean()) / surplus.std(correction=0))
+
     batch["advantage"] = torch.ones_like(batch["advantage"])
     assert pvn_sureal.ppo_losses(agent, value, batch, args)["policy"].item() == pytest.approx(-1)
     batch |= {"log_prob": batch["log_prob"] - math.log(2), "value": value(batch["view"]) - 1, "return": torch.tensor(1)}
@@ -177,6 +181,7 @@ def test_sureal_goes_on_in_both_domains():
     assert result["emd_before"] == first["emd"] and {"real_image", "critic"} < changed(start="two/last.pt")
 
 
+@pytest.mark.slow
 def test_ppo_raises_the_intrinsic_return_from_nothing():
     agent, data, args = build(PVN_SUREAL, "--init '' --rollouts 40 --map-cells 16")  # on the true distributions
     value = torch.nn.Sequential(pvn.Trunk(), torch.nn.Linear(32, 1), torch.nn.Flatten(0))

@@ -156,6 +156,7 @@ def test_the_control_loss():
     assert pvn.control_loss(controller, None, torch.tensor([[1.0, -1, 0]])) == pytest.approx(4.25 + math.log(4))
 
 
+@pytest.mark.slow
 def test_the_controller_learns_to_follow_the_true_distributions():
     flags = "--stages control --control-updates 250 --layouts 100 --eval-episodes 40 --dev-episodes 2"
     assert PVN.cli(f"{flags} --device cpu")["success_rate"] > 0.6

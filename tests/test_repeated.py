@@ -7,22 +7,20 @@ import pytest
 
 REPEATED = {
     ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max learn
-        update_from_replay Moments VectorCodec is_image by_name Observations BoxActions DiscreteActions
+        update_from_replay Moments VectorCodec Observations BoxActions DiscreteActions
         make_actions Replay make_replay
-        as_tensors blank_obs make_env film export train Gaussian.sample WorldModel.track WorldModel.reward_units
-        WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide
-        Player.play""",
+        export train Gaussian.sample WorldModel.track WorldModel.reward_units
+        WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide""",
     ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn update_from_replay
-        evaluate Moments is_image by_name Observations BoxActions DiscreteActions make_actions Replay make_replay
-        make_row as_tensors blank_obs Player ActionRepeat make_env film export RSSM.observe RSSM.observe_step
+        evaluate Moments Observations BoxActions DiscreteActions make_actions Replay make_replay
+        make_row Player export RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
-    ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate score BoxActions Replay make_replay make_env
-        film Player.reset Player.step Player.decide Player.play""",
-    ("dagger", "gail"): "BoxActions DiscreteActions make_env Expert.label Expert.import_function Expert.ask_program",
-    ("dagger", "sac_rnn"): "BoxActions make_env",
+    ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate BoxActions Replay make_replay
+        Player.reset Player.step Player.decide Player.play""",
+    ("dagger", "gail"): "BoxActions DiscreteActions",
+    ("dagger", "sac_rnn"): "BoxActions",
     ("dreamer", "sac_rnn"): "Moments",
-    ("sac_rnn", "diayn"): """mlp Gaussian TwinQ follow updates_due Moments chosen_entries flat BoxActions make_actions
-        make_env""",
+    ("sac_rnn", "diayn"): """mlp Gaussian TwinQ follow updates_due Moments chosen_entries BoxActions make_actions""",
     ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",
 }
 

@@ -5,55 +5,88 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripts import ONLINE, WITH_REPLAY, Killed, assert_same_run, checkpoint, die, metrics, only, same_weights
+from scripts import (
+    ONLINE,
+    SFBC,
+    TOY,
+    Killed,
+    assert_same_run,
+    checkpoint,
+    die,
+    metrics,
+    only,
+    same_weights,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("step", [5, 14, 46])  # in the prefill, at an episode's end, after the replay has wrapped
+@pytest.mark.parametrize("awkward", [False, True])
 @only(ONLINE)
-def test_a_signal_saves_and_the_rerun_continues(script, spy, capsys, number, step):
+def test_each_scripts_checkpoint_holds_all_of_its_state(script, spy, monkeypatch, awkward):
+    """It stops in the prefill, at an episode's end, at the end of a smaller budget, and after the replay has wrapped."""
+    env_kwargs, stops, checkpoint_here = script.awkward if awkward else {}, [5, 14, 46], common.Run.checkpoint
+
+    def interrupt(run):
+        if stops and run.step >= stops[0]:
+            signal.raise_signal(signal.SIGTERM)
+        checkpoint_here(run)
+
+    monkeypatch.setattr(common.Run, "checkpoint", interrupt)
+    while stops:
+        if stops == [46]:
+            assert script.train("--total-timesteps 25", **env_kwargs)["steps"] == 25
+        with pytest.raises(SystemExit):
+            script.train(**env_kwargs)
+        assert checkpoint()["step"] == script.saved_after(stops.pop(0))
+
+    spy.actions.clear()
+    script.train(**env_kwargs)
+    rest = len(spy.actions)
+    script.train("--run-dir whole", **env_kwargs)
+    assert rest < len(spy.actions) - rest - 46  # it did not start again
+    assert_same_run("run", "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("step", [5, 14, 46])  # in an episode, at its end, after the replay has wrapped
+def test_a_signal_saves_and_the_rerun_continues(spy, capsys, number, step):
     handler = signal.getsignal(number)
-    spy.at_step[script.prelude + step] = lambda: signal.raise_signal(number)
-    step = script.saved_after(step)
+    spy.at_step[step] = lambda: signal.raise_signal(number)
     with pytest.raises(SystemExit) as stop:
-        script.train("--eval-every 0")
+        TOY.train("--eval-every 0")
     assert stop.value.code == 128 + number and signal.getsignal(number) == handler
     assert checkpoint()["step"] == step and not Path("run/result.json").exists()
 
     capsys.readouterr()
-    script.train("--eval-every 0")
+    TOY.train("--eval-every 0")
     assert f"step {step} " in capsys.readouterr().err.splitlines()[0]
-    assert len(spy.actions) == script.prelude + 60 + step % 7 + 2 * 7  # only the open episode is played twice
+    assert len(spy.actions) == 60 + step % 7 + 2 * 7  # only the open episode is played twice
 
-    script.train("--eval-every 0 --run-dir whole")
+    TOY.train("--eval-every 0 --run-dir whole")
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("awkward", [False, True])
-@only(ONLINE)
-def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, spy, awkward):
-    env_kwargs = script.awkward if awkward else {}
-    spy.at_step = {script.prelude + 20: lambda: signal.raise_signal(signal.SIGTERM), script.prelude + 85: die}
+def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(spy):
+    spy.at_step = {20: lambda: signal.raise_signal(signal.SIGTERM), 85: die}
     with pytest.raises(SystemExit):
-        script.train(**env_kwargs)
+        TOY.train()
     with pytest.raises(Killed):
-        script.train(**env_kwargs)
+        TOY.train()
     assert checkpoint()["step"] == 20 and metrics()[-1][0] >= 50
     with Path("run/metrics.csv").open("a") as file:
         file.write("59,1.0,los")
 
-    script.train(**env_kwargs)
-    script.train("--run-dir whole", **env_kwargs)
+    TOY.train()
+    TOY.train("--run-dir whole")
     assert_same_run("run", "whole")
     assert len({row[:2] for row in metrics()}) == len(metrics())
     events = EventAccumulator("run").Reload()
     assert [event.step for event in events.Scalars("eval/return")] == [25, 50, 60]
 
 
-@pytest.mark.parametrize("writes", [1, 2, 3, 14, 15])
+@pytest.mark.parametrize("script, writes", [*((TOY, writes) for writes in (1, 2, 3, 14, 15)), (SFBC, 15)])
 def test_a_kill_in_the_middle_of_a_write(script, monkeypatch, writes):
     left, save = iter(range(writes - 1, -1, -1)), torch.save
 
@@ -71,50 +104,48 @@ def test_a_kill_in_the_middle_of_a_write(script, monkeypatch, writes):
     assert_same_run("run", "whole")
 
 
-def test_a_finished_run_reports_again_and_a_larger_budget_continues_it(script, spy, capsys):
-    result = script.train("--total-timesteps 25")
+def test_a_finished_run_reports_again_and_a_larger_budget_continues_it(spy, capsys):
+    result = TOY.train("--total-timesteps 25")
     steps = len(spy.actions)
     capsys.readouterr()
-    assert script.train("--total-timesteps 25") == result == script.train("--total-timesteps 10")
+    assert TOY.train("--total-timesteps 25") == result == TOY.train("--total-timesteps 10")
     assert "finished" in capsys.readouterr().err and len(spy.actions) == steps
 
-    script.train()
-    script.train("--run-dir whole")
+    TOY.train()
+    TOY.train("--run-dir whole")
     assert_same_run("run", "whole")
 
 
-@only(WITH_REPLAY)
-def test_a_checkpoint_writes_only_new_rows_and_drops_overwritten_ones(script):
-    script.train("--checkpoint-every 0")
+def test_a_checkpoint_writes_only_new_rows_and_drops_overwritten_ones():
+    TOY.train("--checkpoint-every 0")
     chunks = [checkpoint(path) for path in Path("run/replay").iterdir()]
     assert len(chunks) == 40 and all(len(column) == 1 for chunk in chunks for column in chunk.values())
 
 
-def test_metrics_saved_again_by_a_spreadsheet_still_continue(script):
-    script.train("--total-timesteps 25")
+def test_metrics_saved_again_by_a_spreadsheet_still_continue():
+    TOY.train("--total-timesteps 25")
     path = Path("run/metrics.csv")
     path.write_text(path.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
-    script.train()
-    script.train("--run-dir whole")
+    TOY.train()
+    TOY.train("--run-dir whole")
     assert_same_run("run", "whole")
 
 
-def test_a_checkpoint_that_predates_a_flag_continues_with_its_default(script):
-    script.train("--total-timesteps 25")
+def test_a_checkpoint_that_predates_a_flag_continues_with_its_default():
+    TOY.train("--total-timesteps 25")
     saved = checkpoint()
     del saved["args"]["seed"]
     common.files.save(saved, Path("run/last.pt"))
-    script.train()
-    script.train("--run-dir whole")
+    TOY.train()
+    TOY.train("--run-dir whole")
     assert same_weights("run/last.pt", "whole/last.pt")
 
 
-@only(ONLINE)
-def test_a_crash_in_the_final_evaluation_loses_no_training(script, spy):
-    spy.at_step[script.prelude + 62] = die
+def test_a_crash_in_the_final_evaluation_loses_no_training(spy):
+    spy.at_step[62] = die
     with pytest.raises(Killed):
-        script.train("--eval-every 0")
+        TOY.train("--eval-every 0")
     assert checkpoint()["step"] == 60
-    script.train("--eval-every 0")
-    script.train("--eval-every 0 --run-dir whole")
+    TOY.train("--eval-every 0")
+    TOY.train("--eval-every 0 --run-dir whole")
     assert_same_run("run", "whole")

@@ -1,4 +1,4 @@
-"""What docs/runs.md promises of every script: flags, files, evaluation, video and export."""
+"""What docs/runs.md promises: flags, files, evaluation, video and export. What common/ does alone runs on the toy."""
 
 import ast
 import dataclasses
@@ -16,6 +16,7 @@ import torch
 from scripts import (
     DAGGER,
     DIAYN,
+    DREAMER,
     FLAT,
     FLAT_ONLINE,
     GAIL,
@@ -26,6 +27,7 @@ from scripts import (
     SAC_RNN,
     SCRIPTS,
     SFBC,
+    TOY,
     WORLD_MODELS,
     cases,
     checkpoint,
@@ -38,16 +40,37 @@ from scripts import (
 import common
 
 
-def test_every_script_is_in_the_suite_and_imports_only_common():
+def test_every_script_is_in_the_suite_and_imports_only_what_it_may():
     names = {path.stem for path in ROOT.glob("*.py")}
     assert names == {script.name for script in [*SCRIPTS, PVN, *PHASES]}
     for name in names:
         nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8"))))
         imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+        imported |= {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
         ours = names | {"folio_envs", "examples", "benchmarks", "tests", "tools"}
-        allowed = {PVN.name} if name in {script.name for script in PHASES} else set()
-        assert {module.split(".")[0] for module in imported} & ours == allowed
+        allowed = (
+            (PVN.name, "folio_envs.drone") if name.startswith("pvn_") else ("folio_envs.data", "folio_envs.experts")
+        )
+        assert all(module.startswith(allowed) for module in imported if module.split(".")[0] in ours)
+
+
+@pytest.mark.parametrize(
+    "script, words, expected",
+    [
+        (GAIL, "--dataset=a --actor_lr 2 --env=--data", {"demos": "a", "policy_lr": 2, "env": "--data"}),
+        (SFBC, "--demos a", {"dataset": "a"}),
+        (PVN, "--dataset a", {"data": "a"}),
+        (SAC_RNN, "--no-auto-temperature --batch-length 9 --slow-rate 1", {"autotune": False, "window": 9, "tau": 1}),
+        (
+            DREAMER,
+            "--autotune --policy-lr 2 --entropy 3",
+            {"auto_temperature": True, "actor_lr": 2, "entropy_bonus": 3},
+        ),
+    ],
+)
+def test_one_ideas_flags_work_in_every_script_that_has_it(script, words, expected):
+    assert vars(script.parse(words.split())).items() >= expected.items()
 
 
 @only([*SCRIPTS, PVN, *PHASES])
@@ -73,7 +96,7 @@ def test_flags_override_the_preset_even_when_they_equal_the_default(script):
     assert common.resolve(Args(preset="paper"), paper=paper) == Args(**paper, preset="paper", resolved=True)
 
 
-def test_a_run_writes_its_files(script, capsys):
+def test_a_run_writes_its_files_and_its_checkpoint_scores_the_same(script, capsys):
     result = script.train("--keep-every 30 --video --export")
 
     assert json.loads(capsys.readouterr().out) == result == json.loads(Path("run/result.json").read_text())
@@ -97,31 +120,34 @@ def test_a_run_writes_its_files(script, capsys):
     assert brightness == pytest.approx([30 * step for step in range(8)], abs=4)
     assert not list(Path("run").rglob(".partial*"))
 
-
-def test_the_seed_decides_the_weights_and_reporting_does_not(script):
-    script.train()
-    script.train("--run-dir quiet --eval-every 0 --eval-episodes 1 --log-every 1000 --checkpoint-every 0")
-    script.train("--run-dir other --seed 2")
-    assert same_weights("run/last.pt", "quiet/last.pt")
-    assert not same_weights("run/last.pt", "other/last.pt")
+    again = script.cli("--evaluate run/last.pt --device cpu")
+    assert (again["return_mean"], again["steps"]) == (result["return_mean"], 60)
 
 
-def test_evaluation_seeds_and_a_single_environment_at_a_time(script, spy):
-    script.train("--eval-every 0 --eval-episodes 3")
+def test_reporting_changes_no_weight_and_one_environment_at_a_time_will_do(script, spy):
+    script.train("--run-dir quiet --eval-every 0 --eval-episodes 3 --log-every 1000 --render")
     assert spy.seeds[-3:] == [1000, 1001, 1002]
-    script.train("--eval-every 0 --video --export --render")
     assert (spy.most_open, spy.open_now) == (1, 0) and "human" in spy.render_modes
+    script.train()
+    assert same_weights("run/last.pt", "quiet/last.pt")
 
 
-def test_the_default_directory_follows_settings_and_code_but_not_the_budget(script, tmp_path):
-    kwargs = gym.spec(script.env.partition(":")[2]).kwargs
-    source = f"import gymnasium, probe_envs\ngymnasium.register('a/..-v0', probe_envs.Probe, kwargs={kwargs})\n"
-    module = tmp_path / f"my_{script.name}_env.py"
+def test_the_seed_decides_the_weights(spy):
+    TOY.train("--eval-every 0 --video --export --render")
+    assert (spy.most_open, spy.open_now) == (1, 0)
+    TOY.train("--run-dir again --checkpoint-every 0")
+    TOY.train("--run-dir other --seed 2")
+    assert same_weights("run/last.pt", "again/last.pt") and not same_weights("run/last.pt", "other/last.pt")
+
+
+def test_the_default_directory_follows_settings_and_code_but_not_the_budget(tmp_path):
+    source = "import gymnasium, probe_envs\ngymnasium.register('a/..-v0', probe_envs.Probe)\n"
+    module = tmp_path / "my_env.py"
     module.write_text(source)
 
     def folders_after(flags, **env_kwargs):
-        script.module.train(script.args(f"--env {module.stem}:a/..-v0 --total-timesteps 5 {flags}", **env_kwargs))
-        return len(list(Path("runs", script.name).glob("*"))), len(list(Path("runs", script.name).glob("*/seed-*")))
+        TOY.module.train(TOY.args(f"--env {module.stem}:a/..-v0 --total-timesteps 5 {flags}", **env_kwargs))
+        return len(list(Path("runs", TOY.name).glob("*"))), len(list(Path("runs", TOY.name).glob("*/seed-*")))
 
     assert folders_after("", length=3, bonus=1) == (1, 1)
     assert folders_after("--total-timesteps 9 --eval-every 3 --threads 1 --export", bonus=1, length=3) == (1, 1)
@@ -131,32 +157,32 @@ def test_the_default_directory_follows_settings_and_code_but_not_the_budget(scri
     assert folders_after("", length=4, bonus=1) == (3, 4)
 
 
-def test_overwrite_removes_the_runs_files_and_nothing_else(script):
-    script.train("--keep-every 30 --export")
+def test_overwrite_removes_the_runs_files_and_nothing_else():
+    TOY.train("--keep-every 30 --export")
     mine = [Path("run", name) for name in ("notes.txt", "step-1-notes.pt", "2024-01.pt", "replay/mine.pt")]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    assert script.train("--overwrite --seed 2 --total-timesteps 20")["steps"] == 20
+    assert TOY.train("--overwrite --seed 2 --total-timesteps 20")["steps"] == 20
     assert all(path.read_text() == "mine" for path in mine)
     assert not Path("run/step-30.pt").exists() and not Path("run/policy.pt2").exists()
     assert max(step for step, _, _ in metrics()) == 20
 
 
-def test_evaluate_uses_the_stored_settings_and_changes_nothing(script, capsys):
-    result = script.train("--skill None" * (script is DIAYN), bonus=10)  # which skill to show is not a setting
+def test_evaluate_uses_the_stored_settings_and_changes_nothing(capsys):
+    result = TOY.train(bonus=10)
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
-    again = script.cli("--evaluate run/last.pt --device cpu")
+    again = TOY.cli("--evaluate run/last.pt --device cpu")
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == again
     assert (again["return_mean"], again["steps"]) == (result["return_mean"], 60)
-    assert script.module.train(script.module.Args(evaluate=Path("run/last.pt"), device="cpu")) == again
+    assert TOY.module.train(TOY.module.Args(evaluate=Path("run/last.pt"), device="cpu")) == again
 
-    plain = script.cli("--evaluate run/last.pt --device cpu --env-kwargs {}")  # a flag at its default still overrides
+    plain = TOY.cli("--evaluate run/last.pt --device cpu --env-kwargs {}")  # a flag at its default still overrides
     assert plain["return_mean"] == pytest.approx(result["return_mean"] - 70)
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
-    script.cli(f"--evaluate run/{'last' if script is DIAYN else 'best'}.pt --video --export --run-dir shown")
+    TOY.cli("--evaluate run/best.pt --video --export --run-dir shown")
     assert {path.name for path in Path("shown").iterdir()} == {"video.mp4", "policy.pt2", "policy.json"}
 
 
@@ -226,7 +252,7 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
             torch.testing.assert_close(weights("scaled/last.pt")[key], value)
 
 
-@only(ONLINE)
+@only([TOY, GAIL])
 def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypatch, spy):
     monkeypatch.setattr(common.recorder, "LONG_EPISODE", 20)
     with pytest.warns(UserWarning, match="max_episode_steps"):
@@ -239,7 +265,7 @@ def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypa
     assert len(spy.actions) == (prelude and 30 + 7) + 60 + 2 * 30
 
 
-@pytest.mark.parametrize("script, flags", cases([(SCRIPTS, ""), (WORLD_MODELS, "--pixels --image-size 8")]))
+@pytest.mark.parametrize("script, flags", [(TOY, ""), (DREAMER, "--pixels --image-size 8")])
 def test_render_opens_a_window_for_an_environment_that_only_returns_frames(script, monkeypatch, flags):
     shown = []
     monkeypatch.setattr(probe_envs.Probe, "metadata", {"render_modes": ["rgb_array"]})

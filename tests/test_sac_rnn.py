@@ -349,6 +349,7 @@ def test_the_cue_is_shown_once_and_paid_at_the_end():
     assert seen == {(cue, length) for cue in (-1, 1) for length in range(6, 13)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env, goal",
     [

@@ -40,6 +40,13 @@ def test_scripts_import_their_own_neighbours_and_nobody_elses():
     assert sys.modules["common"] is common and inspect.getfile(pvn_dagger.Args) == str(ROOT / "pvn_dagger.py")
 
 
+def test_a_loaded_script_may_import_from_commons_modules():
+    scope = {"__builtins__": {"__import__": loader.import_beside}}
+    exec("from common.files import save\nimport common.flags\nfrom common import released", scope)
+    ours = loader.load("common")
+    assert (scope["save"], scope["common"], scope["released"]) == (ours.files.save, ours, ours.released)
+
+
 def test_copying_adds_what_is_missing(folio):
     folio("copy gail project")
     Path("project/gail.py").write_text("edited")

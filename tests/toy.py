@@ -1,0 +1,107 @@
+"""The least that a script can be. The tests of common/ run on it, once, in place of every real script."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+import common
+
+
+@dataclass
+class Args(common.RunArgs):
+    """Regress the reward on random rows of a replay, and act by the same weights."""
+
+    total_timesteps: common.Count = 60  # the budget
+    buffer_size: common.Count = 40  # rows kept
+    lr: common.Positive = 0.01  # the learning rate
+
+
+class Toy(nn.Module):
+    def __init__(self, env):
+        super().__init__()
+        box = common.action_box(env.action_space)
+        self.net = nn.Linear(common.vector_size(env.observation_space), box.low.size)
+        self.low, self.high = torch.tensor(box.low).float(), torch.tensor(box.high).float()
+
+    def forward(self, obs, state):
+        return torch.lerp(self.low, self.high, self.net(obs.flatten()).sigmoid().view_as(self.low)), state
+
+
+class Replay:
+    def __init__(self, capacity, size):
+        self.columns = {"obs": torch.zeros(capacity, size), "reward": torch.zeros(capacity)}
+        self.capacity, self.count = capacity, 0
+
+
+def step(agent, env, noise=0.0):
+    with torch.no_grad():
+        action, _ = agent(common.flat(env.obs), None)
+    env.step((action + noise * torch.randn_like(action)).tolist())
+
+
+def play(agent, env, seed):
+    env.reset(seed=seed)
+    yield
+    while env.playing:
+        step(agent, env)
+        yield
+
+
+def learn(agent, env, run, args):
+    replay, optimizer = Replay(args.buffer_size, agent.net.in_features), torch.optim.Adam(agent.parameters(), args.lr)
+    run.start(env, agent, replay, optimizer=optimizer)
+    while run.step < args.total_timesteps:
+        if env.ended:
+            env.reset(seed=int(torch.randint(2**31, ())))
+        step(agent, env, noise=0.3)
+        replay.columns["obs"][replay.count % replay.capacity] = common.flat(env.obs)
+        replay.columns["reward"][replay.count % replay.capacity] = env.reward
+        replay.count, run.step = replay.count + 1, env.total_steps
+
+        rows = torch.randint(min(replay.count, replay.capacity), (4,))
+        loss = (agent.net(replay.columns["obs"][rows]) - replay.columns["reward"][rows, None]).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+        common.require_finite({"losses/toy": loss}, run.step)
+        if run.due("losses", args.log_every):
+            run.log({"losses/toy": loss.detach()})
+        if env.ended:
+            run.log(env.episode_metrics())
+        if run.evaluation_due():
+            run.log_evaluation(evaluate(agent, args))
+        run.checkpoint()
+
+
+def evaluate(agent, args, render_mode=None):
+    with common.make_env(args, render_mode) as env:
+        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
+
+
+def train(args):
+    args = common.resolve(args)
+    common.check_rendering(args)
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with common.make_env(args) as env:
+            agent = Toy(env)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(evaluate(agent, args, "human" if args.render else None))
+        if args.video:
+            with common.make_env(args, "rgb_array") as camera:
+                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
+        if args.export:
+            common.export(agent, env.observation_space, run.dir, run.step)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args))
