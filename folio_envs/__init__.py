@@ -1,6 +1,8 @@
-"""The tasks that come with the scripts. Use one as `--env folio_envs:NAME-v0`."""
+"""The tasks that come with the scripts, and the standard benchmarks. Use one as `--env folio_envs:NAME-v0`."""
 
 import gymnasium as gym
+
+from .protocols import register_protocols
 
 gym.register("Navigation-v0", f"{__name__}.navigation:Navigation", max_episode_steps=60)
 gym.register("Flocking-v0", f"{__name__}.flocking:Flocking", max_episode_steps=200)
@@ -10,3 +12,5 @@ gym.register("Point-v0", f"{__name__}.point:Point", max_episode_steps=30)
 gym.register("Car-v0", f"{__name__}.car:Car", max_episode_steps=100)
 gym.register("Stitch-v0", f"{__name__}.stitch:Stitch", max_episode_steps=30)
 gym.register("Drone-v0", f"{__name__}.drone.env:Drone")
+
+register_protocols()

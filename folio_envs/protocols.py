@@ -1,0 +1,50 @@
+"""The ids of the standard benchmarks. Registering them imports none of their packages.
+
+docs/benchmark-environments.md describes each protocol.
+"""
+
+import re
+
+import gymnasium as gym
+
+ATARI_100K_GAMES = (
+    "Alien", "Amidar", "Assault", "Asterix", "BankHeist", "BattleZone", "Boxing", "Breakout", "ChopperCommand",
+    "CrazyClimber", "DemonAttack", "Freeway", "Frostbite", "Gopher", "Hero", "Jamesbond", "Kangaroo", "Krull",
+    "KungFuMaster", "MsPacman", "Pong", "PrivateEye", "Qbert", "RoadRunner", "Seaquest", "UpNDown",
+)  # fmt: skip
+
+DMC_TASKS = {
+    "acrobot": ("swingup", "swingup_sparse"),
+    "ball_in_cup": ("catch",),
+    "cartpole": ("balance", "balance_sparse", "swingup", "swingup_sparse", "two_poles", "three_poles"),
+    "cheetah": ("run",),
+    "dog": ("stand", "walk", "trot", "run", "fetch"),
+    "finger": ("spin", "turn_easy", "turn_hard"),
+    "fish": ("upright", "swim"),
+    "hopper": ("stand", "hop"),
+    "humanoid": ("stand", "walk", "run", "run_pure_state"),
+    "humanoid_CMU": ("stand", "walk", "run"),
+    "lqr": ("lqr_2_1", "lqr_6_2"),
+    "manipulator": ("bring_ball", "bring_peg", "insert_ball", "insert_peg"),
+    "pendulum": ("swingup",),
+    "point_mass": ("easy", "hard"),
+    "quadruped": ("walk", "run", "escape", "fetch"),
+    "reacher": ("easy", "hard"),
+    "stacker": ("stack_2", "stack_4"),
+    "swimmer": ("swimmer6", "swimmer15"),
+    "walker": ("stand", "walk", "run"),
+}
+
+
+def register_protocols() -> None:
+    for game in ATARI_100K_GAMES:
+        rom = re.sub(r"(?<=.)(?=[A-Z])", "_", game).lower()  # UpNDown is up_n_down
+        gym.register(f"atari100k/{game}-v0", f"{__package__}.atari:make_atari", kwargs={"game": rom})
+
+    gym.register("crafter-v0", f"{__package__}.crafter:Crafter", max_episode_steps=10_000)
+
+    for domain, tasks in DMC_TASKS.items():
+        for task in tasks:
+            kwargs = {"domain": domain, "task": task}
+            gym.register(f"dmc/{domain}-{task}-v0", f"{__package__}.dmc:Control", kwargs=kwargs)
+            gym.register(f"dmc-pixels/{domain}-{task}-v0", f"{__package__}.dmc:PixelControl", kwargs=kwargs)
