@@ -1,7 +1,9 @@
 """Letting MuJoCo render on a machine with no display."""
 
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes.util import find_library
@@ -22,9 +24,9 @@ def needs_opengl() -> Iterator[None]:
     """Around the code that loads the backend. What a missing library raises differs from one backend to the next."""
     try:
         yield
-    except gym.error.Error:
-        raise
     except Exception as error:
+        if not re.search("OpenGL|EGL|OSMesa|GLFW|gladLoadGL|MUJOCO_GL", traceback.format_exc()):
+            raise
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise gym.error.DependencyNotInstalled(
             f"OpenGL did not start with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({cause}).\n"
