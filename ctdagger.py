@@ -29,7 +29,7 @@ from gymnasium.spaces import Box, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Whole, make_env, require
+from common import Count, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
@@ -57,13 +57,13 @@ class Args(common.RunArgs):
     lr: Positive = 1e-3  # Adam's rate
 
     # The policy
-    taps: Count = 3  # K: a robot hears from K - 1 hops away
-    random_features: Whole = 64  # m, the cosines that approximate the Gaussian kernel
+    taps: Size = 3  # K: a robot hears from K - 1 hops away
+    random_features: SizeOr0 = 64  # m, the cosines that approximate the Gaussian kernel
     kernel_gamma: Positive = 0.02  # γ in that kernel, exp(-γ |s - s'|²)
     radius: Positive = 5.0  # ρ, the bound on the nuclear norm of A
     half_convex: bool = False  # add an MLP's output to the convex model's
-    layers: Whole = 2  # that MLP's hidden layers
-    units: Count = 32  # and their width
+    layers: SizeOr0 = 2  # that MLP's hidden layers
+    units: Size = 32  # and their width
 
     # At test time
     online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
@@ -356,7 +356,7 @@ def make_actions(env: gym.Env) -> BoxActions:
 
 
 class Replay:
-    """A ring of rows, one per time step. It holds taps and labels, and no graphs."""
+    """A ring of rows, one per time step. It holds what the policy saw and the labels, and no graphs."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())

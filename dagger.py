@@ -2,6 +2,7 @@
 
     python dagger.py                                         # 100 robots learn to flock, in under a minute
     python dagger.py --env Pendulum-v1 --expert my_module:my_controller
+    python dagger.py --env Pendulum-v1 --expert folio_envs.experts:pendulum --pixels --stack-frames 2
 
 Papers: Ross, Gordon and Bagnell, A Reduction of Imitation Learning and Structured Prediction to No-Regret Online
 Learning, AISTATS 2011, https://arxiv.org/abs/1011.0686; and for graphs, Tolstaya et al., Learning Decentralized
@@ -17,7 +18,8 @@ Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -31,10 +33,11 @@ from gymnasium.spaces import Box, Discrete, Graph, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, Positive, Whole, make_env, require
+from common import Count, Fraction, Positive, Size, SizeOr0, Whole, make_env, require
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
+Images = Sequence[tuple[str, Box]]  # an observation's, by name
 __getattr__ = common.released_names("dagger", __name__)
 
 
@@ -57,13 +60,19 @@ class Args(common.RunArgs):
 
     # Fitting
     updates: Count = 100  # Adam steps per round
-    batch_size: Whole = 0  # B, time steps per update; 0 is 20 for a graph, and 256 otherwise
+    batch_size: Whole = 0  # B, time steps per update; 0 is 20 for a graph, 64 with images, and 256 otherwise
     lr: Positive = 1e-3  # Adam's rate
 
     # The policy
-    taps: Count = 3  # K, for a graph: a robot hears from K - 1 hops away
-    layers: Whole = 2  # hidden layers
-    units: Whole = 0  # their width; 0 is 32 for a graph, and 128 otherwise
+    taps: Size = 3  # K, for a graph: a robot hears from K - 1 hops away
+    layers: SizeOr0 = 2  # hidden layers
+    units: SizeOr0 = 0  # their width; 0 is 32 for a graph, and 128 otherwise
+
+    # Images
+    pixels: bool = False  # the policy sees rendered frames, while the expert still sees the observation
+    stack_frames: Count = 1  # show the policy this many of the latest observations, so that it can see motion
+    image_size: Size = 48  # longer image sides are shrunk to this
+    cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
 
 PAPER: dict[str, Any] = {
@@ -94,30 +103,72 @@ def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
 # ---- The policy ----
 
 
+IMAGE_FEATURES = 64
+
+
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
     hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
 
 
-class Policy(nn.Module):
-    """One MLP, on a flat observation or on each robot's own taps. Aggregation has no weights, so that is the GNN."""
+class ImageEncoder(nn.Module):
+    """A CNN whose convolutions halve the image's sides to 6 or less. Stacked frames are channels."""
 
-    def __init__(self, input_size: int, actions: BoxActions | DiscreteActions, on_graph: bool, args: Args) -> None:
+    def __init__(self, space: Box, args: Args) -> None:
         super().__init__()
-        self.actions = actions
-        self.moments = None if on_graph else Moments((input_size,))  # a robot's features are too heavy-tailed for it
-        self.net = mlp(input_size, args.units or (32 if on_graph else 128), args.layers, actions.size)
+        frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
+        self.shape = (frames * channels, min(height, args.image_size), min(width, args.image_size))
+        self.moments = Moments(())
 
-    def predict(self, inputs: Tensor) -> Tensor:
-        """Unclipped actions, where the bounds are ±1, or logits. (..., inputs) -> (..., A)"""
+        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 6)))
+        depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
+        layers = [module for a, b in pairwise(depths) for module in (nn.Conv2d(a, b, 3, 2, 1), nn.ReLU())]
+        size = depths[-1] * math.prod(math.ceil(side / 2**halvings) for side in self.shape[1:])
+        self.net = nn.Sequential(*layers, nn.Flatten(-3), nn.Linear(size, IMAGE_FEATURES), nn.LayerNorm(IMAGE_FEATURES))
+
+    def prepare(self, image: Tensor) -> Tensor:
+        """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
+        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.shape[1:]).flatten(0, 1)
+        return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(self.moments.standardise(images))
+
+
+class Policy(nn.Module):
+    """One MLP, on a vector and the images' features, or on each robot's own taps: aggregation has no weights."""
+
+    def __init__(
+        self, input_size: int, actions: BoxActions | DiscreteActions, on_graph: bool, args: Args, images: Images = ()
+    ) -> None:
+        super().__init__()
+        self.actions, self.image_names = actions, [name for name, _ in images]
+        self.moments = None if on_graph else Moments((input_size,))  # a robot's features are too heavy-tailed for it
+        self.encoders: Any = nn.ModuleList(ImageEncoder(space, args) for _, space in images)
+        features = input_size + IMAGE_FEATURES * len(images)
+        self.net = mlp(features, args.units or (32 if on_graph else 128), args.layers, actions.size)
+
+    def prepare(self, obs: Tensor | Tensors) -> Tensors:
+        """One observation as the data set stores it: each image under its name, and the rest as `inputs`."""
+        entries = common.by_name(obs)
+        images = zip(self.image_names, self.encoders, strict=True)
+        row = {name: encoder.prepare(entries.pop(name)) for name, encoder in images}
+        return row | {"inputs": common.flat(entries) if entries else torch.zeros(0)}
+
+    def predict(self, inputs: Tensor, rows: Tensors | None = None) -> Tensor:
+        """Unclipped actions, where the bounds are ±1, or logits. `rows` has the images. (..., inputs) -> (..., A)"""
         if self.moments is not None:
             inputs = self.moments.standardise(inputs).clamp(-10, 10)
+        if rows and self.image_names:
+            images = zip(self.image_names, self.encoders, strict=True)
+            inputs = torch.cat([inputs, *(encoder(rows[name]) for name, encoder in images)], -1)
         return self.net(inputs)
 
-    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         """What --export writes: an observation, or one robot's taps, to an action in the environment's units."""
-        return self.actions.to_env(self.predict(obs.flatten())), state
+        row = self.prepare(obs)
+        return self.actions.to_env(self.predict(row["inputs"], row)), state
 
 
 # ---- One update ----
@@ -126,7 +177,7 @@ class Policy(nn.Module):
 def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
     """The squared error, or for discrete actions the cross-entropy, averaged over steps, robots and dimensions."""
     error = F.mse_loss if isinstance(policy.actions, BoxActions) else F.cross_entropy
-    return error(policy.predict(batch["inputs"]), batch["label"])
+    return error(policy.predict(batch["inputs"], batch), batch["label"])
 
 
 def expert_share(step: int, args: Args) -> float:
@@ -139,10 +190,10 @@ class DAgger(nn.Module):
         super().__init__()
         self.args, self.device = args, device
         self.on_graph = isinstance(env.observation_space, Graph)
-        self.input_shape = input_shape(env, args)
-        self.batch_size = args.batch_size or (20 if self.on_graph else 256)
+        self.input_shape, self.space, images = input_shape(env, args), env.observation_space, images_in(env)
+        self.batch_size = args.batch_size or (20 if self.on_graph else 64 if images else 256)
 
-        self.policy = Policy(self.input_shape[-1], make_actions(env), self.on_graph, args).to(device)
+        self.policy = Policy(self.input_shape[-1], make_actions(env), self.on_graph, args, images).to(device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
 
@@ -167,7 +218,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
 
         # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
         label = expert.label()
-        replay.add({"inputs": player.inputs, "label": agent.policy.actions.from_env(label)})
+        replay.add(player.row | {"label": agent.policy.actions.from_env(label)})
         expert_acts = torch.rand(()) < expert_share(run.step, args)
         player.step(label if expert_acts else player.decide())
         run.step = env.total_steps
@@ -183,8 +234,11 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
 
 def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
     """A round's updates, on all the labels so far."""
-    if agent.policy.moments is not None:
-        agent.policy.moments.fit(replay.columns["inputs"][: replay.count])
+    policy, rows = agent.policy, min(replay.count, replay.capacity)
+    if policy.moments is not None and agent.input_shape[-1]:
+        policy.moments.fit(replay.columns["inputs"][:rows])
+    for name, encoder in zip(policy.image_names, policy.encoders, strict=True):
+        encoder.moments.fit(replay.columns[name][: rows : 1 + rows // 256].flatten().float())  # a sample will do
 
     for _ in range(agent.args.updates):
         metrics = agent.update(replay.sample(agent.batch_size, agent.device))
@@ -199,11 +253,15 @@ def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[
 
 
 class Player:
-    """Plays episodes one step at a time. `inputs` is what the policy sees now: (N, K F) taps, or the observation."""
+    """Plays episodes one step at a time. The policy now sees `inputs`, (N, K F) taps or a vector, and `images`."""
 
     def __init__(self, agent: DAgger, env: common.Recorder) -> None:
         self.agent, self.env = agent, env
-        self.inputs = torch.zeros(agent.input_shape)
+        self.inputs, self.images = torch.zeros(agent.input_shape), Tensors()
+
+    @property
+    def row(self) -> Tensors:
+        return self.images | {"inputs": self.inputs}
 
     @property
     def flock(self) -> dict[str, float]:
@@ -223,12 +281,13 @@ class Player:
             require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
             self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
         else:
-            self.inputs = common.flat(obs)
+            self.images = self.agent.policy.prepare(common.as_tensors(obs, self.agent.space))
+            self.inputs = self.images.pop("inputs")
 
     @torch.no_grad()
     def decide(self) -> Tensor:
-        policy = self.agent.policy
-        return policy.actions.to_env(policy.predict(self.inputs.to(self.agent.device)))
+        policy, row = self.agent.policy, {name: value.to(self.agent.device) for name, value in self.row.items()}
+        return policy.actions.to_env(policy.predict(row["inputs"], row))
 
     def play(self, seed: int) -> Iterator[None]:
         """One episode of the learner's, pausing at each state."""
@@ -239,10 +298,11 @@ class Player:
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {"inputs": self.inputs}
+        return self.row
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.inputs = saved["inputs"]
+        self.images = dict(saved)
+        self.inputs = self.images.pop("inputs")
 
 
 # ---- Observations and actions: between the environment's units and the network's ----
@@ -265,11 +325,17 @@ class Moments(nn.Module):
         return (x - self.mean) / self.std
 
 
+def images_in(env: gym.Env) -> Images:
+    entries = common.by_name(env.observation_space).items()
+    return [(name, entry) for name, entry in entries if isinstance(entry, Box) and common.is_image(entry)]
+
+
 def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
     if isinstance(env.observation_space, Graph):
         robots, features = common.graph_sizes(env)
         return robots, args.taps * features
-    return (common.vector_size(env.observation_space),)
+    entries = common.by_name(env.observation_space)
+    return (sum(common.vector_size(entries[name]) for name in entries.keys() - dict(images_in(env)).keys()),)
 
 
 class BoxActions(nn.Module):
@@ -321,7 +387,7 @@ def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
 
 
 class Replay:
-    """A ring of rows, one per time step. It holds taps and labels, and no graphs."""
+    """A ring of rows, one per time step. It holds what the policy saw and the labels, and no graphs."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
@@ -341,7 +407,10 @@ class Replay:
 
 def make_replay(agent: DAgger, args: Args) -> Replay:
     inputs, label = torch.zeros(agent.input_shape), torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
+    images = (
+        {} if agent.on_graph else agent.policy.prepare(common.as_tensors(common.blank_obs(agent.space), agent.space))
+    )
+    return Replay(min(args.buffer_size, args.total_timesteps), images | {"inputs": inputs, "label": label})
 
 
 # ---- The command line ----

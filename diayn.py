@@ -10,7 +10,7 @@ Departures from it (docs/diayn.md has the reasons):
 - Observations are standardised. Few skills, and small networks.
 
 The file reads: networks, losses, update, loop. The replay and scaling follow.
-Shapes: N transitions, K skills; O observation, Z what actor and critic read, A action.
+Shapes: N transitions, K skills, M actions in an expectation; O observation, Z what actor and critic read, A action.
 """
 
 from __future__ import annotations
@@ -21,16 +21,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Whole, flat, make_env, require
+from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
 __getattr__ = common.released_names("diayn", __name__)
@@ -46,7 +47,7 @@ class Args(common.RunArgs):
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
 
     # Skills
-    skills: Count = 4  # K, how many to find
+    skills: Size = 4  # K, how many to find
     skill_entries: tuple[int, ...] = ()  # φ, the entries of the flattened observation to differ in; by default all
     skill: int | None = None  # the one for --evaluate, --video and --export; None is each in turn, or for export 0
     alpha: Positive = 0.1  # α, the weight of varied actions against recognisable skills
@@ -62,7 +63,7 @@ class Args(common.RunArgs):
     critic_lr: Positive = 1e-3  # Adam's rate for the critics
     classifier_lr: Positive = 1e-3  # Adam's rate for the classifier
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
-    units: Count = 64  # width of every network's two hidden layers
+    units: Size = 64  # width of every network's two hidden layers
 
 
 # ---- The networks ----
@@ -99,6 +100,33 @@ class Gaussian(nn.Module):
         return u.tanh(), (log_normal - log_slope).sum(-1)
 
 
+class Categorical(nn.Module):
+    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, 2, action_size)
+
+    def mode(self, features: Tensor) -> Tensor:
+        return one_hot_max(self.net(features))
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """An action and its log π. (..., Z) -> (1, ..., A), (1, ...)"""
+        log_probs = self.net(features).log_softmax(-1)[None]
+        action = one_hot_max(log_probs - (-torch.rand_like(log_probs).log()).log())  # the Gumbel-max trick
+        return action, (action * log_probs).sum(-1)
+
+    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
+        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+
+
 class TwinQ(nn.Module):
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
@@ -108,6 +136,19 @@ class TwinQ(nn.Module):
         """Q_1 and Q_2. The features are shared by the action's leading axes. (..., Z), (..., A) -> (2, ...)"""
         inputs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
         return torch.stack([net(inputs)[..., 0] for net in self.nets])
+
+
+class DiscreteTwinQ(nn.Module):
+    """One pass gives the values of all actions."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs, units, 2, action_size) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
+        q = torch.stack([net(features) for net in self.nets])
+        return (q * action).sum(-1) if action.ndim == features.ndim else q.movedim(-1, 1)
 
 
 class Classifier(nn.Module):
@@ -144,12 +185,19 @@ def skill_reward(logits: Tensor, skill: Tensor) -> Tensor:
     return math.log(logits.shape[-1]) - F.cross_entropy(logits, skill, reduction="none")
 
 
-def soft_target(reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float) -> Tensor:
+def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
+    """E_π over the first axis: the mean of sampled actions' values, or exactly Σ_a π(a) v(a) over discrete ones."""
+    return values.mean(0) if probs is None else (probs * values).sum(0)
+
+
+def soft_target(
+    reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float, probs: Tensor | None = None
+) -> Tensor:
     """Y = r + γ (1 - terminal) E[min_i Q̄_i(s', z, a') - α log π(a')]. A time limit is not terminal.
 
-    next_q is (2, 1, N), and next_bonus, -α log π(a'), is (1, N).
+    next_q is (2, M, N), and next_bonus, -α log π(a'), is (M, N).
     """
-    return reward + gamma * ~terminal * (next_q.amin(0) + next_bonus).mean(0)
+    return reward + gamma * ~terminal * expectation(next_q.amin(0) + next_bonus, probs)
 
 
 def critic_loss(errors: Tensor) -> Tensor:
@@ -157,9 +205,9 @@ def critic_loss(errors: Tensor) -> Tensor:
     return 0.5 * errors.square().sum(0).mean()
 
 
-def actor_loss(q: Tensor, log_prob: Tensor, alpha: float) -> Tensor:
-    """mean α log π(ã) - min_i Q_i(s, z, ã). (2, 1, N), (1, N)"""
-    return (alpha * log_prob - q.amin(0)).mean()
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: float, probs: Tensor | None = None) -> Tensor:
+    """mean α log π(ã) - min_i Q_i(s, z, ã). (2, M, N), (M, N)"""
+    return expectation(alpha * log_prob - q.amin(0), probs).mean()
 
 
 @torch.no_grad()
@@ -188,9 +236,11 @@ class DIAYN(nn.Module):
 
         self.actions = make_actions(env.action_space)
         self.classifier = Classifier(chosen_entries(env.observation_space, args.skill_entries, "--skill-entries"), args)
-        self.inputs = Inputs(math.prod(env.observation_space.shape or ()), args.skills)
-        self.actor = Gaussian(self.inputs.size, self.actions.size, args.units)
-        self.critic = TwinQ(self.inputs.size, self.actions.size, args.units)
+        self.inputs = Inputs(common.vector_size(env.observation_space), args.skills)
+        self.discrete = isinstance(self.actions, DiscreteActions)
+        actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
+        self.actor: Any = actor(self.inputs.size, self.actions.size, args.units)
+        self.critic: Any = critic(self.inputs.size, self.actions.size, args.units)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.to(device)
 
@@ -199,7 +249,7 @@ class DIAYN(nn.Module):
             "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
             "classifier": torch.optim.Adam(self.classifier.parameters(), args.classifier_lr, fused=True),
         }
-        self.twin_q = torch.compile(TwinQ.forward, disable=not args.compile)
+        self.twin_q: Any = torch.compile(critic.forward, disable=not args.compile)
 
     def update(self, batch: Tensors) -> Tensors:
         args, skill = self.args, batch["skill"]
@@ -211,23 +261,28 @@ class DIAYN(nn.Module):
         metrics = self.descend("classifier", F.cross_entropy(logits, skill))
 
         with torch.no_grad():
-            next_action, next_log_prob = self.actor.sample(after)
+            next_action, next_log_prob, probs = self.candidates(after)
             next_q = self.twin_q(self.target, after, next_action)
-            target = soft_target(reward, batch["terminal"], next_q, -args.alpha * next_log_prob, args.gamma)
+            target = soft_target(reward, batch["terminal"], next_q, -args.alpha * next_log_prob, args.gamma, probs)
 
         q = self.twin_q(self.critic, now, batch["action"])
         metrics |= self.descend("critic", critic_loss(q - target))
         follow(self.target, self.critic, args.tau)
 
-        sampled, log_prob = self.actor.sample(now)
-        metrics |= self.descend("actor", actor_loss(self.twin_q(self.critic, now, sampled), log_prob, args.alpha))
+        action, log_prob, probs = self.candidates(now)
+        metrics |= self.descend("actor", actor_loss(self.twin_q(self.critic, now, action), log_prob, args.alpha, probs))
 
         return metrics | {
             "losses/q_mean": q.detach().mean(),
-            "losses/entropy": -log_prob.detach().mean(),
+            "losses/entropy": -expectation(log_prob, probs).detach().mean(),
             "charts/skill_reward": reward.mean(),
             "charts/skill_accuracy": (logits.argmax(-1) == skill).float().mean(),
         }
+
+    def candidates(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The actions for an expectation and their log π: one sample, or every discrete action with its π."""
+        action, log_prob = self.actor.every_action(features) if self.discrete else self.actor.sample(features)
+        return action, log_prob, log_prob.exp() if self.discrete else None
 
     def descend(self, name: str, loss: Tensor) -> Tensors:
         """One step on one network. The gradient may pass through the others, but is not kept there."""
@@ -282,7 +337,8 @@ class Player:
     def decide(self, how: Literal["random", "sample", "mode"]) -> Tensor:
         agent = self.agent
         if how == "random":
-            return 2 * torch.rand(agent.actions.size, device=agent.device) - 1
+            action = 2 * torch.rand(agent.actions.size, device=agent.device) - 1
+            return one_hot_max(action) if agent.discrete else action
         features = agent.inputs(flat(self.env.obs).to(agent.device), torch.tensor(self.skill, device=agent.device))
         return agent.actor.mode(features) if how == "mode" else agent.actor.sample(features)[0][0]
 
@@ -297,7 +353,7 @@ class Player:
         self.reset(seed, skill)
         yield flat(self.env.obs)
         while self.env.playing:
-            yield self.step(self.decide(how))["next_obs"]
+            yield self.step(self.decide("sample" if self.agent.args.eval_sampled else how))["next_obs"]
 
     def play_each(self, seed: int) -> Iterator[Tensor]:
         for skill in chosen_skills(self.agent.args):
@@ -421,8 +477,25 @@ class BoxActions(nn.Module):
         return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
 
 
-def make_actions(space: gym.Space) -> BoxActions:
-    box = common.action_box(space)
+class DiscreteActions(nn.Module):
+    """The network sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.size, self.shape = int(space.start), int(space.n), ()
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+
+def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
+    if isinstance(space, Discrete):
+        return DiscreteActions(space)
+    box = common.action_box(space, takes_discrete=True)
     return BoxActions(box.low, box.high)
 
 
@@ -432,10 +505,12 @@ class Policy(nn.Module):
     def __init__(self, agent: DIAYN, skill: int) -> None:
         super().__init__()
         self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
-        self.skill = nn.Buffer(torch.tensor(skill))
+        self.skill, self.sampled = nn.Buffer(torch.tensor(skill)), agent.args.eval_sampled
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.actions.to_env(self.actor.mode(self.inputs(obs.flatten(), self.skill))), state
+        features = self.inputs(flat(obs), self.skill)
+        action = self.actor.sample(features)[0][0] if self.sampled else self.actor.mode(features)
+        return self.actions.to_env(action), state
 
 
 # ---- The command line ----

@@ -31,12 +31,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import Episodes, NoEnv, as_vector, choose_env, is_locomotion, make_env, normalised, read_offline
 
 Tensors = dict[str, Tensor]
@@ -59,7 +59,7 @@ class Args(common.RunArgs):
     behavior_lr: Positive = 3e-3  # Adam's rate for it
     anneal_lr: bool = True  # lower that rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
-    units: Count = 64  # sets every width in it; the authors' is 256
+    units: Size = 64  # sets every width in it; the authors' is 256
     standardise: bool = True  # shift and scale each entry of the state
 
     # Sampling from it
@@ -70,7 +70,7 @@ class Args(common.RunArgs):
     rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
     critic_updates: Count = 10_000  # the length of a round
     critic_lr: Positive = 1e-3  # Adam's rate for it
-    critic_units: tuple[int, ...] = (128, 128)  # its hidden layers
+    critic_units: tuple[Size, ...] = (128, 128)  # its hidden layers
     batch_size: Count = 256  # rows per update, of both networks
     reset_critic: bool = True  # start each round from the same first weights, with a new optimiser
     gamma: Fraction = 0.99  # γ, the discount
@@ -295,7 +295,6 @@ def select(candidates: Tensor, q: Tensor, sharpness: float, picks: int) -> Tenso
 class SfBC(nn.Module):
     def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        require(min(args.critic_units, default=1) >= 1, "--critic-units must each be at least 1.")
         self.args, self.device, self.grid = args, device, solver_grid(args.solver_calls, args.grid)
         self.picks = args.picks or (4 if is_locomotion(args.dataset) else 1)
         self.fitted = False  # until the critic is, there is nothing to choose by
@@ -483,8 +482,6 @@ def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
         while env.playing:
             env.step(agent(env.obs, torch.zeros(0, device=agent.device))[0].tolist())
             yield
-    if "is_success" in env.info:
-        env.scores["success_rate"] = float(env.info["is_success"])
 
 
 # ---- The data ----
@@ -504,7 +501,7 @@ class Transitions:
         return {"target": self.target, "scores": self.scores, "fingerprint": self.fingerprint}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        remedy = "Restore it, choose another --run-dir, or pass --overwrite."
+        remedy = "Restore it, choose another --run-dir, or discard that run with --overwrite."
         require(saved["fingerprint"] == self.fingerprint, f"{self.name} has changed since this run began.\n{remedy}")
         self.target, self.scores = saved["target"], saved["scores"]
 
@@ -542,7 +539,7 @@ class Units(nn.Module):
 
 
 def observation_size(space: gym.Space) -> int:
-    return sum(map(observation_size, space.values())) if isinstance(space, Dict) else common.vector_size(space)
+    return common.vector_size(space)
 
 
 def action_box(space: gym.Space) -> Box:

@@ -36,7 +36,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Whole, make_env, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, make_env, require
 from folio_envs import data
 
 Tensors = dict[str, Tensor]
@@ -88,7 +88,7 @@ class Args(common.RunArgs):
     max_grad_norm: Positive = 0.5  # the policy's and the critic's gradients are clipped to this norm
 
     # Sizes
-    units: Count = 64  # width of every hidden layer
+    units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each
     first_log_std: float = 0.0  # log σ of Box actions at the start, where the bounds are ±1
 
@@ -138,7 +138,7 @@ class Policy(nn.Module):
 
     def __init__(self, obs_size: int, actions: BoxActions | DiscreteActions, args: Args) -> None:
         super().__init__()
-        self.actions, self.moments = actions, Moments((obs_size,))
+        self.actions, self.moments, self.sampled = actions, Moments((obs_size,)), args.eval_sampled
         self.net = Network(obs_size, actions.size, args)
         self.net.mlp[-1].get_parameter("weight").data.mul_(0.1)  # start near the middle of the actions
         continuous = isinstance(actions, BoxActions)
@@ -156,8 +156,9 @@ class Policy(nn.Module):
         return torch.randn(steps, self.actions.size) * self.log_std.exp().cpu()
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The most likely action, in the environment's units. This is what is evaluated, and what --export writes."""
-        outputs, state = self.net(self.moments.standardise(obs.reshape(1, -1)), state)
+        """The likeliest action, or a draw, in the environment's units. This is evaluated, and --export writes it."""
+        outputs, state = self.net(self.moments.standardise(common.flat(obs)[None]), state)
+        outputs = outputs + self.noise(1).to(outputs) if self.sampled else outputs
         return self.actions.to_env(outputs[0]), state
 
 
@@ -515,7 +516,7 @@ def evaluate(agent: GAIL, args: Args, render_mode: str | None = None) -> dict[st
 
 @torch.no_grad()
 def play(agent: GAIL, env: common.Recorder, seed: int) -> Iterator[None]:
-    """One episode of the most likely actions, pausing at each state."""
+    """One evaluation episode, pausing at each state."""
     env.reset(seed=seed)
     state = torch.zeros(agent.policy.net.state_size, device=agent.device)
     yield
@@ -619,7 +620,7 @@ class Moments(nn.Module):
 
 def flat(obs: Any) -> np.ndarray:
     """A copy of an observation, as a vector."""
-    return np.array(obs, dtype=np.float32).ravel()
+    return common.flat(obs).numpy() if isinstance(obs, dict) else np.array(obs, dtype=np.float32).ravel()
 
 
 class BoxActions(nn.Module):

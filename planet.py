@@ -34,7 +34,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Whole, make_env, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
 
 Tensors = dict[str, Tensor]
 __getattr__ = common.released_names("planet", __name__)
@@ -55,7 +55,7 @@ class Args(common.RunArgs):
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
-    image_size: Count = 32  # longer image sides are shrunk to this
+    image_size: Size = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # average an image's channels
     bit_depth: Count = 8  # bits kept of a uint8 image; noise replaces the rest
 
@@ -67,12 +67,12 @@ class Args(common.RunArgs):
     batch_length: Count = 16  # L, rows per window
 
     # Sizes
-    deter_size: Count = 64  # size of h, and of the RSSM's hidden layers
-    stoch_size: Count = 16  # size of z
-    units: Count = 64  # width of every other hidden layer
-    cnn_depth: Count = 8  # channels of the first convolution; each later one doubles them
-    reward_layers: Whole = 2  # hidden layers of the reward and collision heads
-    continue_layers: Whole = 2  # hidden layers of the continue head
+    deter_size: Size = 64  # size of h, and of the RSSM's hidden layers
+    stoch_size: Size = 16  # size of z
+    units: Size = 64  # width of every other hidden layer
+    cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
+    reward_layers: SizeOr0 = 2  # hidden layers of the reward and collision heads
+    continue_layers: SizeOr0 = 2  # hidden layers of the continue head
 
     # Learning the world model
     model_lr: Positive = 2e-3  # Adam's rate for the world model
@@ -101,6 +101,9 @@ class Args(common.RunArgs):
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
+    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
+
+    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
 PAPER: dict[str, Any] = {
@@ -202,7 +205,7 @@ class WorldModel(nn.Module):
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
         self.ending_head, self.foresight = copy.deepcopy(self.continue_head), args.foresight
         self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
-        self.reward_moments = Moments(())
+        self.reward_moments = RewardMoments(args.sparse_rewards)
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
@@ -218,9 +221,10 @@ class WorldModel(nn.Module):
 
         The mean matters only where episodes can end; elsewhere it would bury the signal under a constant.
         """
-        std, mean = self.reward_moments.std(), self.reward_moments.mean * self.seen_terminal
-        rms = torch.hypot(std, mean)
-        return std / rms, mean / rms
+        centre, unit = self.reward_moments.units()
+        centre = centre * self.seen_terminal
+        rms = torch.hypot(unit, centre)
+        return unit / rms, centre / rms
 
     def reward(self, state: Tensor) -> Tensor:
         scale, offset = self.reward_units()
@@ -512,7 +516,7 @@ class Policy(nn.Module):
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.act(self.model.observations.prepare(obs), state, explore=False)
+        return self.act(self.model.observations.prepare(obs), state, explore=self.args.eval_sampled)
 
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Filter one observation, plan from there, and take the plan's first action."""
@@ -598,6 +602,30 @@ class Moments(nn.Module):
         return (x - self.mean) / self.std()
 
 
+class RewardMoments(Moments):
+    """Where only a share p of the rewards is not 0, the centre is p · mean and the unit std / √p.
+
+    A sparse reward then keeps its size, however rare it is. Plain moments would shrink it as the agent improves.
+    """
+
+    def __init__(self, sparse: bool) -> None:
+        super().__init__(())
+        self.sparse, self.zeros = sparse, nn.Buffer(torch.tensor(0))
+        self.register_load_state_dict_pre_hook(common.may_lack("zeros"))
+
+    def track(self, x: Tensor) -> None:
+        super().track(x)
+        self.zeros.add_(self.sparse and bool(x == 0))
+
+    def units(self) -> tuple[Tensor, Tensor]:
+        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
+        return share * self.mean, self.std() / share.sqrt()
+
+    def standardise(self, x: Tensor) -> Tensor:
+        centre, unit = self.units()
+        return (x - centre) / unit
+
+
 class VectorCodec(nn.Module):
     """A Box, flattened, with an MLP each way."""
 
@@ -630,9 +658,9 @@ class ImageCodec(nn.Module):
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
-        self.channels_first = len(space.shape) == 3 and space.shape[-1] > max(4, space.shape[0])
-        channels, height, width = self.to_chw(torch.empty(space.shape)).shape
-        self.shape = (1 if args.grayscale else channels, min(height, args.image_size), min(width, args.image_size))
+        self.frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
+        channels = self.frames * (1 if args.grayscale else channels)
+        self.shape = (channels, min(height, args.image_size), min(width, args.image_size))
         self.moments = Moments(self.shape, pooled=True)
         self.weight = args.image_scale
         self.grain = 2 ** (8 - args.bit_depth) if space.dtype == np.uint8 else 1
@@ -649,11 +677,11 @@ class ImageCodec(nn.Module):
         self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
 
     def to_chw(self, x: Tensor) -> Tensor:
-        return x if self.channels_first else torch.atleast_3d(x).permute(2, 0, 1)
+        return common.as_frames(x).flatten(0, 1)  # stacked frames become channels
 
     def prepare(self, x: Tensor) -> Tensor:
         small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
-        small = small.mean(0, keepdim=True) if self.shape[0] == 1 else small
+        small = small.unflatten(0, (self.frames, -1)).mean(1) if self.shape[0] == self.frames else small
         return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
 
     def standardise(self, x: Tensor) -> Tensor:
@@ -681,8 +709,7 @@ class Observations(nn.Module):
         super().__init__()
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
         for name, entry in common.by_name(space).items():
-            remedy = "Use a Box or a Dict of Boxes (gymnasium.wrappers.FlattenObservation makes one), or --pixels."
-            require(isinstance(entry, Box), f"Unsupported space: {name} is a {type(entry).__name__}.\n{remedy}")
+            require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
             self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
@@ -830,16 +857,14 @@ class Player:
         self.row = make_row(self.agent, obs, action, reward, terminated, collision)  # a time limit is not terminal
 
     def play(self, seed: int) -> Iterator[Tensors]:
-        """The rows of one episode without exploration."""
+        """The rows of one evaluation episode."""
         self.reset(seed)
         yield self.row
         while self.env.playing:
-            self.step(self.decide(explore=False))
+            self.step(self.decide(explore=self.agent.args.eval_sampled))
             if "collision" in self.info:
                 self.env.scores["collisions"] = self.env.scores.get("collisions", 0) + int(self.row["collision"])
             yield self.row
-        if "is_success" in self.info:
-            self.env.scores["success_rate"] = float(self.info["is_success"])
 
     def state_dict(self) -> Tensors:
         return self.row | {"state": self.state}

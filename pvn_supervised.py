@@ -32,7 +32,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Whole, require
+from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
 from folio_envs.drone.checkpoints import check_sizes, read_pvn, shared_flags, stored_init
 from folio_envs.drone.data import Data, Lexicon, in_groups
 from folio_envs.drone.flight import Flight
@@ -65,15 +65,15 @@ class SharedArgs(common.RunArgs):
     instruction: str = ""  # with --evaluate: fly this sentence, and film it
 
     # The model
-    word_size: Count = 24  # of a word's embedding
-    text_size: Count = 48  # E, the LSTM's width
-    channels: Count = 16  # C, of the image network and the map
-    image_layers: Count = 4  # its convolutions
+    word_size: Size = 24  # of a word's embedding
+    text_size: Size = 48  # E, the LSTM's width
+    channels: Size = 16  # C, of the image network and the map
+    image_layers: Size = 4  # its convolutions
     blend: Fraction = 0.5  # λ, how much of a cell in view each frame replaces
-    map_cells: Count = 32  # across the start frame, a multiple of 2 to the power of --levels
-    levels: Count = 4  # of LingUNet
-    level_convs: Count = 1  # convolutions in each
-    units: Count = 24  # their width; the text's filters give half as many channels
+    map_cells: Size = 32  # across the start frame, a multiple of 2 to the power of --levels
+    levels: Size = 4  # of LingUNet
+    level_convs: Size = 1  # convolutions in each
+    units: Size = 24  # their width; the text's filters give half as many channels
     unobserved: bool = True  # predict "somewhere not yet seen" too; without it this is the 2018 model
     blur: Positive = 1.0  # σ of the targets, in cells of the world map
     stop_threshold: Fraction = 0.5  # stop when P(stop) exceeds this
@@ -556,9 +556,8 @@ class Fleet:
         """A flight also ends if it strays `leash` metres from its path."""
         for flight, action in zip(self.flying, (actions * self.data.top_action).tolist(), strict=True):
             flight.step(action)
-        going = [
-            row for row, flight in enumerate(self.flying) if not flight.done and flight.distance_from_path() <= leash
-        ]
+        ended = [flight.done or flight.distance_from_path() > leash for flight in self.flying]
+        going = [row for row, over in enumerate(ended) if not over]
         self.flying = [self.flying[row] for row in going]
         self.batch = {key: column[going] for key, column in self.batch.items()}
         self.memory = self.memory and Memory(*(part[going] for part in self.memory))
@@ -673,10 +672,8 @@ def evaluate(agent: PVN, data: Data) -> dict[str, float]:
     scores = flying_scores(agent, data, tasks, style)
     if agent.source == "targets":
         common.say("Stage 1 has not been trained, so the controller is given the true distributions.")
-        scores["true_distributions"] = 1
-    else:
-        scores |= assess(agent, data, tasks, agent.source, style)
-    return scores | baselines(data, tasks)
+        return scores | {"true_distributions": 1} | baselines(data, tasks)
+    return scores | assess(agent, data, tasks, agent.source, style) | baselines(data, tasks)
 
 
 # ---- Opening and closing a run, in every phase ----
@@ -699,9 +696,8 @@ def build(args: SharedArgs, device: torch.device | str = "cpu", modules: Sequenc
     data = Data(args, device, lexicon if not modules or "text" in modules else None)
     data.sources.append(Path(__file__))  # a later phase's default directory follows this file too
     agent = PVN(data, args)
-    common.load_weights(
-        nn.ModuleDict({name: agent.get_submodule(name) for name in modules}) if modules else agent, path
-    )
+    taken = nn.ModuleDict({name: agent.get_submodule(name) for name in modules}) if modules else agent
+    common.load_weights(taken, path)
     if modules and not SHARED.issubset(modules):  # features alone, with nothing trained to read them
         for network in (agent.image, agent.real_image, agent.overhead):
             network.trained.fill_(False)
@@ -714,11 +710,10 @@ def with_start(args: LaterArgs) -> LaterArgs:
     check_outputs(args)
     if args.init or args.evaluate:
         return args
-
     if init := stored_init(args):
         return replace(args, init=init)
 
-    first = Args(**shared_flags(args, SharedArgs))
+    first = common.resolve(Args(**shared_flags(args, SharedArgs)))
     data = Data(first)
     folder = common.run_dir.default_dir(first, data.env, data.sources)
     common.say(f"There is no --init, so this starts from pvn_supervised.py's run in {folder}, finishing it if need be.")

@@ -6,12 +6,14 @@
 
 Papers: Haarnoja et al., Soft Actor-Critic Algorithms and Applications, https://arxiv.org/abs/1812.05905; and for the
 replay, Kapturowski et al., Recurrent Experience Replay in Distributed Reinforcement Learning (R2D2), ICLR 2019.
+Discrete actions follow Christodoulou, Soft Actor-Critic for Discrete Action Settings, https://arxiv.org/abs/1910.07207.
 Departures from them (docs/sac_rnn.md has the reasons):
 - One environment, one-step targets and short windows. Observations are standardised, and rewards scaled.
 - Small networks, high rates that fall to 0, and a target that follows quickly.
 
 The file reads: networks, losses, update, replay, loop. Scaling and the exported policy follow.
-Shapes: N windows of B burn-in and L trained steps, K action samples; X input, H state, Z features, A action.
+Shapes: N windows of B burn-in and L trained steps, K action samples, or every discrete action;
+X input, H state, Z features, A action.
 """
 
 from __future__ import annotations
@@ -28,10 +30,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Whole, flat, make_env, require
+from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
 __getattr__ = common.released_names("sac_rnn", __name__)
@@ -68,7 +71,7 @@ class Args(common.RunArgs):
     gamma: Discount = 0.95  # γ, the discount
     tau: Fraction = 0.05  # τ, the share by which the target critic follows at each update
     alpha: Positive = 0.05  # α at the start, where the reward's root mean square is 1
-    autotune: bool = True  # adapt α, so that the entropy stays near -1 per action dimension
+    autotune: bool = True  # adapt α, so that the entropy stays near its target, -1 per dimension of a Box
     action_samples: Count = 1  # K, actions drawn for each expectation
     reparam: bool = True  # differentiate through the action; otherwise use the score-function gradient
     actor_lr: Positive = 5e-3  # Adam's rate for the actor's head
@@ -79,8 +82,11 @@ class Args(common.RunArgs):
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
 
     # Sizes
-    memory_units: Count = 32  # width of each encoder's layers and cell
-    units: Count = 64  # width of the heads' two hidden layers
+    memory_units: Size = 32  # width of each encoder's layers and cell
+    units: Size = 64  # width of the heads' two hidden layers
+
+    # Discrete actions
+    entropy_share: Fraction = 0.5  # the target entropy, as a share of the uniform policy's
 
 
 # ---- The networks ----
@@ -95,10 +101,11 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
 class Inputs(nn.Module):
     """x_t = [o_t, a_{t-1}, r_{t-1}], free of the environment's units. The reward is there only with --reward-input."""
 
-    def __init__(self, space: gym.Space, actions: BoxActions, args: Args) -> None:
+    def __init__(self, space: gym.Space, actions: BoxActions | DiscreteActions, args: Args) -> None:
         super().__init__()
         self.kept = nn.Buffer(chosen_entries(space, args.obs_keep, "--obs-keep"), persistent=False)
-        self.movable = nn.Buffer(actions.high > actions.low, persistent=False)
+        movable = actions.high > actions.low if isinstance(actions, BoxActions) else torch.tensor(True)
+        self.movable = nn.Buffer(movable, persistent=False)
         self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
         self.obs_size, self.reward_input = len(self.kept), args.reward_input
         self.size = self.obs_size + actions.size + args.reward_input
@@ -175,6 +182,33 @@ class Gaussian(nn.Module):
         return u.tanh(), (log_normal - log_slope).sum(-1)
 
 
+class Categorical(nn.Module):
+    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, 2, action_size)
+
+    def mode(self, features: Tensor) -> Tensor:
+        return one_hot_max(self.net(features))
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """An action and its log π. (..., Z) -> (1, ..., A), (1, ...)"""
+        log_probs = self.net(features).log_softmax(-1)[None]
+        action = one_hot_max(log_probs - (-torch.rand_like(log_probs).log()).log())  # the Gumbel-max trick
+        return action, (action * log_probs).sum(-1)
+
+    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
+        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+
+
 class TwinQ(nn.Module):
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
@@ -186,10 +220,23 @@ class TwinQ(nn.Module):
         return torch.stack([net(inputs)[..., 0] for net in self.nets])
 
 
+class DiscreteTwinQ(nn.Module):
+    """One pass gives the values of all actions."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs, units, 2, action_size) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
+        q = torch.stack([net(features) for net in self.nets])
+        return (q * action).sum(-1) if action.ndim == features.ndim else q.movedim(-1, 1)
+
+
 class Recurrent(nn.Module):
     """An encoder and a head. A candidate action enters the head alone, so the memory reads only what happened."""
 
-    def __init__(self, head: type[Gaussian | TwinQ], inputs: Inputs, action_size: int, args: Args) -> None:
+    def __init__(self, head: type[nn.Module], inputs: Inputs, action_size: int, args: Args) -> None:
         super().__init__()
         self.encoder = Encoder(inputs, args)
         self.head: Any = head(self.encoder.size, action_size, args.units)
@@ -216,12 +263,19 @@ def average(values: Tensor, mask: Tensor) -> Tensor:
     return (values * mask).sum() / mask.sum()
 
 
-def soft_target(reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float) -> Tensor:
+def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
+    """E_π over the first axis: the mean of sampled actions' values, or exactly Σ_a π(a) v(a) over discrete ones."""
+    return values.mean(0) if probs is None else (probs * values).sum(0)
+
+
+def soft_target(
+    reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float, probs: Tensor | None = None
+) -> Tensor:
     """Y = r + γ (1 - terminal) E[min_i Q̄_i(z', a') - α log π(a')]. A time limit is not terminal.
 
     next_q is (2, K, L, N), and next_bonus, -α log π(a'), is (K, L, N).
     """
-    return reward + gamma * ~terminal * (next_q.amin(0) + next_bonus).mean(0)
+    return reward + gamma * ~terminal * expectation(next_q.amin(0) + next_bonus, probs)
 
 
 def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
@@ -229,13 +283,15 @@ def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
     return average(weight * 0.5 * errors.square().sum(0), mask)
 
 
-def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor, reparam: bool) -> Tensor:
+def actor_loss(
+    q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor, reparam: bool, probs: Tensor | None = None
+) -> Tensor:
     """⟨α log π(ã) - min_i Q_i(z, ã)⟩, or a surrogate with the same expected gradient. (2, K, L, N), (K, L, N)"""
     cost = alpha * log_prob - q.amin(0)
-    if not reparam:
+    if not reparam and probs is None:
         others = (cost.sum(0) - cost) / max(len(cost) - 1, 1)  # the other samples' mean is a baseline without bias
         cost = log_prob * (cost - others).detach()
-    return average(cost.mean(0), mask)
+    return average(expectation(cost, probs), mask)
 
 
 def window_priority(errors: Tensor, mask: Tensor, mix: float) -> Tensor:
@@ -267,8 +323,12 @@ class SAC(nn.Module):
         self.args, self.device = args, device
         self.actions = make_actions(env.action_space)
         self.inputs = Inputs(env.observation_space, self.actions, args)
-        self.actor = Recurrent(Gaussian, self.inputs, self.actions.size, args)
-        self.critic = Recurrent(TwinQ, self.inputs, self.actions.size, args)
+        self.discrete, size = isinstance(self.actions, DiscreteActions), self.actions.size
+        self.target_entropy = args.entropy_share * math.log(size) if self.discrete else -size
+
+        actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
+        self.actor = Recurrent(actor, self.inputs, size, args)
+        self.critic = Recurrent(critic, self.inputs, size, args)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(args.alpha))})
         self.to(device)
@@ -282,7 +342,7 @@ class SAC(nn.Module):
             "critic": adam((self.critic.head, args.critic_lr), (self.critic.encoder, args.rnn_lr)),
             "temperature": adam((self.temperature, args.alpha_lr)),
         }
-        self.twin_q = torch.compile(TwinQ.forward, disable=not args.compile)  # torch does not compile recurrent cells
+        self.twin_q = torch.compile(critic.forward, disable=not args.compile)  # torch does not compile recurrent cells
 
     def update(self, batch: Tensors) -> tuple[Tensors, Tensor]:
         """Returns the metrics and the windows' new priorities. Of a window's L + 1 rows, [:-1] is now and [1:] next."""
@@ -292,23 +352,29 @@ class SAC(nn.Module):
 
         actor_z, refreshed = unroll(self.actor.encoder, x, batch["actor_state"][0], batch["burn_in"], args)
         critic_z, _ = unroll(self.critic.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
-        sampled, log_prob = self.actor.head.sample(actor_z, args.action_samples, args.reparam)
+        if self.discrete:
+            sampled, log_prob = self.actor.head.every_action(actor_z)
+            probs, next_probs = log_prob[:, :-1].exp(), log_prob[:, 1:].exp()
+        else:
+            sampled, log_prob = self.actor.head.sample(actor_z, args.action_samples, args.reparam)
+            probs = next_probs = None
 
         with torch.no_grad():
             target_z, _ = unroll(self.target.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
             next_q = self.twin_q(self.target.head, target_z[1:], sampled[:, 1:])
-            target = soft_target(self.inputs.scale(reward), terminal, next_q, -alpha * log_prob[:, 1:], args.gamma)
+            next_bonus = -alpha * log_prob[:, 1:]
+            target = soft_target(self.inputs.scale(reward), terminal, next_q, next_bonus, args.gamma, next_probs)
 
         q = self.twin_q(self.critic.head, critic_z[:-1], action)
         metrics = self.descend("critic", critic_loss(q - target, batch["weight"], mask))
         follow(self.target, self.critic, args.tau)
 
         sampled_q = self.twin_q(self.critic.head, critic_z[:-1].detach(), sampled[:, :-1])
-        metrics |= self.descend("actor", actor_loss(sampled_q, log_prob[:, :-1], alpha, mask, args.reparam))
+        metrics |= self.descend("actor", actor_loss(sampled_q, log_prob[:, :-1], alpha, mask, args.reparam, probs))
 
-        entropy = -average(log_prob[:, :-1].detach().mean(0), mask)
+        entropy = -average(expectation(log_prob[:, :-1], probs).detach(), mask)
         if args.autotune:
-            metrics |= self.descend("temperature", log_alpha * (entropy + self.actions.size))  # H* = -dim(a)
+            metrics |= self.descend("temperature", log_alpha * (entropy - self.target_entropy))
             log_alpha.data.clamp_(-10, 2)
 
         metrics |= {
@@ -505,6 +571,7 @@ class Player:
 
         if how == "random":
             action = 2 * torch.rand_like(row["action"]) - 1
+            action = one_hot_max(action) if agent.discrete else action
         else:
             action = agent.actor.head.mode(features) if how == "mode" else agent.actor.head.sample(features)[0]
         return {"action": action.flatten(), "actor_state": actor_state[0], "critic_state": critic_state[0]}
@@ -519,11 +586,11 @@ class Player:
         }
 
     def play(self, seed: int) -> Iterator[None]:
-        """One episode of the actions tanh μ, pausing at each state."""
+        """One evaluation episode, pausing at each state."""
         self.reset(seed)
         yield
         while self.env.playing:
-            self.step(self.decide("mode"))
+            self.step(self.decide("sample" if self.agent.args.eval_sampled else "mode"))
             yield
 
     def state_dict(self) -> Tensors:
@@ -594,8 +661,25 @@ class BoxActions(nn.Module):
         return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
 
 
-def make_actions(space: gym.Space) -> BoxActions:
-    box = common.action_box(space)
+class DiscreteActions(nn.Module):
+    """The network sees one-hot vectors."""
+
+    def __init__(self, space: Discrete) -> None:
+        super().__init__()
+        self.start, self.size, self.shape = int(space.start), int(space.n), ()
+        self.facts = {"action_start": self.start, "action_count": self.size}
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+
+def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
+    if isinstance(space, Discrete):
+        return DiscreteActions(space)
+    box = common.action_box(space, takes_discrete=True)
     return BoxActions(box.low, box.high)
 
 
@@ -605,15 +689,17 @@ class Policy(nn.Module):
     def __init__(self, agent: SAC) -> None:
         super().__init__()
         self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
-        self.sizes = [agent.actor.encoder.state_size, agent.actions.size, 1, 1]
+        self.sizes = [agent.actor.encoder.state_size, math.prod(agent.actions.shape), 1, 1]
+        self.sampled = agent.args.eval_sampled
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         memory, last_action, last_reward, started = state.split(self.sizes)
         last_action = started * self.actions.from_env(last_action.view(self.actions.shape))
-        x = self.inputs({"obs": obs.flatten()[self.inputs.kept], "action": last_action, "reward": last_reward[0]})
+        x = self.inputs({"obs": flat(obs)[self.inputs.kept], "action": last_action, "reward": last_reward[0]})
 
         features, memory = self.actor.encoder(x[None, None], memory[None])
-        action = self.actions.to_env(self.actor.head.mode(features[0, 0]))
+        action = self.actor.head.sample(features)[0] if self.sampled else self.actor.head.mode(features)
+        action = self.actions.to_env(action.flatten())
         return action, torch.cat([memory[0], action.flatten(), torch.zeros(1), torch.ones(1)])
 
 

@@ -9,14 +9,25 @@ from typing import Any
 
 from .env_checks import opening_env, require_rendering
 from .environment import check_rendering, make_env
-from .errors import UserError, require, require_finite, require_memory
+from .errors import UserError, require, require_finite, require_memory, say
 from .evaluation import FIRST_SEED, evaluate, record_video
-from .files import load_weights, write_atomically
-from .flags import Count, Discount, Fraction, NonNegative, Positive, RunArgs, Whole, parse_args, resolve
+from .files import load_weights, may_lack, write_atomically
+from .flags import Count, Discount, Fraction, NonNegative, Positive, RunArgs, Size, SizeOr0, Whole, parse_args, resolve
 from .outputs import export, export_policy, load_policy, write_video
 from .recorder import Recorder
-from .run import Run, own_random_state, say
-from .spaces import action_bounds, action_box, as_tensors, blank_obs, by_name, flat, graph_sizes, is_image, vector_size
+from .run import Run, own_random_state
+from .spaces import (
+    action_bounds,
+    action_box,
+    as_frames,
+    as_tensors,
+    blank_obs,
+    by_name,
+    flat,
+    graph_sizes,
+    is_image,
+    vector_size,
+)
 
 
 def released_names(script: str, module: str) -> Callable[[str], Any]:

@@ -1,16 +1,24 @@
 """Telling a mistake in naming or setting up an environment from a bug inside it."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from .adapter import Observations, name_of
 from .errors import UserError, require
+from .spaces import NUMERIC, is_image, parts_of
+
+MASKS_IGNORED = "The environment's action mask is ignored: any action may be chosen, so give an illegal one an effect."
+PORT_IT = "Port it to Gymnasium, or wrap it in shimmy's GymV21CompatibilityV0."
 
 
 @contextmanager
@@ -23,8 +31,8 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         os.environ.setdefault("MUJOCO_GL", "egl")
 
     module, _, name = env_id.rpartition(":")
-    hint = "For your own, call gym.register('MyEnv-v0', ...) in my_module.py, and pass my_module:MyEnv-v0."
-    well_formed = env_id == name or all(part.replace("-", "_").isidentifier() for part in module.split("."))
+    hint = "For your own, pass my_module:MyClass, or my_module:MyEnv-v0 if my_module.py calls gym.register."
+    well_formed = env_id == name or is_module_name(module)
     require(well_formed and gym.envs.registration.ENV_ID_RE.fullmatch(name), f"--env {env_id} is not an id. {hint}")
     limit = kwargs.get("max_episode_steps")
     valid = limit is None or (isinstance(limit, int) and (limit > 0 or limit == -1))
@@ -40,9 +48,11 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         unknown = isinstance(error, gym.error.UnregisteredEnv | gym.error.DeprecatedEnv)
         if not unknown and not str(error).startswith("No registered env"):
             raise
+        old = name in getattr(getattr(sys.modules.get("gym.envs"), "registry", None), "keys", list)()
+        require(not old, f"{env_id} is registered with the old gym package, not with Gymnasium.\n{PORT_IT}")
         raise UserError(f"--env {env_id}: {error}\n{hint}") from None
     except ModuleNotFoundError as error:
-        missing = getattr(error.__cause__, "name", None)  # gym.make wraps the import's own error
+        missing = getattr(error.__cause__ or error, "name", None)  # gym.make wraps the import's own error
         if not f"{module}.".startswith(f"{missing}."):
             raise
         raise UserError(f"--env {env_id}: no module {module} here or installed.\n{hint}") from None
@@ -51,6 +61,8 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
             raise
         raise UserError(f"--env {env_id}: {error}\nUse the v5 task.") from None
     except TypeError as error:
+        old = bool(re.search(r"Gym is incompatible|(inherit from|actual (type|class)).*<class 'gym\.", str(error)))
+        require(not old, f"{env_id} uses the old gym package's Env or spaces. Import them from gymnasium.\n{PORT_IT}")
         cause = str(error.__context__)  # gym.make wraps this error too
         rejected = [key for key in kwargs if f"unexpected keyword argument '{key}'" in cause]
         if rejected == ["render_mode"] or ("render_mode" in kwargs and cause.endswith("takes no arguments")):
@@ -59,6 +71,88 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         if not rejected and not in_the_call:
             raise
         raise UserError(f"{env_id}: {cause}. Check --env-kwargs.") from None
+
+
+def is_module_name(text: str) -> bool:
+    """Names come from checkpoints too, and importing a package's __main__ would run it."""
+    parts = text.replace("-", "_").split(".")
+    return all(part.isidentifier() for part in parts) and "__main__" not in parts[1:]
+
+
+def layers_of(env: Any) -> list[Any]:
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+class CheckAPI(gym.Wrapper):
+    """Sits under Gymnasium's own checker, which meets the same mistakes with a traceback."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        problem = f"The environment has gym's old API: reset(*, seed, options) must return (obs, info).\n{PORT_IT}"
+        try:
+            outcome = self.env.reset(seed=seed, options=options)
+        except TypeError as error:
+            require(
+                not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)), problem
+            )
+            raise
+        require(isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict), problem)
+        self.checked = False
+        return self.check(outcome)
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        if not self.checked:
+            problem = "The environment has gym's old API: step must return (obs, reward, terminated, truncated, info)."
+            require(len(outcome) == 5, f"{problem}\n{PORT_IT}")
+            self.checked = bool(self.check(outcome))
+        return outcome
+
+    def check(self, outcome: Any) -> Any:
+        problem = misfit("observation", outcome[0], self.observation_space)
+        require(not problem, f"The environment's {problem}")
+        return outcome
+
+
+def misfit(root: str, value: Any, space: gym.Space, exactly: bool = False) -> str:
+    """How a value's type differs from its space's, or else nothing. `exactly` looks at its shape and numbers too."""
+    for keys, part in parts_of(space).items():
+        if not isinstance(part, (*NUMERIC, gym.spaces.Graph)) or isinstance(part, gym.spaces.OneOf):
+            continue
+        name = name_of(keys, root)
+        try:
+            entry = reduce(getitem, keys, value)
+            array = np.asarray(entry.nodes if isinstance(part, gym.spaces.Graph) else entry)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            kinds = f"type {type(value).__name__} does not match its space, a {type(space).__name__}"
+            return f"{root} of {kinds}{f' with {name}' * bool(keys)}. Make them agree."
+        if array.dtype.kind not in "biuf":
+            return f"{name} has type {type(entry).__name__}, but its space is a {type(part).__name__}. Make them agree."
+
+        if exactly and part.shape is not None and array.shape != part.shape:
+            return f"{name} has shape {array.shape}, unlike its space. Make them agree."
+        if exactly and array.dtype.kind == "f" and not np.isfinite(array).all():
+            remedy = "Check the environment" if np.isnan(array).any() else "Clip inf to the sensor's range"
+            return f"{name} is not finite. {remedy}; the checkpoint is intact."
+        if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            counts = part.n if isinstance(part, gym.spaces.Discrete) else part.nvec
+            if array.shape == part.shape and ((array < part.start) | (array - part.start >= counts)).any():
+                return f"{name} is {array.tolist()}, outside its space, {part}. Make them agree."
+    return ""
+
+
+def notices_about(env: gym.Env, observations: Observations) -> list[str]:
+    """What a user should hear before training."""
+    notices = [f"{name} is not made of numbers, so it is left out." for name in observations.left_out]
+    for keys, part in observations.parts.items():
+        if isinstance(part, gym.spaces.Box) and len(part.shape) == 2 and min(part.shape) >= 8 and not is_image(part):
+            notices.append(f"{name_of(keys)} {part.shape} is taken as a vector. A third axis would make it an image.")
+    for layer in layers_of(env):
+        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+            problem = f"{type(layer).__name__}'s statistics reach neither evaluation nor the checkpoint"
+            problem += ", and the returns are not the task's" * isinstance(layer, gym.wrappers.NormalizeReward)
+            notices.append(f"{problem}. Remove that wrapper: the script standardises by itself.")
+    masked = env.has_wrapper_attr("action_masks") or ("action_mask",) in observations.parts
+    return notices + [MASKS_IGNORED] * masked
 
 
 def require_rendering(env: gym.Env, env_id: str, render_mode: str | None) -> None:

@@ -1,18 +1,25 @@
 """Opening the environment that the flags name."""
 
+import ast
 import copy
+import importlib
+import inspect
 import json
+import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
-from .env_checks import opening_env, require_rendering
+from .env_checks import CheckAPI, is_module_name, layers_of, opening_env, require_rendering
+from .errors import UserError, require
 from .flags import RunArgs
-from .recorder import Recorder
+from .recorder import SUCCESS, Recorder, seed_globals
 
-EVENTS = ("collision",)  # flags in `info` that count for a decision if they are raised on any of its steps
+EVENTS = ("collision", *SUCCESS)  # flags in `info` that count for a decision if they are raised on any of its steps
+RESERVED = {"return", "return_mean", "return_std", "steps", "seconds", "episodes_cut", "episodic_return", "SPS"}
 
 
 class ActionRepeat(gym.Wrapper):
@@ -34,22 +41,87 @@ class ActionRepeat(gym.Wrapper):
         return obs, sum(rewards), terminated, truncated, info | events | {"repeated_steps": len(rewards)}
 
 
+class Pixels(gym.wrappers.AddRenderObservation):
+    """The rendered frame takes the place of the observation, which an expert may still read as `replaced_obs`."""
+
+    def observation(self, observation: Any) -> Any:
+        self.replaced_obs, self.replaced_space = observation, self.env.observation_space
+        return super().observation(observation)
+
+
+def env_spec(name: str) -> str | EnvSpec:
+    """The id itself, unless it is module:Class and no such id is registered."""
+    module, _, attribute = name.rpartition(":")
+    found: Any = getattr(importlib.import_module(module), attribute, None) if module else None
+    if not inspect.isclass(found) or any(attribute in (spec.id, spec.name) for spec in gym.registry.values()):
+        return name
+    remedy = "If it is written for the old gym package, port it to Gymnasium or wrap it with shimmy."
+    require(issubclass(found, gym.Env), f"--env {name} is not a subclass of gymnasium.Env.\n{remedy}")
+    return EnvSpec(attribute, entry_point=cast(Any, found))
+
+
+def wrap(env: gym.Env, text: str) -> gym.Env:
+    """One of --wrappers. It may come from a checkpoint, so only literals are parsed and only a Wrapper is called."""
+    module, _, call = text.partition(":")
+    try:
+        node: Any = ast.parse(call.strip() if "(" in call else f"{call.strip()}()", mode="eval").body
+        name, values = node.func.id, [ast.literal_eval(value) for value in node.args]
+        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        name = ""
+    require(name and is_module_name(module), f"--wrappers {text:.200} must be module:Class(key=literal, ...).")
+
+    try:
+        wrapper = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        require(not f"{module}.".startswith(f"{error.name}."), f"--wrappers {text}: no module {module} here.")
+        raise
+    if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)):
+        raise UserError(f"--wrappers {text}: {module} has no subclass of gymnasium.Wrapper named {name}.")
+
+    called = False
+    try:
+        bound, called = inspect.signature(wrapper).bind(env, *values, **keywords), True
+        return wrapper(*bound.args, **bound.kwargs)
+    except Exception as error:
+        if called and not wrapper.__module__.startswith("gymnasium."):  # the user's own bug keeps its traceback
+            raise
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise UserError(f"--wrappers {text} cannot wrap this environment: {reason:.300}") from None
+
+
 def make_env(args: RunArgs, render_mode: str | None = None) -> Recorder:
-    """With --action-repeat and --pixels, in the scripts that have those flags."""
-    pixels, repeat = getattr(args, "pixels", False), getattr(args, "action_repeat", None)
+    """With --action-repeat, --pixels and --stack-frames, in the scripts that have those flags."""
+    pixels, repeat, stack = (getattr(args, name, 0) for name in ("pixels", "action_repeat", "stack_frames"))
+    clashes = ", ".join(RESERVED.intersection(args.log_info))
+    require(not clashes, f"--log-info {clashes} would replace the run's own figure. Rename that key of info.")
     if render_mode == "human":
         with make_env(args) as plain:
             has_window = "human" in plain.metadata.get("render_modes", ())
         if pixels or not has_window:
-            return Recorder(gym.wrappers.HumanRendering(make_env(args, "rgb_array").env))
+            recorder = make_env(args, "rgb_array")
+            recorder.env = gym.wrappers.HumanRendering(recorder.env)
+            return recorder
 
     mode = "rgb_array" if pixels else render_mode
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
+    found_globals = np.random.get_state(), random.getstate()
+    seed_globals(args.seed)  # what a constructor draws is then the same in training and in evaluation
     with opening_env(args.env, kwargs):
-        env = gym.make(args.env, **kwargs)
-        env = ActionRepeat(env, repeat) if repeat else env
+        env = gym.make(env_spec(args.env), **kwargs)
+    for layer in layers_of(env):
+        if isinstance(layer, gym.wrappers.PassiveEnvChecker):
+            layer.env = CheckAPI(layer.env)
+
+    for text in args.wrappers:
+        env = wrap(env, text)
+    env = ActionRepeat(env, repeat) if repeat else env
+    with opening_env(args.env, kwargs):
         require_rendering(env, args.env, mode)
-    return Recorder(gym.wrappers.AddRenderObservation(env) if pixels else env)
+    env = Pixels(env) if pixels else env
+    recorder = Recorder(gym.wrappers.FrameStackObservation(env, stack) if stack > 1 else env, args)
+    recorder.found_globals = found_globals
+    return recorder
 
 
 def check_rendering(args: RunArgs, make: Callable[[Any, str], Recorder] = make_env) -> None:

@@ -1,13 +1,23 @@
 """Reporting a user's mistake in a line or two."""
 
+import os
+import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from torch import Tensor
+from tqdm import tqdm
 
 
 class UserError(SystemExit, Exception):
     """Uncaught, it prints its message with no traceback and exits with status 1. `except Exception` catches it."""
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
 
 
 def require(condition: object, message: str) -> None:
@@ -22,5 +32,20 @@ def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
-    total = psutil.virtual_memory().total
-    require(size <= total, f"{what} needs {size / 1e9:,.1f} GB of memory; there is {total / 1e9:.1f}. {remedy}")
+    limit = memory_limit()
+    require(size <= limit, f"{what} needs {size / 1e9:,.1f} GB of memory; this job has {limit / 1e9:.1f}. {remedy}")
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """In bytes: the least of the machine's, the Slurm job's, and those of this process's cgroups and their parents."""
+    slurm = {name: int(text) for name, text in os.environ.items() if name.startswith("SLURM_") and text.isdecimal()}
+    per_cpu = slurm.get("SLURM_MEM_PER_CPU", 0) * slurm.get("SLURM_CPUS_ON_NODE", 0)
+    limits = [psutil.virtual_memory().total, 2**20 * (slurm.get("SLURM_MEM_PER_NODE") or per_cpu)]
+
+    listing = root / "proc/self/cgroup"
+    for kind, name in re.findall(r"^\d+:(|memory):/(.*)", listing.read_text() if listing.exists() else "", re.M):
+        for group in (Path(name), *Path(name).parents):
+            path = root / "sys/fs/cgroup" / kind / group / ("memory.limit_in_bytes" if kind else "memory.max")
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limits.append(int(path.read_text()))
+    return min(filter(None, limits))

@@ -16,17 +16,24 @@ Play = Callable[[int], Iterable[Any]]  # resets the environment with a seed and 
 
 def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
     """The returns' mean and deviation, and the mean of each entry of `env.scores` over the episodes that have it."""
-    returns, columns = [], dict[str, list[float]]()
+    returns, cut, columns = [], 0, dict[str, list[float]]()
     with own_random_state(0):
         for episode in range(episodes):
             for _ in play(FIRST_SEED + episode):
                 pass
             returns.append(env.episode_return)
+            cut += not env.ended
             for name, value in env.scores.items():
                 columns.setdefault(name, []).append(value)
 
-    scores = {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-    return scores | {name: float(np.mean(values)) for name, values in columns.items()}
+    means = {name: float(np.mean(values)) for name, values in columns.items()}
+    if env.reports_success:  # an episode that never mentions success has failed
+        means["success_rate"] = sum(columns["success_rate"]) / episodes
+    if env.has_wrapper_attr("summarise_scores"):  # for a score that is no mean over episodes
+        means |= env.get_wrapper_attr("summarise_scores")(means)
+    return (
+        {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))} | means | {"episodes_cut": cut}
+    )
 
 
 def record_video(env: Recorder, play: Play, episodes: int, folder: Path) -> None:

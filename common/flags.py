@@ -1,12 +1,14 @@
 """The flags that every script shares, and the settings that a run stores."""
 
+import copy
 import json
 import math
 import re
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -22,6 +24,8 @@ class Range(NamedTuple):
 
 Count = Annotated[int, Range(1, sys.maxsize, "at least 1")]
 Whole = Annotated[int, Range(0, sys.maxsize, "at least 0")]
+Size = Annotated[int, Range(1, 65_536, "at least 1 and at most 65,536")]  # of a network
+SizeOr0 = Annotated[int, Range(0, 65_536, "at least 0 and at most 65,536")]
 Positive = Annotated[float, Range(sys.float_info.min, sys.float_info.max, "finite and above 0")]
 NonNegative = Annotated[float, Range(0, sys.float_info.max, "finite and at least 0")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
@@ -50,13 +54,25 @@ class RunArgs:
     compile: bool = False  # compile the update with torch.compile
     resolved: tyro.conf.Suppress[bool] = False  # the preset or checkpoint has been applied
 
+    _: KW_ONLY
+    wrappers: tuple[str, ...] = ()  # applied in order, each module:Class or 'module:Class(key=literal, ...)'
+    log_info: tuple[str, ...] = ()  # keys of an episode's last info, to log and to average into the result
+    eval_max_steps: Whole = 200_000  # evaluation cuts an episode here; 0 cuts at 10,000 unless there is a time limit
+    eval_sampled: bool = False  # evaluate and export the stochastic policy, which acts as it does in training
+    rules: tyro.conf.Suppress[int] = 2  # for reading spaces and data; a run keeps those that it began with
+
+    # A run that has one of these values, or predates the flag, keeps it when the flag is left at its default.
+    FORMER: ClassVar[dict[str, Any]] = {"eval_max_steps": 0, "rules": 1}
+
     def render_modes(self) -> list[str]:
         return ["rgb_array"] * self.video + ["human"] * self.render
 
 
 A = TypeVar("A", bound=RunArgs)
-BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "seed"}
+BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "wrappers", "seed"}
 BOOKKEEPING |= {"skill", "supervised_device"}  # diayn.py's choice of what to show; pvn_sureal.py's second device
+SCORING = ("eval_episodes", "eval_max_steps", "eval_sampled", "log_info")  # these decide what a result means
+MAX_KWARGS, MAX_NESTING = 1_000_000, 32  # characters and levels of --env-kwargs
 
 # One idea's flags. The docs use the first, and a script that has any of them takes them all.
 SYNONYMS = [
@@ -85,7 +101,12 @@ def plain(args: RunArgs) -> dict[str, Any]:
 def settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that decide what is learned. The others may change while a run is continued."""
     kept = {name: flags[name] for name in flags.keys() - BOOKKEEPING - {"total_timesteps", "preset"}}
-    return kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
+    return {"wrappers": []} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
+
+
+def stored_flags(saved: dict[str, Any], args: RunArgs) -> dict[str, Any]:
+    """A checkpoint's. One that was added since has the value that gives the old behaviour."""
+    return plain(type(args)()) | args.FORMER | saved["args"]
 
 
 def flag(name: str) -> str:
@@ -96,9 +117,10 @@ def inherited(args: RunArgs, presets: dict[str, dict[str, Any]]) -> dict[str, An
     """What --evaluate's checkpoint, or else --preset, puts in place of the defaults."""
     if args.evaluate is None:
         preset = getattr(args, "preset", None)
+        require(preset in (None, *presets), f"--preset must be one of {', '.join(presets)}, not {preset!r}.")
         return presets[preset] if preset else {}
-    stored = read_checkpoint(Path(args.evaluate), script_of(args).stem)["args"]
-    names = (stored.keys() & vars(args).keys()) - (BOOKKEEPING - {"eval_episodes"})
+    stored = args.FORMER | read_checkpoint(Path(args.evaluate), script_of(args).stem)["args"]
+    names = (stored.keys() & vars(args).keys()) - (BOOKKEEPING - {*SCORING, "rules"})
     return {name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name] for name in names}
 
 
@@ -120,20 +142,69 @@ def parse_args(cls: type[A], argv: list[str] | None = None, **presets: dict[str,
 
 
 def resolve(args: A, **presets: dict[str, Any]) -> A:
-    """Check every range. For Args built in Python, first fill the fields left at their defaults."""
+    """Plain, checked values. Fields left at their defaults are filled from a preset, a checkpoint or an older run."""
+    args, defaults = copy.copy(args), vars(type(args)())
+    require(isinstance(args.env, str), f"--env must be text, an id or module:Class, not {args.env!r}.")
+    check_env_kwargs(args.env_kwargs)
+
+    def check_types() -> None:
+        hints = get_type_hints(type(args), include_extras=True)
+        vars(args).update(
+            {field.name: checked(vars(args)[field.name], hints[field.name], field.name) for field in fields(args)}
+        )
+
+    def fill(values: dict[str, Any]) -> None:
+        vars(args).update({name: value for name, value in values.items() if vars(args)[name] == defaults[name]})
+
+    check_types()
     if not args.resolved:
-        defaults = vars(type(args)())
-        filled = {name: value for name, value in inherited(args, presets).items() if vars(args)[name] == defaults[name]}
-        args = replace(args, **filled, resolved=True)
+        fill(inherited(args, presets) | {"resolved": True})
+    if args.run_dir and not (args.evaluate or args.overwrite) and (args.run_dir / "last.pt").exists():
+        stored = stored_flags(read_checkpoint(args.run_dir / "last.pt", script_of(args).stem), args)
+        fill({name: value for name, value in args.FORMER.items() if stored[name] == value})
 
-    for name, hint in get_type_hints(type(args), include_extras=True).items():
-        for limit in getattr(hint, "__metadata__", ()):
-            if isinstance(limit, Range) and not limit.low <= vars(args)[name] <= limit.high:
-                raise UserError(f"{flag(name)} must be {limit.text}, not {vars(args)[name]}.")
-
-    try:
-        kwargs = json.loads(args.env_kwargs)
-    except (TypeError, ValueError):
-        kwargs = None
-    require(isinstance(kwargs, dict), f"""--env-kwargs must be JSON text like '{{"g": 9.81}}', not {args.env_kwargs}""")
+    check_types()
+    check_env_kwargs(args.env_kwargs)
     return args
+
+
+def checked(value: Any, hint: Any, name: str) -> Any:
+    """As the command line would give it. NumPy's values become Python's, a list a tuple, and 1e4 an int."""
+    value, kind, inner = value.tolist() if hasattr(value, "tolist") else value, get_origin(hint), get_args(hint)
+    if kind is Annotated:
+        value = checked(value, inner[0], name)
+        for limit in (limit for limit in inner if isinstance(limit, Range)):
+            require(limit.low <= value <= limit.high, f"{flag(name)} must be {limit.text}, not {value}.")
+    elif kind in (Union, UnionType) and len(inner) == 2 and inner[1] is NoneType:
+        return None if value is None else checked(value, inner[0], name)
+    elif kind is Literal:
+        require(value in inner, f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}.")
+    elif kind is tuple and inner[-1] is ...:
+        require(isinstance(value, list | tuple | range), f"{flag(name)} takes a tuple, not {value!r}.")
+        return tuple(checked(entry, inner[0], name) for entry in value)
+    elif hint in (str, Path):
+        require(isinstance(value, str | Path), f"{flag(name)} must be text, not {value!r}.")
+        return hint(value)
+    elif hint in (bool, int, float):
+        fits = isinstance(value, int | float) and (hint is float or (value % 1 == 0 and hint(value) == value))
+        wanted = {bool: "True or False", int: "a whole number", float: "a number"}[hint]
+        require(fits, f"{flag(name)} must be {wanted}, not {value!r}.")
+        return hint(value)
+    return value
+
+
+def check_env_kwargs(text: Any) -> None:
+    problem = f"--env-kwargs may have {MAX_KWARGS:,} characters and {MAX_NESTING} levels. Pass a file's name instead."
+    try:
+        require(len(text) <= MAX_KWARGS, problem)
+        level = [json.loads(text)]
+    except RecursionError:
+        raise UserError(problem) from None
+    except (TypeError, ValueError):
+        level = [None]
+    require(isinstance(level[0], dict), f"""--env-kwargs must be JSON text like '{{"g": 9.81}}', not {text!s:.200}""")
+
+    for _ in range(MAX_NESTING):
+        inside = (x for outer in level for x in (outer.values() if isinstance(outer, dict) else outer))
+        level = [x for x in inside if isinstance(x, dict | list)]
+    require(not level, problem)

@@ -15,7 +15,7 @@ COLUMNS = ("step", "seconds", "tag", "value")
 
 def read_metrics(path: Path, limit: int) -> list[tuple[int, float, str, float]]:
     """The first `limit` rows. A killed run may have written more, the last one only in part."""
-    message = f"{path} is missing, cut short or reformatted. Restore it, or retrain with --overwrite."
+    message = f"{path} is missing, cut short or reformatted. Restore it. --evaluate on last.pt works without it."
     if limit == 0:
         return []
     try:

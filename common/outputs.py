@@ -1,8 +1,8 @@
 """The exported policy and the video."""
 
 import copy
+import io
 import json
-import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,9 +12,12 @@ import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
 import torch
+from imageio_ffmpeg import count_frames_and_secs
 from torch import nn
+from torch.utils._pytree import tree_map
 
-from .errors import UserError, require
+from .adapter import InOwnSpaces
+from .errors import UserError, require, say
 from .files import check_archive, write_atomically
 from .spaces import as_tensors, blank_obs
 
@@ -27,23 +30,26 @@ def write_json(contents: dict[str, Any], path: Path) -> None:
 def export(policy: nn.Module, space: gym.Space, folder: Path, step: int, **facts: Any) -> None:
     """For --export: `policy` maps an observation from `space` and a state to an action and the next state."""
     facts = {"state_size": 0, "step": step, "action_repeat": 1} | facts
+    if adapters := getattr(space, "adapters", None):
+        policy = adapted = InOwnSpaces(policy, adapters[0], adapters[1], facts)
+        space, facts = adapted.observations.own, adapted.facts
     export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
 
 
 def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Path) -> None:
     """Write policy.pt2, traced on the example `obs`, and `facts` as policy.json. The live networks are untouched."""
-    frozen = copy.deepcopy(policy).cpu().requires_grad_(False)
+    frozen, archive = copy.deepcopy(policy).cpu().requires_grad_(False), io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*_flat_weights")  # nn.LSTM and nn.GRU set these, and export correctly
-        program = torch.export.export(frozen, (obs, torch.zeros(facts["state_size"])))
-    write_json(facts, folder / "policy.json")
+        torch.export.save(torch.export.export(frozen, (obs, torch.zeros(facts["state_size"]))), archive)
     with write_atomically(folder / "policy.pt2") as partial:
-        torch.export.save(program, partial)
-    print(f"Policy: {folder / 'policy.pt2'}", file=sys.stderr)
+        partial.write_bytes(archive.getbuffer())
+        write_json(facts, folder / "policy.json")  # only once the program has found room
+    say(f"Policy: {folder / 'policy.pt2'}")
 
 
 def load_policy(path: Path, space: gym.Space) -> tuple[nn.Module, dict[str, Any]]:
-    """An exported policy that takes float32 observations from `space`, and the facts beside it."""
+    """An exported policy that takes observations from `space`, and the facts beside it."""
     facts_path = path.with_suffix(".json")
     for needed in (path, facts_path):
         require(needed.is_file(), f"{needed} is missing. --export writes a policy.pt2 and a policy.json; keep both.")
@@ -58,20 +64,19 @@ def load_policy(path: Path, space: gym.Space) -> tuple[nn.Module, dict[str, Any]
     except Exception:
         raise UserError(f"{path} is damaged or not an exported policy. Export it again.") from None
 
-    example = program.example_inputs[0][0]
-    takes = f"shape {tuple(example.shape)}" if isinstance(example, torch.Tensor) else "a dict"
-    require(takes == f"shape {space.shape}", f"{path} takes observations of {takes}, not of shape {space.shape}.")
+    examples = program.example_inputs[0][0], as_tensors(blank_obs(space), space)
+    takes, given = (tree_map(lambda x: str(tuple(x.shape)), example) for example in examples)
+    require(takes == given, f"{path} takes observations of shape {takes}, not of shape {given}.")
     return program.module().requires_grad_(False), facts
 
 
 def write_video(frames: Iterable[Any], fps: float, folder: Path) -> None:
-    with (
-        write_atomically(folder / "video.mp4") as partial,
-        imageio.get_writer(partial.resolve(), fps=fps, macro_block_size=1) as video,
-    ):
-        for frame in frames:
-            zoom = max(1, 256 // max(frame.shape[:2]))  # the codec would blur a tiny frame
-            frame = frame.repeat(zoom, 0).repeat(zoom, 1)
-            padding = [(0, side % 2 if axis < 2 else 0) for axis, side in enumerate(frame.shape)]
-            video.append_data(np.pad(frame, padding, "edge"))  # H.264 needs even sides
-    print(f"Video: {folder / 'video.mp4'}", file=sys.stderr)
+    with write_atomically(folder / "video.mp4") as partial:
+        with imageio.get_writer(partial.resolve(), fps=fps, macro_block_size=1, ffmpeg_log_level="quiet") as video:
+            for frame in frames:
+                zoom = max(1, 256 // max(frame.shape[:2]))  # the codec would blur a tiny frame
+                frame = frame.repeat(zoom, 0).repeat(zoom, 1)
+                padding = [(0, side % 2 if axis < 2 else 0) for axis, side in enumerate(frame.shape)]
+                video.append_data(np.pad(frame, padding, "edge"))  # H.264 needs even sides
+        count_frames_and_secs(partial.resolve())  # the writer does not raise when ffmpeg fails, but a reader does
+    say(f"Video: {folder / 'video.mp4'}")

@@ -1,30 +1,55 @@
 """Keeping count of an environment's episodes, and finding the way back into the open one."""
 
 import math
+import random
 import warnings
 from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
+import torch
 
-from .errors import UserError
+from .adapter import Actions, Observations, labelled
+from .env_checks import MASKS_IGNORED, misfit, notices_about
+from .errors import UserError, say
+from .flags import RunArgs
 
-LONG_EPISODE = 10_000  # with no time limit, an episode this long gets a warning, and evaluation stops
+LONG_EPISODE = 10_000  # where --eval-max-steps 0 cuts an episode that has no time limit
+SUCCESS = ("is_success", "success")
+
+
+def seed_globals(seed: int) -> None:
+    """Many environments draw from these two."""
+    np.random.seed(seed % 2**32)
+    random.seed(int(seed))
 
 
 class Recorder(gym.Wrapper):
     """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since.
 
     `obs` and `info` are those of the latest reset or step, and `reward` that of the latest step. `scores` are the
-    open episode's, beside its return: those that the environment gives in info["episode_scores"], and a script's own.
+    open episode's, beside its return: success, --log-info, the environment's info["episode_scores"] and a script's own.
+    With a run's `args` it shows a script only Boxes and Discretes, and `own_obs` is the observation before that.
     """
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, args: RunArgs | None = None) -> None:
         super().__init__(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space  # not looked up each step
+        self.args, self.own_space = args or RunArgs(eval_max_steps=0), env.observation_space
+        self.observations = self.own_actions = None
+        if args:
+            self.observations, self.own_actions = (
+                Observations(self.own_space, args.rules > 1),
+                Actions(env.action_space),
+            )
+            self.observation_space = labelled(self.observations, self.own_actions)
+            self.action_space = self.own_actions.space
+
         self.role = "evaluation"  # until a run starts on it
-        self.total_steps, self.ended = 0, True
+        self.total_steps, self.ended, self.reports_success = 0, True, False
         self.scores: dict[str, float] = {}
+        self.notices = notices_about(env, self.observations) if self.observations else []
+        self.found_globals: Any = np.random.get_state(), random.getstate()
 
     @property
     def playing(self) -> bool:
@@ -38,18 +63,30 @@ class Recorder(gym.Wrapper):
         self.close()
         return False  # as Gymnasium's, but it tells a type checker that no exception is swallowed
 
+    def close(self) -> None:
+        """The global generators go back to how it found them, so an evaluation leaves training's as they were."""
+        self.env.close()
+        if self.found_globals:
+            np.random.set_state(self.found_globals[0])
+            random.setstate(self.found_globals[1])
+        self.found_globals = None
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_seed, self.ended, self.endless = seed, False, False
         self.episode_return, self.episode_length = 0.0, 0
         self.actions: list[Any] = []
+        self.scores = {"success_rate": 0.0} if self.reports_success else {}
+        if seed is not None:
+            seed_globals(seed)
 
         try:
-            obs, info = self.env.reset(seed=seed, options=options)
+            self.observe(*self.env.reset(seed=seed, options=options))
         except gym.error.InvalidBound as error:  # settings that leave no valid start
             raise UserError(f"{error} Check --env-kwargs.") from None
-        self.check("observation", obs, self.observation_space)
-        self.obs, self.info, self.scores = obs, info, {}
-        return obs, info
+        if "action_mask" in self.info and self.role != "evaluation" and MASKS_IGNORED not in self.notices:
+            self.notices.append(MASKS_IGNORED)
+            say(MASKS_IGNORED)
+        return self.obs, self.info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """`action` is a plain number or list. An inner wrapper that repeats it reports info["repeated_steps"]."""
@@ -60,35 +97,53 @@ class Recorder(gym.Wrapper):
             if np.isnan(action).any():
                 self.stop("the policy's action is not finite. Try lower learning rates.")
 
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self.obs, self.info, reward = obs, info, np.asarray(reward).item()
-        self.reward = float(reward)
-        self.episode_return += reward
+        own_action = self.own_actions.to_env(action) if self.own_actions else action
+        obs, reward, terminated, truncated, info = self.env.step(own_action)
+        self.reward = float(np.asarray(reward).item())
+        self.episode_return += self.reward
         self.episode_length += info.get("repeated_steps", 1)
         self.total_steps += info.get("repeated_steps", 1)
         self.ended = bool(terminated or truncated)
-        self.scores |= info.get("episode_scores", {})
 
-        self.check("observation", obs, self.observation_space)
-        if not math.isfinite(reward):
+        self.observe(obs, info)
+        if not math.isfinite(self.reward):
             self.stop("reward is not finite. Check the environment; the checkpoint is intact.")
-        too_long = self.episode_length >= LONG_EPISODE and not self.ended and not self.endless
-        if too_long and not (self.env.spec and self.env.spec.max_episode_steps):
+        limit = self.args.eval_max_steps or LONG_EPISODE
+        too_long = self.episode_length >= limit and self.playing
+        if too_long and (self.args.eval_max_steps or not (self.env.spec and self.env.spec.max_episode_steps)):
             self.endless = True
-            remedy = """Give it a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
-            warnings.warn(f"An episode passed {LONG_EPISODE:,} steps, where evaluation stops. {remedy}", stacklevel=1)
-        return obs, float(reward), bool(terminated), bool(truncated), info
+            remedy = """Raise --eval-max-steps, or set a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
+            warnings.warn(f"An episode reached {limit:,} steps, where evaluation cuts it. {remedy}", stacklevel=1)
+        self.keep_scores(info)
+        return self.obs, self.reward, bool(terminated), bool(truncated), info
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> None:
+        self.check("observation", obs, self.own_space)
+        self.own_obs, self.info = obs, info
+        self.obs = self.observations.convert(obs) if self.observations else obs
+
+    def keep_scores(self, info: dict[str, Any]) -> None:
+        self.scores |= info.get("episode_scores", {})
+        for key in SUCCESS:
+            if key in info:
+                self.reports_success = True
+                self.scores["success_rate"] = float(self.scores.get("success_rate") or np.any(info[key]))
+
+        for key in () if self.playing else self.args.log_info:
+            value = np.asarray(info.get(key), dtype=object)
+            if (
+                value.size == 1
+                and isinstance(value.item(), int | float | np.number | np.bool_)
+                and np.isfinite(value.item())
+            ):
+                self.scores[key] = float(value.item())
+            else:
+                problem = f"--log-info {key}: an episode's last info has no such number, so it is left out."
+                warnings.warn(f"{problem} The keys are: {', '.join(map(str, info))}.", stacklevel=1)
 
     def check(self, name: str, value: Any, space: gym.Space) -> None:
-        if isinstance(space, gym.spaces.Dict):
-            for key, entry in space.items():
-                self.check(f"{name}.{key}", value[key], entry)
-            return
-        array = np.asarray(value.nodes if isinstance(value, gym.spaces.GraphInstance) else value)
-        if space.shape is not None and array.shape != space.shape:
-            self.stop(f"{name} has shape {array.shape}, unlike its space. Make them agree.")
-        if not np.isfinite(array).all():
-            self.stop(f"{name} is not finite. Check the environment; the checkpoint is intact.")
+        if problem := misfit(name, value, space, exactly=True):
+            self.stop(problem)
 
     def stop(self, problem: str) -> None:
         raise UserError(f"Stopped at {self.role} step {self.total_steps}: {problem}")
@@ -98,13 +153,14 @@ class Recorder(gym.Wrapper):
         return {f"charts/{name}": value for name, value in scores.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        episode = {} if self.ended else {"seed": self.episode_seed, "actions": self.actions}
-        return episode | {"total_steps": self.total_steps}
+        episode = {} if self.ended else {"seed": self.episode_seed, "actions": torch.from_numpy(np.array(self.actions))}
+        return episode | {"total_steps": self.total_steps, "reports_success": self.reports_success}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.reports_success = saved.get("reports_success", False)
         if "seed" in saved:
             self.reset(seed=saved["seed"])
-            for action in saved["actions"]:
+            for action in saved["actions"].tolist() if torch.is_tensor(saved["actions"]) else saved["actions"]:
                 if not self.ended:  # it ends early only if it ignores its seed
                     self.step(action)
         self.total_steps = saved["total_steps"]

@@ -38,6 +38,7 @@ def save_new_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> list[Chunk
 def load_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> None:
     for chunk in chunks:
         for name, rows in load(chunk_path(folder, chunk)).items():
-            require(name in replay.columns, f"{folder} holds {name}, which the environment lacks. Pass --overwrite.")
+            fits = name in replay.columns and rows.shape[1:] == replay.columns[name].shape[1:]
+            require(fits, f"{folder} holds a {name} unlike the environment's. Undo its edit, or change --run-dir.")
             replay.columns[name][torch.arange(*chunk) % replay.capacity] = rows
         replay.count = chunk[1]

@@ -1,11 +1,15 @@
 """A run's life: starting it, checkpointing it, continuing it exactly, and finishing it."""
 
+import errno
 import json
 import platform
+import re
+import shutil
 import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -14,25 +18,26 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 
-from .errors import require
-from .files import FORMAT, load_weights, read_checkpoint, save
-from .flags import RunArgs, flag, plain, script_of, settings
+from .errors import UserError, require, require_memory, say
+from .files import FORMAT, cannot_write, load_weights, read_checkpoint, save
+from .flags import SCORING, RunArgs, flag, plain, script_of, settings, stored_flags
 from .logger import Logger
 from .outputs import write_json
 from .recorder import Recorder
 from .replay_files import Chunk, Ring, chunk_path, load_rows, save_new_rows
-from .run_dir import claim, default_dir, run_files
+from .run_dir import REPLACED, claim, default_dir, digest_of, run_files, unfinished_twins
 
-
-def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MAX_PARAMETERS, MAX_TENSORS = 2 * 10**9, 10_000  # of a run's networks
 
 
 def pick_device(name: str) -> torch.device:
-    present = ["cpu"] + ["mps"] * torch.backends.mps.is_available() + ["cuda"] * torch.cuda.is_available()
-    present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+    if name != "cpu" and torch.cuda.is_available():  # with an outdated driver, devices are counted but not available
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if name == "auto":
         name = "cuda" if "cuda" in present else "cpu"
     require(name in present, f"--device {name} is not available here. Choose from: {', '.join(present)}.")
@@ -43,7 +48,8 @@ def pick_device(name: str) -> torch.device:
 def own_random_state(seed: int) -> Iterator[None]:
     """Inside, torch draws from `seed`. Afterwards its generators are as they were."""
     kind = "mps" if torch.backends.mps.is_available() else "cuda"
-    with torch.random.fork_rng(range(torch.get_device_module(kind).device_count()), device_type=kind):
+    in_use = torch.get_device_module(kind).device_count() if kind == "mps" or torch.cuda.is_initialized() else 0
+    with torch.random.fork_rng(range(in_use), device_type=kind):
         torch.manual_seed(seed)
         yield
 
@@ -64,17 +70,39 @@ class Run:
         self.result: dict[str, float] = {}
         self.started = self.saved_at = time.monotonic()
         self.stop_signal = 0
-        self.cleanup = ExitStack()
+        self.cleanup, self.sizing, self.replacing = ExitStack(), ExitStack(), True
 
     def __enter__(self) -> Self:
+        self.tensors = self.parameters = 0
+        self.sizing.enter_context(register_module_parameter_registration_hook(self.count_parameter))
+        self.cleanup.enter_context(self.sizing)
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self.cleanup.close()
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+        try:
+            self.cleanup.__exit__(error_type, error, traceback)
+        except OSError as late:  # closing the log on a full disk
+            error = error or late
+            if late.errno not in NO_ROOM:
+                raise
+        if isinstance(error, OSError) and error.errno in NO_ROOM and hasattr(self, "dir"):
+            raise cannot_write(error.filename or self.dir, error) from None
+        if isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error)):
+            raise UserError("Torch ran out of memory. Lower the sizes of the networks, batches or replay.") from None
         if error_type is KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         if self.stop_signal and not error_type:  # it came during the final evaluation
             sys.exit(128 + self.stop_signal)
+
+    def count_parameter(self, module: nn.Module, name: str, parameter: Tensor) -> None:
+        """Called before each is initialised, so that networks which cannot fit are refused before they fill memory."""
+        self.tensors, self.parameters = self.tensors + 1, self.parameters + parameter.numel()
+        remedy = "Lower the sizes and layers."
+        problem = f"The networks pass the limit of {MAX_PARAMETERS:,} parameters in {MAX_TENSORS:,} tensors."
+        require(self.tensors <= MAX_TENSORS and self.parameters <= MAX_PARAMETERS, f"{problem} {remedy}")
+        if parameter.numel() > 10**6:
+            copies = 4 if self.device.type == "cpu" and not self.args.evaluate else 1  # with gradients and Adam's two
+            require_memory(4 * copies * self.parameters, "A part of the networks alone", remedy)
 
     @property
     def seconds(self) -> float:
@@ -82,6 +110,7 @@ class Run:
 
     def load(self, agent: nn.Module, path: Path) -> None:
         """For --evaluate: take the weights alone. A video or export will go beside them."""
+        self.sizing.close()
         saved = load_weights(agent, Path(path))
         self.step, self.trained_seconds = saved["step"], saved["seconds"]
         self.dir = Path(self.args.run_dir or Path(path).parent)
@@ -98,18 +127,27 @@ class Run:
     ) -> None:
         """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict().
 
-        `sources` are data files whose bytes, like the script's, decide the default directory.
+        `sources` are input files. Their bytes, like the script's, decide the default directory, and must not change.
         """
         self.agent, self.replay, self.parts = agent, replay, parts | {"env": env}
         env.role = "training"
-        self.dir = Path(self.args.run_dir or default_dir(self.args, env, sources))
-        self.cleanup.enter_context(claim(self.dir, self.args.overwrite))
+        self.sizing.close()
+        args, files = self.args, [path for source in sources if (path := Path(source).expanduser()).is_file()]
+        self.inputs = {str(path): digest_of(path) for path in files if path.suffix != ".py"}  # code may change
+        self.dir = Path(args.run_dir or default_dir(args, env, files))
+        optional = {r"video\..*": args.video, r"policy\..*": args.export, r"step-.*": args.keep_every}
+        spared = "|".join(name for name, written in optional.items() if not written)
+        self.cleanup.enter_context(claim(self.dir, args.overwrite, files, spared))
 
         if (self.dir / "last.pt").exists():
             self.restore()
         else:
             self.save()
             say(f"Starting from step 0 in {self.dir}")
+            for twin in () if args.run_dir else unfinished_twins(self.dir, args):
+                say(f"An unfinished run has these settings and other code or data. To continue it: --run-dir {twin}")
+        for notice in env.notices:
+            say(notice)
         self.logger = Logger(self.dir, self.logged_rows)
         self.cleanup.callback(self.logger.close)
 
@@ -143,10 +181,15 @@ class Run:
         path = self.dir / "last.pt"
         saved = read_checkpoint(path, self.script)
         require("parts" in saved, f"{path} holds weights only, so it cannot be continued. Use --evaluate.")
-        stored = settings(plain(type(self.args)()) | saved["args"])  # a flag added since then had its default
-        changed = [f"{flag(k)} {stored[k]} (now {v})" for k, v in settings(plain(self.args)).items() if stored[k] != v]
-        remedy = "Repeat those settings, choose another --run-dir, or pass --overwrite."
-        require(not changed, f"{self.dir} was started with {', '.join(changed)}.\n{remedy}")
+        then, now = stored_flags(saved, self.args), plain(self.args)
+        stored = settings(then)
+        changed = [f"{flag(k)} {stored[k]} (now {v})" for k, v in settings(now).items() if stored[k] != v]
+        remedy = "choose another --run-dir, or discard that run with --overwrite."
+        require(not changed, f"{self.dir} was started with {', '.join(changed)}.\nRepeat those settings, {remedy}")
+        began_with = Counter(saved.get("inputs", self.inputs).values())
+        if began_with != Counter(self.inputs.values()):
+            name = next((name for name, digest in self.inputs.items() if digest not in began_with), "An input file")
+            raise UserError(f"{name} has changed since this run began.\nRestore it, {remedy}")
 
         self.step, self.best, self.last_due = saved["step"], saved["best"], saved["last_due"]
         self.chunks, self.logged_rows = saved["chunks"], saved["logged_rows"]
@@ -155,9 +198,22 @@ class Run:
         load_weights(self.agent, path)
         if self.result:
             say(f"Already finished at step {self.step} in {self.dir}. Raise the budget to go on, or --evaluate.")
+        else:
+            say(f"Continuing from step {self.step} in {self.dir}")
+        if self.step > self.budget and then.get("total_timesteps") != now.get("total_timesteps"):
+            say(f"That is past the budget of {self.budget}: the result is that of step {self.step}.")
+        if self.result:
+            scoring = [name for name in SCORING if then.get(name) != now.get(name)]
+            if asked := ", ".join(f"{flag(name)} {then[name]} (now {now[name]})" for name in scoring):
+                say(f"The result is the stored one, scored with {asked}. To score anew, add --evaluate {path}.")
             return
 
-        say(f"Continuing from step {self.step} in {self.dir}")
+        former = [name for name, value in self.args.FORMER.items() if now[name] == value]
+        if "rules" in former:
+            kept = "".join(f", {flag(name)} {now[name]}" for name in former if name != "rules")
+            say(f"It began under an earlier release, and keeps that one's rules for spaces and data{kept}.")
+        elif former:
+            say(f"It keeps {', '.join(f'{flag(name)} {now[name]}' for name in former)}, with which it began.")
         if self.replay is not None:
             load_rows(self.replay, self.chunks, self.dir)
         for name, part in self.parts.items():
@@ -182,7 +238,9 @@ class Run:
         if self.device.type != "cpu":
             random[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        progress = {name: getattr(self, name) for name in ("best", "last_due", "chunks", "logged_rows", "result")}
+        progress = {
+            name: vars(self)[name] for name in ("best", "last_due", "chunks", "logged_rows", "result", "inputs")
+        }
         save(self.weights() | progress | {"parts": parts, "random": random}, self.dir / "last.pt")
 
         needed = {chunk_path(self.dir, chunk) for chunk in self.chunks}
@@ -194,6 +252,9 @@ class Run:
     def checkpoint(self) -> None:
         """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
         self.bar.update(self.step - self.bar.n)
+        if self.replacing and self.step:
+            self.replacing = False
+            shutil.rmtree(self.dir / REPLACED, ignore_errors=True)
         if self.due("keep", self.args.keep_every):
             self.keep(f"step-{self.step}.pt")
         stopping = self.stop_signal
@@ -222,7 +283,8 @@ class Run:
         self.logged_rows = self.logger.rows
 
     def log_evaluation(self, scores: dict[str, float], also: Sequence[str] = ()) -> None:
-        """Log and print the return, and the scores named in `also`."""
+        """Log and print the return, the success rate, those of --log-info, and the scores named in `also`."""
+        also = [name for name in dict.fromkeys((*also, "success_rate", *self.args.log_info)) if name in scores]
         self.last_due["evaluation"] = self.step
         self.log({"eval/return": scores["return_mean"]} | {f"eval/{name}": scores[name] for name in also})
         others = "".join(f", {name} {scores[name]:.2f}" for name in also)

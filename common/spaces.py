@@ -1,20 +1,50 @@
 """Observation and action spaces: which ones a script can take, and their values as tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict, Graph
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Tuple
 from torch import Tensor
 
 from .errors import UserError, require
 
+Keys = tuple[Any, ...]  # the way to one part of a nested value
+DISCRETE = (Discrete, MultiDiscrete, MultiBinary)
+NUMERIC = (Box, OneOf, *DISCRETE)
+
+
+def parts_of(space: gym.Space, keys: Keys = ()) -> dict[Keys, Any]:
+    """The innermost spaces, in the order of `gymnasium.spaces.flatten`."""
+    if not isinstance(space, Dict | Tuple):
+        return {keys: space}
+    entries = space.items() if isinstance(space, Dict) else enumerate(space)
+    return {inner: part for key, entry in entries for inner, part in parts_of(entry, (*keys, key)).items()}
+
+
+def nest(space: gym.Space, values: Iterator[Any]) -> Any:
+    """One value for each of `parts_of(space)`, in the space's dicts and tuples."""
+    if isinstance(space, Dict):
+        return {key: nest(entry, values) for key, entry in space.items()}
+    return tuple(nest(entry, values) for entry in space) if isinstance(space, Tuple) else next(values)
+
+
+def has_numbers(space: gym.Space) -> bool:
+    return any(isinstance(part, NUMERIC) for part in parts_of(space).values())
+
 
 def is_image(space: Box) -> bool:
-    return len(space.shape) == 3 or (len(space.shape) == 2 and space.dtype == np.uint8)
+    return len(space.shape) in (3, 4) or (len(space.shape) == 2 and space.dtype == np.uint8)
+
+
+def as_frames(x: Tensor) -> Tensor:
+    """An image or a stack of them, with the channels first, last or absent, as (frames, channels, height, width)."""
+    x = torch.atleast_3d(x)
+    x = x if x.shape[-1] > max(4, x.shape[-3]) else x.movedim(-1, -3)
+    return x.reshape(-1, *x.shape[-3:])
 
 
 def by_name(obs: Any) -> dict[str, Any]:
@@ -25,28 +55,41 @@ def by_name(obs: Any) -> dict[str, Any]:
 
 
 def as_tensors(obs: Any, space: gym.Space) -> Any:
-    """A copy of an observation: uint8 images stay so, and the rest becomes float32."""
+    """A copy of an observation's numbers: uint8 images stay so, discrete parts are int64, and the rest float32."""
     if isinstance(space, Dict):
-        return {key: as_tensors(obs[key], entry) for key, entry in space.items()}
+        return {key: as_tensors(obs[key], entry) for key, entry in space.items() if has_numbers(entry)}
+    if isinstance(space, Tuple):
+        return tuple(as_tensors(value, entry) for value, entry in zip(obs, space, strict=True) if has_numbers(entry))
     as_bytes = isinstance(space, Box) and is_image(space) and space.dtype == np.uint8
-    return torch.from_numpy(np.array(obs, dtype=np.uint8 if as_bytes else np.float32))
+    dtype = np.uint8 if as_bytes else np.int64 if isinstance(space, DISCRETE) else np.float32
+    return torch.from_numpy(np.array(gym.spaces.flatten(space, obs) if isinstance(space, OneOf) else obs, dtype))
 
 
 def blank_obs(space: gym.Space) -> Any:
-    return gym.spaces.unflatten(space, np.zeros(gym.spaces.flatdim(space)))
+    def blank(part: gym.Space) -> Any:
+        if isinstance(part, Box):
+            return np.zeros(part.shape, part.dtype)
+        return part.sample() if has_numbers(part) else None
+
+    return nest(space, map(blank, parts_of(space).values()))
 
 
 def flat(obs: Any) -> Tensor:
-    """A copy of an observation, as a vector."""
-    return torch.from_numpy(np.array(obs, dtype=np.float32).ravel())
+    """An observation as a float32 vector, with a Dict's entries in the order of their names."""
+    if isinstance(obs, Mapping):
+        return torch.cat([flat(obs[key]) for key in sorted(obs)])
+    return obs.flatten().float() if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, np.float32).ravel())
 
 
 def vector_size(space: gym.Space) -> int:
     """Of the flattened observation, for a script that takes no images."""
-    remedy = "gymnasium.wrappers.FlattenObservation makes a flat Box. dreamer.py takes images and Dicts."
-    is_flat = isinstance(space, Box) and len(space.shape) < 3 and not is_image(space)
-    require(is_flat, f"Unsupported observations: a {type(space).__name__} of shape {space.shape}.\n{remedy}")
-    return math.prod(space.shape or ())
+    parts = parts_of(space).values()
+    for part in parts:
+        require(isinstance(part, Box), f"Unsupported observations: a {type(part).__name__}. dagger.py takes a Graph.")
+        remedy = "Use dreamer.py or dagger.py, or --wrappers gymnasium.wrappers:FlattenObservation if it is small."
+        is_flat = len(part.shape) < 3 and not is_image(part)
+        require(is_flat, f"This script takes no images, and the observation has one of shape {part.shape}.\n{remedy}")
+    return sum(math.prod(part.shape) for part in parts)
 
 
 def graph_sizes(env: gym.Env) -> tuple[int, int]:
@@ -69,8 +112,8 @@ def action_box(space: gym.Space, takes_discrete: bool = False) -> Box:
     """The space, if it is a Box of floats. `takes_discrete` only chooses the remedy."""
     if isinstance(space, Box) and np.issubdtype(space.dtype, np.floating):
         return space
-    elsewhere = "This script takes a Box of floats. dreamer.py and gail.py take Discrete actions too."
-    remedy = "Wrap it as a Box of floats or a Discrete." if takes_discrete else elsewhere
+    elsewhere = "This script takes continuous actions, a Box of floats. dreamer.py and gail.py take Discrete ones too."
+    remedy = "Declare a Box of floats, or a Discrete or MultiDiscrete." if takes_discrete else elsewhere
     raise UserError(f"Unsupported action space {space}.\n{remedy}")
 
 

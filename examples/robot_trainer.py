@@ -148,6 +148,7 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
     with common.Run(args, budget=args.total_timesteps) as run:
         with dreamer.make_env(args) as env:
             agent = dreamer.Dreamer(env, args, run.device)
+            vars(agent.observation_space).pop("adapters", None)  # the robot's `env` adapts the spaces, not its policy
             replay, inbox = dreamer.make_replay(agent, args), Inbox(folder)
             run.start(env, agent, replay, inbox=inbox, **agent.optimizers)
 

@@ -5,6 +5,8 @@ Use one of those as `--expert folio_envs.experts:pendulum`.
 
 import copy
 import importlib
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,10 @@ def scripted(env_id: str) -> str:
     return f"{__name__}:{SCRIPTED[env_id]}" if env_id in SCRIPTED else ""
 
 
+def numbers(value: Any) -> np.ndarray:
+    return np.array(value.tolist() if isinstance(value, Tensor) else value, dtype=float)
+
+
 class Expert:
     """Labels the state that `env` is in now. `files` are the ones that it was read from.
 
@@ -66,13 +72,18 @@ class Expert:
             env.ended = True
 
     def label(self) -> Tensor:
-        """A checked action, in the environment's units."""
+        """A checked action, in the environment's units and the space that the script sees."""
         answer, space = self.ask(), self.env.action_space
-        stop = f"Stopped at step {self.env.total_steps}: the label from {self.name}"
+        stop, adapter = f"Stopped at step {self.env.total_steps}: the label from {self.name}", self.env.own_actions
+        adapted = adapter and not adapter.unchanged
         try:
-            label = np.array(answer.tolist() if isinstance(answer, Tensor) else answer, dtype=float)
-        except (TypeError, ValueError):
-            raise common.UserError(f"{stop} is a {type(answer).__name__}. Return the action alone.") from None
+            if adapter and adapted:
+                pieces = [numbers(reduce(getitem, keys, answer)).ravel() for keys in adapter.parts]
+                answer = adapter.from_numbers(np.concatenate(pieces))
+            label = numbers(answer)
+        except (TypeError, ValueError, LookupError):
+            problem = f"is {answer}, not in {adapter.own}" if adapter and adapted else f"is a {type(answer).__name__}"
+            raise common.UserError(f"{stop} {problem}. Return the action alone.") from None
 
         fits = label.squeeze().shape == np.empty(space.shape or ()).squeeze().shape
         require(fits, f"{stop} has shape {label.shape}, but actions have shape {space.shape}.")
@@ -81,6 +92,13 @@ class Expert:
             require(label.item().is_integer() and int(label.item()) in space, f"{stop} is {label}, not in {space}.")
             return torch.tensor(int(label.item()))
         return torch.from_numpy(label).reshape(space.shape or ())
+
+    def seen(self) -> tuple[Any, Any]:
+        """The environment's own observation and its space. Under --pixels, the one that the frame replaced."""
+        env = self.env
+        if env.has_wrapper_attr("replaced_obs"):
+            return env.get_wrapper_attr("replaced_obs"), env.get_wrapper_attr("replaced_space")
+        return getattr(env, "own_obs", None), env.own_space
 
     def ask_info(self) -> Any:
         remedy = "Set it in every reset and step" + (f", or pass {self.flags}." if self.flags else ".")
@@ -99,11 +117,11 @@ class Expert:
 
         function: Any = getattr(module, function_name, None)
         require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
-        self.ask = lambda: function(copy.deepcopy(self.env.obs))
+        self.ask = lambda: function(copy.deepcopy(self.seen()[0]))
         self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
 
     def load_program(self, path: Path) -> None:
-        self.program, self.facts = common.load_policy(path, self.env.observation_space)
+        self.program, self.facts = common.load_policy(path, self.seen()[1])
         self.ask, self.files = self.ask_program, [path, path.with_suffix(".json")]
 
     def ask_program(self) -> Tensor:
@@ -112,13 +130,13 @@ class Expert:
         if env.episode_length == 0:
             memory["state"] = torch.zeros(facts["state_size"])
         elif "last_action" in facts:
-            memory["state"][slice(*facts["last_action"])] = torch.tensor(env.actions[-1]).flatten()
+            taken = env.own_actions.numbers(env.actions[-1]) if env.own_actions else np.ravel(env.actions[-1])
+            memory["state"][slice(*facts["last_action"])] = torch.tensor(taken)
             if "last_reward" in facts:
                 memory["state"][facts["last_reward"]] = env.reward
 
         if env.episode_length % facts["action_repeat"] == 0:
-            obs = torch.from_numpy(np.array(env.obs, dtype=np.float32))
-            memory["action"], memory["state"] = self.program(obs, memory["state"])
+            memory["action"], memory["state"] = self.program(common.as_tensors(*self.seen()), memory["state"])
         return memory["action"]
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -8,7 +8,6 @@ import pytest
 import torch
 from scripts import (
     CTDAGGER,
-    DAGGER,
     DIAYN,
     FLAT,
     GAIL,
@@ -67,10 +66,9 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
             (ONLINE, "--total-timesteps 0", {}, ["--total-timesteps", "at least 1"]),
             (FLAT, "", {"actions": "unbounded"}, ["unbounded"]),
             (FLAT, "", {"actions": "largest"}, ["unbounded"]),
-            (SCRIPTS, "", {"actions": "multi"}, ["Box"]),
-            (FLAT, "", {"observations": "discrete"}, ["Discrete", "FlattenObservation"]),
-            ([DAGGER, GAIL, SAC_RNN, DIAYN, SFBC], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
-            ([SAC_RNN, DIAYN, SFBC], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
+            ([CTDAGGER, SFBC], "", {"actions": "multi"}, ["Box"]),
+            ([GAIL, SAC_RNN, DIAYN, SFBC], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
+            ([SFBC], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
             ([SAC_RNN], "--obs-keep 2", {}, ["--obs-keep", "0 to 1"]),
             ([SAC_RNN], "--stride 4", {}, ["--stride", "--window"]),
             ([SAC_RNN], "--buffer-size 9", {}, ["--buffer-size", "10"]),
@@ -139,7 +137,7 @@ def test_a_directory_that_cannot_be_used():
 
     Path("run").mkdir()
     Path("run/best.pt").write_text("someone else's")
-    with refused("best.pt", "no last.pt"):
+    with refused("best.pt", "Move it"):
         TOY.train()
 
 

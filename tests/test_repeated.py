@@ -15,12 +15,13 @@ REPEATED = {
         evaluate Moments Observations BoxActions DiscreteActions make_actions Replay make_replay
         make_row Player export RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
-    ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate BoxActions Replay make_replay
-        Player.reset Player.step Player.decide Player.play""",
+    ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate BoxActions Replay
+        Player.reset Player.step Player.play""",
     ("dagger", "gail"): "BoxActions DiscreteActions",
     ("dagger", "sac_rnn"): "BoxActions",
     ("dreamer", "sac_rnn"): "Moments",
-    ("sac_rnn", "diayn"): """mlp Gaussian TwinQ follow updates_due Moments chosen_entries BoxActions make_actions""",
+    ("sac_rnn", "diayn"): """mlp Gaussian Categorical TwinQ DiscreteTwinQ expectation follow updates_due Moments
+        chosen_entries BoxActions DiscreteActions make_actions""",
     ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",
 }
 

@@ -25,7 +25,7 @@ import common
 @pytest.mark.parametrize("awkward", [False, True])
 @only(ONLINE)
 def test_each_scripts_checkpoint_holds_all_of_its_state(script, spy, monkeypatch, awkward):
-    """It stops in the prefill, at an episode's end, at the end of a smaller budget, and after the replay has wrapped."""
+    """It stops in the prefill, at an episode's end, at the end of a smaller budget, and after the replay wraps."""
     env_kwargs, stops, checkpoint_here = script.awkward if awkward else {}, [5, 14, 46], common.Run.checkpoint
 
     def interrupt(run):

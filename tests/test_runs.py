@@ -253,15 +253,19 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
 
 
 @only([TOY, GAIL])
-def test_an_endless_episode_gets_a_warning_and_evaluation_stops(script, monkeypatch, spy):
-    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 20)
-    with pytest.warns(UserWarning, match="max_episode_steps"):
-        script.train("--eval-every 0", length=-1)
+@pytest.mark.parametrize("limit", [20, 0])
+def test_an_endless_episode_gets_a_warning_and_evaluation_cuts_it(script, monkeypatch, spy, limit):
+    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 10_000 if limit else 20)
+    with pytest.warns(UserWarning, match="--eval-max-steps"):
+        assert script.train(f"--eval-every 0 --eval-max-steps {limit}", length=-1)["episodes_cut"] == 2
     prelude = script.prelude and 20 + 7  # a demonstration stops there too
     assert len(spy.actions) == prelude + 60 + 2 * 20
 
     spy.actions.clear()
-    script.train("--eval-every 0 --overwrite", length=-1, max_episode_steps=30)
+    result = script.train(
+        f"--eval-every 0 --overwrite --eval-max-steps {limit and 30}", length=-1, max_episode_steps=30
+    )
+    assert result["episodes_cut"] == 0
     assert len(spy.actions) == (prelude and 30 + 7) + 60 + 2 * 30
 
 

@@ -82,15 +82,4 @@ def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
     """D4RL's own environments exist only once its package has been imported."""
     require(args.env, "This data set has no environment to show. Pass --env, or drop --video and --render.")
     require(args.env != D4RL_SHIM or d4rl_imports(), "The d4rl package does not import here. Pass another --env.")
-    env = common.make_env(args, render_mode)
-    if args.env == D4RL_SHIM:
-        env.env = SeedNumpy(env.env)
-    return env
-
-
-class SeedNumpy(gym.Wrapper):
-    """D4RL's mazes draw their goals from NumPy's global generator."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        np.random.seed(seed)
-        return self.env.reset(seed=seed, options=options)
+    return common.make_env(args, render_mode)
