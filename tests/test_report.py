@@ -1,7 +1,9 @@
 """folio-rl report, on run folders written by hand and by a script."""
 
 import csv
+import errno
 import json
+import os
 from pathlib import Path
 
 import imageio.v2 as imageio
@@ -21,6 +23,20 @@ def write_run(folder, seed, score, steps=(10, 20), **settings):
     rows = [f"{step},{step * seed / 10},eval/return,{score * step / steps[-1]}" for step in steps]
     (folder / "metrics.csv").write_text("\n".join(["step,seconds,tag,value", "1,0.1,losses/x,nan", *rows, ""]))
     return folder
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a report's time."""
+
+    def figures(groups, names, tag, axis, stem):
+        return {f"{stem}.{kind}": f"Matplotlib {tag}".encode() for kind in ("png", "pdf")}
+
+    monkeypatch.setattr(report, "figures", figures, raising=False)
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def reported(*argv):
@@ -60,7 +76,7 @@ def test_a_curve_begins_where_all_runs_have_and_holds_each_last_value():
     "name, contents, reason",
     [
         ("result.json", None, "unfinished"),
-        ("result.json", '{"return_mean": 1', "result.json is missing or damaged"),
+        ("result.json", '{"return_mean": 1', "result.json is damaged"),
         ("result.json", '{"return_mean": NaN, "steps": 20, "seconds": 1}', "no finite return_mean"),
         ("args.json", "[]", "args.json"),
         ("args.json", '{"env": "E", "seed": 2, "env_kwargs": "{"}', "args.json"),
@@ -78,7 +94,73 @@ def test_a_bad_run_is_listed_and_left_out(capsys, name, contents, reason):
     assert [[run.score for run in group] for group in groups] == [[5]] and reason in left_out[path.parent]
 
 
-def test_files_saved_by_windows_programs_give_the_same_report():
+@pytest.mark.parametrize(
+    "tag, rows, evaluated, is_whole",
+    [
+        ("losses/x", "5,1,losses/x,1\n20,2,eval/return,1\n", True, True),  # a first stage's loss
+        ("losses/x", "5,1,losses/x,1\n10,1,eval/return,1\n", True, False),
+        ("losses/x", "5,1,losses/x,1\n", True, False),
+        ("eval/x", "10,1,eval/return,1\n10,1,eval/x,1\n20,2,eval/return,1\n", True, False),
+        ("eval/return", "20,2,eval/return,1", True, False),
+        ("losses/x", "9,1,losses/x,1\n18,2,losses/x,1\n", False, True),
+        ("losses/x", "9,1,losses/x,1\n", False, False),
+    ],
+)
+def test_a_log_that_is_cut_short_is_noticed_for_any_tag(tag, rows, evaluated, is_whole):
+    folder = write_run("a", 1, 1, log_every=9)
+    (folder / "metrics.csv").write_text(f"step,seconds,tag,value\n{rows}")
+    if not evaluated:
+        (folder / "result.json").write_text('{"steps": 20, "seconds": 1}')
+    groups, left_out = runs.gather([folder], "seconds", tag)
+    assert groups if is_whole else "cut short" in left_out[folder]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--tag", "eval/retrun"], "The tags are: eval/return, losses/x"),
+        (["--score", "nope"], "left out"),
+        ([], "No space left"),
+    ],
+)
+def test_a_misspelling_or_a_full_disk_leaves_the_last_report_whole(undrawn, monkeypatch, flags, message):
+    def write_bytes(path, contents, write=Path.write_bytes):
+        write(path, contents)
+        if path.name.endswith("seconds.pdf"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write_run("a", 1, 1), reported(), write_run("b", 2, 2)
+    before = files_in("runs/report")
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    with pytest.raises(SystemExit, match=message):
+        reported("runs", *flags)
+    assert files_in("runs/report") == before
+
+
+@pytest.mark.parametrize("name, after_a_report", [("table.csv", False), ("steps.png", False), ("table.tex", True)])
+def test_the_users_own_file_is_not_overwritten(undrawn, name, after_a_report):
+    write_run("a", 1, 1)
+    reported() if after_a_report else Path("runs/report").mkdir()
+    with Path("runs/report", name).open("a") as file:
+        file.write("mine, drawn with Matplotlib")
+    before = files_in("runs/report")
+    with pytest.raises(SystemExit, match=name):
+        reported()
+    assert files_in("runs/report") == before
+
+
+def test_a_report_replaces_the_releases_and_removes_only_its_own_outdated_curves(undrawn, monkeypatch):
+    write_run("a", 1, 1), reported(), write_run("b", 2, 2)
+    Path("runs/report/.folio-report").unlink()  # version 0.1 wrote none
+    assert reported()[0]["seeds"] == "2"
+
+    Path("runs/report/steps.png").write_text("mine")
+    monkeypatch.setattr(report, "MOST_CURVES", 0)
+    reported()
+    assert [path.name for path in Path("runs/report").glob("s*")] == ["steps.png"]
+
+
+def test_files_saved_by_windows_programs_give_the_same_report(undrawn):
     folder = write_run("a", 1, 5)
     clean = reported()
     for path in folder.iterdir():
@@ -86,7 +168,7 @@ def test_files_saved_by_windows_programs_give_the_same_report():
     assert reported() == clean
 
 
-def test_copies_budgets_and_edited_code_are_not_mixed(capsys):
+def test_copies_budgets_and_edited_code_are_not_mixed(undrawn, capsys):
     write_run("E-0000000a/seed-1", 1, 1), write_run("E-0000000b/seed-1", 1, 2)
     write_run("long", 1, 3, total_timesteps=40), write_run("long-copy", 1, 3, total_timesteps=40)
     rows = [(row["hash"], row["total_timesteps"], row["seeds"]) for row in reported()]
@@ -94,7 +176,7 @@ def test_copies_budgets_and_edited_code_are_not_mixed(capsys):
     assert "long-copy: the same settings and seed" in capsys.readouterr().err
 
 
-def test_scripts_show_what_they_have_in_common_and_links_are_followed():
+def test_scripts_show_what_they_have_in_common_and_links_are_followed(undrawn):
     write_run("a", 1, 1, script="one", own=1), write_run("b", 1, 1, script="two", env_kwargs='{"g": 2}')
     Path("links").mkdir()
     for name, target in [("a", "../runs/a"), ("again", "../runs/a"), ("b", "../runs/b"), ("loop", ".")]:

@@ -5,6 +5,7 @@
 A score is the interquartile mean over seeds, with a 95% bootstrap interval.
 """
 
+import io
 import re
 import sys
 import textwrap
@@ -20,9 +21,13 @@ from scipy import stats
 
 from . import tables
 from .cli import parser_for
-from .runs import Run, differing, gather
+from .loader import load
+from .report_files import FIGURES, publish
+from .runs import Run, differing, gather, tags_of
 
 POINTS, MOST_CURVES = 100, 40
+BATCH = 1_000_000  # resampled values in memory at once
+DEFAULT_TAG = "eval/return"
 iqm = partial(stats.trim_mean, proportiontocut=0.25)
 
 
@@ -30,8 +35,9 @@ def estimate(values: np.ndarray, resamples: int) -> tuple[Any, Any, Any]:
     """The interquartile mean over axis 0 and its interval's ends, which one seed does not have."""
     if len(values) < 2:
         return values[0], np.nan * values[0], np.nan * values[0]
+    batch = max(1, BATCH // values.size)
     interval = stats.bootstrap(
-        (values,), iqm, n_resamples=resamples, batch=500, vectorized=True, method="percentile", rng=0
+        (values,), iqm, n_resamples=resamples, batch=batch, vectorized=True, method="percentile", rng=0
     ).confidence_interval
     return iqm(values), interval.low, interval.high
 
@@ -54,8 +60,9 @@ def mean_curve(runs: list[Run], axis: int) -> tuple[np.ndarray, ...]:
     return x, *estimate(np.array([np.interp(x, run.curve[:, axis], run.curve[:, 2]) for run in runs]), 1000)
 
 
-def draw(groups: list[list[Run]], names: list[str], tag: str, axis: int, path: Path) -> None:
-    """A panel for each environment."""
+@rc_context({"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42})
+def figures(groups: list[list[Run]], names: list[str], tag: str, axis: int, stem: str) -> dict[str, bytes]:
+    """The PNG and the PDF by their file names, with a panel for each environment."""
     panels = defaultdict(list)
     for runs in groups:
         panels[runs[0].settings["env"]].append(runs)
@@ -72,10 +79,21 @@ def draw(groups: list[list[Run]], names: list[str], tag: str, axis: int, path: P
             style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":", "-.")[index // 10]}
             axes.plot(x, middle, label=label(runs), marker="o" * (len(x) == 1), **style)
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=3 * (len(x) == 1))
-        axes.set(xlabel=path.name, ylabel=tables.printable(tag), title=tables.printable(env))
+        axes.set(xlabel=stem, ylabel=tables.printable(tag), title=tables.printable(env))
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False, fontsize="small")
-    for suffix in (".png", ".pdf"):
-        figure.savefig(path.with_suffix(suffix), dpi=150, bbox_inches="tight")
+
+    files = {}
+    for kind in ("png", "pdf"):
+        figure.savefig(contents := io.BytesIO(), format=kind, dpi=150, bbox_inches="tight")
+        files[f"{stem}.{kind}"] = contents.getvalue()
+    return files
+
+
+def draw(groups: list[list[Run]], names: list[str], tag: str, axis: int, path: Path) -> None:
+    """One figure alone, as PNG and PDF."""
+    for name, contents in figures(groups, names, tag, axis, path.name).items():
+        with load("common").write_atomically(path.with_suffix(Path(name).suffix)) as scratch:
+            scratch.write_bytes(contents)
 
 
 def natural(text: str) -> list[Any]:
@@ -84,24 +102,21 @@ def natural(text: str) -> list[Any]:
 
 
 def write(groups: list[list[Run]], names: list[str], score: str, tag: str, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     rows = table(groups, names, score, digits=4)
     print(tables.plain(rows))
-    texts = {"md": tables.markdown(rows), "tex": tables.latex(rows)}
-    for suffix, text in (texts | {"csv": tables.comma_separated(table(groups, names, score, digits=10))}).items():
-        (out / f"table.{suffix}").write_text(text, encoding="utf-8")
+    exact = table(groups, names, score, digits=10)
+    texts = {"md": tables.markdown(rows), "tex": tables.latex(rows), "csv": tables.comma_separated(exact)}
+    files = {f"table.{suffix}": text.encode() for suffix, text in texts.items()}
 
     drawn = [runs for runs in groups if all(len(run.curve) for run in runs)]
     if len(drawn) < len(groups):
-        print(f"{len(groups) - len(drawn)} groups have no curve, as a run lacks the tag {tag}.", file=sys.stderr)
+        print(f"{len(groups) - len(drawn)} groups have no curve, as a run lacks {tag}. See --tag.", file=sys.stderr)
     if len(drawn) > MOST_CURVES:
         print(f"No curves are drawn for more than {MOST_CURVES} groups. Name fewer folders.", file=sys.stderr)
-    for axis, name in enumerate(("steps", "seconds")):
-        for suffix in (".png", ".pdf"):
-            (out / f"{name}{suffix}").unlink(missing_ok=True)  # an older report's
-        if 0 < len(drawn) <= MOST_CURVES:
-            with rc_context({"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}):
-                draw(drawn, names, tag, axis, out / name)
+    elif drawn:
+        for axis, stem in enumerate(("steps", "seconds")):
+            files |= figures(drawn, names, tag, axis, stem)
+    publish(out, files, outdated=FIGURES - files.keys())
 
 
 def main(argv: list[str]) -> None:
@@ -109,22 +124,28 @@ def main(argv: list[str]) -> None:
     parser.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="searched at any depth")
     parser.add_argument("--out", type=Path, default=Path("runs", "report"), help="runs/report by default")
     parser.add_argument("--score", default="return_mean", help="the table's key of result.json; return_mean by default")
-    parser.add_argument("--tag", default="eval/return", help="the curves' tag in metrics.csv; eval/return by default")
+    parser.add_argument("--tag", help=f"the curves' tag in metrics.csv; {DEFAULT_TAG} by default")
     options = parser.parse_args(argv)
     for folder in options.folders:
         if not folder.is_dir():
             sys.exit(f"{folder} is not a folder. Name one that holds runs, such as runs/dreamer.")
 
-    groups, left_out = gather(options.folders, options.score, options.tag)
+    tag, where = options.tag or DEFAULT_TAG, ", ".join(map(str, options.folders))
+    groups, left_out = gather(options.folders, options.score, tag)
     for folder, reason in left_out.items():
         print(tables.printable(f"Left out {folder}: {reason}"), file=sys.stderr)
+    if left_out and not groups:
+        sys.exit(f"Every run in {where} was left out, for the reasons above. Nothing was written.")
     if not groups:
-        sys.exit(f"There is no finished run to report in {', '.join(map(str, options.folders))}.")
+        sys.exit(f"There is no finished run in {where}. Name a folder that holds runs, such as runs/dreamer.")
+    if options.tag and not any(len(run.curve) for runs in groups for run in runs):
+        known = ", ".join(tags_of(groups)) or "none"
+        sys.exit(tables.printable(f"No run has the tag {tag}, so nothing was written. The tags are: {known}."))
 
     names = differing(groups)
     groups.sort(key=lambda runs: [natural(runs[0].settings.get(name, "")) for name in names])
     try:
-        write(groups, names, options.score, options.tag, options.out)
+        write(groups, names, options.score, tag, options.out)
     except OSError as error:
-        sys.exit(f"Cannot write to {options.out}: {error.strerror}. Choose another --out.")
+        sys.exit(f"Cannot write the report to {options.out}: {error.strerror}. Choose another --out.")
     print(f"Report: {options.out}", file=sys.stderr)

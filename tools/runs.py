@@ -1,12 +1,14 @@
 """Reading run folders for a report, and grouping them by their settings."""
 
 import csv
+import io
 import itertools
 import json
 import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,27 +44,60 @@ def find_folders(roots: list[Path]) -> list[Path]:
     return sorted(found)
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Unusable(f"{path.name} cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise Unusable(f"{path.name} is damaged") from None
+
+
 def read_json(path: Path, keys: set[str]) -> dict[str, Any]:
     try:
-        contents = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        contents = None
+        contents = json.loads(read_text(path))
+    except ValueError:
+        raise Unusable(f"{path.name} is damaged") from None
     if not isinstance(contents, dict) or not keys <= contents.keys():
-        raise Unusable(f"{path.name} is missing or damaged")
+        raise Unusable(f"{path.name} is not a run's, which would have {', '.join(sorted(keys))}")
     return contents
 
 
-def read_curve(path: Path, tag: str, last_step: int) -> np.ndarray:
+def read_rows(path: Path) -> Iterator[list[str]]:
+    text = read_text(path)
+    if not text.endswith("\n"):  # the last number may have lost digits
+        raise Unusable(f"{path.name} is cut short")
+    return itertools.islice(filter(None, csv.reader(io.StringIO(text))), 1, None)
+
+
+def read_curve(path: Path, tag: str, last_step: int, evaluated: bool = False, log_every: int = 0) -> np.ndarray:
+    """A tag may end early in a whole log, as a first stage's loss does, so the log's end is judged by other rows.
+
+    A run that was `evaluated` ends with the scores of its last step. Any other has a row for every `log_every` steps.
+    """
+    points, ends = [], {}
     try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            rows = list(filter(None, csv.reader(file)))[1:]
-        points = [(float(step), float(seconds), float(value)) for step, seconds, name, value in rows if name == tag]
-        is_whole = tag != "eval/return" or not points or points[-1][0] == last_step
-    except (OSError, ValueError, csv.Error):
-        raise Unusable(f"{path.name} is missing or damaged") from None
-    if not rows or not is_whole or not np.isfinite(points).all():
-        raise Unusable(f"{path.name} is cut short, or has values that are not finite")
+        for step, seconds, name, value in read_rows(path):
+            ends[name] = float(step)
+            if name == tag:
+                points.append((float(step), float(seconds), float(value)))
+    except (ValueError, csv.Error):
+        raise Unusable(f"{path.name} is damaged") from None
+
+    if evaluated or "eval/return" in ends:
+        scores = ["eval/return", tag] if points and tag.startswith("eval/") else ["eval/return"]
+        is_whole = all(ends.get(name) == last_step for name in scores)
+    else:
+        is_whole = not log_every or max(ends.values(), default=0) // log_every >= last_step // log_every
+    if not is_whole:
+        raise Unusable(f"{path.name} is cut short of the run's {last_step} steps")
+    if not np.isfinite(points).all():
+        raise Unusable(f"{path.name} has values of {tag} that are not finite")
     return np.reshape(points, (-1, 3))
+
+
+def tags_of(groups: list[list[Run]]) -> list[str]:
+    return sorted({row[2] for runs in groups for run in runs for row in read_rows(run.folder / "metrics.csv")})
 
 
 def as_text(value: Any) -> str:
@@ -76,16 +111,17 @@ def read_run(folder: Path, score: str, tag: str) -> Run:
         raise Unusable("unfinished")
     args = read_json(folder / "args.json", {"env", "env_kwargs", "seed"})
     result = read_json(folder / "result.json", {"steps", "seconds"})
-    for key in (score, "seconds"):
+    for key in (score, "steps", "seconds"):
         if not isinstance(result.get(key), int | float) or not math.isfinite(result[key]):
             raise Unusable(f"result.json has no finite {key}; it has {', '.join(result)}")
     try:
         learning = load("common").flags.settings(args) | {"total_timesteps": args.get("total_timesteps")}
+        log_every = int(args.get("log_every", 0))
     except (TypeError, ValueError):
         raise Unusable("args.json is damaged") from None
 
     settings = {name: as_text(value) for name, value in sorted(learning.items()) if name not in ("seed", "versions")}
-    curve = read_curve(folder / "metrics.csv", tag, result["steps"])
+    curve = read_curve(folder / "metrics.csv", tag, result["steps"], "return_mean" in result, log_every)
     return Run(folder, args["seed"], settings, result[score], result["seconds"], curve)
 
 
