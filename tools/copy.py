@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from .cli import parser_for, script_name
-from .loader import HERE, ROOT, SCRIPTS
+from .loader import HERE, ROOT, SCRIPTS, load
 
 PVN = [name for name in SCRIPTS if name.startswith("pvn_")]
 
@@ -29,7 +29,8 @@ def obstacles(files: dict[Path, Path], folder: Path) -> list[Path]:
     found = [folder / "common.py"] if (folder / "common.py").exists() else []
     for mark in (Path("common/run.py"), Path("tests/probe_envs.py")):
         if not (folder / mark).exists():
-            found += [path for path in (folder / mark.parent).glob("*.py") if path.relative_to(folder) not in files]
+            modules = (folder / mark.parent).glob("[!.]*.py")  # a killed copy may have left a hidden scratch file
+            found += [path for path in modules if path.relative_to(folder) not in files]
     for place, source in files.items():
         target = folder / place
         is_same = target.is_file() and target.read_bytes() == source.read_bytes()
@@ -48,13 +49,14 @@ def main(argv: list[str]) -> None:
     files = files_for(options.script)
     if found := obstacles(files, options.folder):
         names = ", ".join(map(str, found[:5])) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
-        sys.exit(f"Nothing was copied, because of your own {names}.\nName a new folder, such as one inside this one.")
+        problem = f"Nothing was copied. In the way, as your own or from another version: {names}."
+        sys.exit(f"{problem}\nName a new folder, such as one inside this one.")
 
     missing = {place: source for place, source in files.items() if not (options.folder / place).exists()}
     try:
         for place, source in missing.items():
-            (options.folder / place).parent.mkdir(parents=True, exist_ok=True)
-            (options.folder / place).write_bytes(source.read_bytes())
+            with load("common").write_atomically(options.folder / place) as scratch:
+                scratch.write_bytes(source.read_bytes())
     except OSError as error:
-        sys.exit(f"Cannot write {error.filename}: {error.strerror}.")
+        sys.exit(f"Cannot copy to {options.folder}: {error.strerror}. Name another folder.")
     print(f"Wrote {len(missing)} files to {options.folder}. There, run `python {options.script}.py` or `pytest tests`.")
