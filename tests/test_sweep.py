@@ -1,22 +1,30 @@
 """Sweeps on real schedulers and worker processes, all on loopback."""
 
+import errno
+import fcntl
 import json
 import os
+import shlex
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from distributed import LocalCluster
 from scripts import DAGGER, ROOT, assert_same_run, wait_until
 
-from tools import copy
+from tools import cluster as clusters
+from tools import copy, job, loader
+from tools import sweep as sweeps
 
-pytestmark = pytest.mark.slow
 ENDLESS = "--total-timesteps 100000000"
 
 # It stalls at step 100 for as long as a file named `hold` exists, so that a test can meddle at a known point.
@@ -60,8 +68,8 @@ def sweeping(options, flags=FLAGS, script="dagger"):
             process.kill()
 
 
-def sweep(options, flags=FLAGS):
-    with sweeping(options, flags) as process:
+def sweep(options, flags=FLAGS, script="dagger"):
+    with sweeping(options, flags, script) as process:
         return process.wait(300), Path("output").read_text()
 
 
@@ -90,6 +98,124 @@ def two_workers():
     return LocalCluster(n_workers=2, threads_per_worker=1, **addresses)
 
 
+def assert_strangers_are_turned_away(address):
+    """A Dask server greets whoever it accepts, before they say anything."""
+    assert address.startswith("tls://127.0.0.1:")
+    anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
+    with (
+        socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), timeout=60) as plain,
+        anonymous.wrap_socket(plain) as connection,
+        suppress(ssl.SSLError, ConnectionError),
+    ):
+        assert connection.recv(1) == b""
+
+
+def new_job(script="dagger", argv=()):
+    Path("runs/sweeps").mkdir(parents=True, exist_ok=True)
+    return job.Job(script, list(argv), "label", str(Path.cwd()), "sweep", {})
+
+
+def outcome_of(one, launch):
+    """What a sweep makes of it, with no cluster."""
+
+    def submit(*_, **__):
+        (future := Future()).set_result(launch())
+        return future
+
+    workers = clusters.Workers(SimpleNamespace(submit=submit, nthreads=lambda: 1), [], lambda: None)
+    return sweeps.run_all([one], workers)["label"]
+
+
+@pytest.mark.slow
+def test_a_local_cluster_turns_away_a_client_without_its_credentials():
+    with clusters.on_this_machine(1) as workers:
+        for address in (workers.client.scheduler.address, *workers.client.nthreads()):
+            assert_strangers_are_turned_away(address)
+        assert workers.client.submit(abs, -1).result() == 1
+
+
+CRASH = """
+import os, signal, subprocess, time
+with open("helpers", "a") as file:
+    print(subprocess.Popen(["sleep", "600"]).pid, file=file)
+open("ready", "w").close()
+while os.path.exists("ready"):
+    time.sleep(0.01)
+signal.raise_signal(signal.SIGSEGV)
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_is_named_and_leaves_no_process_even_without_killpg(monkeypatch):
+    monkeypatch.delattr(os, "killpg")
+    monkeypatch.setattr(sweeps, "ATTEMPTS", 1)
+    monkeypatch.setattr(job, "CENSUS", 0, raising=False)
+    Path("common.py").write_text("class Run: ...\nclass UserError(Exception): ...")
+    Path("crash.py").write_text(CRASH)
+    crash, helpers = new_job(str(Path("crash.py").resolve())), []
+
+    def is_wanted():
+        if helpers:  # the worker has had a look since the helper started
+            Path("ready").unlink(missing_ok=True)
+        elif Path("ready").exists():
+            helpers.append(psutil.Process(int(Path("helpers").read_text())))
+        return True
+
+    error = outcome_of(crash, lambda: job.launch(crash, {}, is_wanted))["error"]
+    assert "SIGSEGV (Segmentation fault" in error and "memory" not in error.splitlines()[0] and "crash.py" in logs()
+    assert helpers and not alive(helpers, patience=10)
+
+
+def test_without_flock_no_marker_is_left_to_outlive_a_kill(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(OSError), new_job().lock():
+        pass
+    with pytest.raises(SystemExit, match="has no flock"):
+        sweeps.main(["dagger"])
+
+
+def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(monkeypatch):
+    def fsync(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (one := new_job()).tell(step=1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "No space left" in outcome_of(one, lambda: {"error": "The run exited with status 1."})["error"]
+    with pytest.raises(SystemExit, match="No space left"):
+        copy.main(["dagger", "runs/project"])
+    assert [path for path in Path.cwd().glob("runs/**/*") if path.is_file()] == [one.file(".json")]
+    assert one.status()["step"] == 1
+
+
+def test_a_retry_overwrites_unless_the_run_itself_had_begun(monkeypatch):
+    common = loader.load("common")
+    monkeypatch.setattr(common, "Run", common.Run)  # job.train replaces it
+    monkeypatch.setattr(loader.load("dagger"), "train", lambda args: {"overwrite": args.overwrite})
+    one = new_job(argv=["--overwrite"])
+    one.tell(dir="that of a run which it trains first")
+    job.train(one)
+    assert one.status()["result"]["overwrite"] and "not overwritten yet: label" in sweeps.how_to_resume([one], True)
+
+    one.tell(begun=True)
+    job.train(one)
+    assert not one.status()["result"]["overwrite"] and "label" not in sweeps.how_to_resume([one], True)
+    assert sweeps.failure("Pass --overwrite.", [new_job(argv=["--seed=2"])], False).endswith("--seed=2 --overwrite")
+
+
+def test_the_size_of_a_sweep_costs_nothing_before_its_runs_start(monkeypatch):
+    values = ",".join(map(str, range(1000)))
+    with pytest.raises(SystemExit, match="3,000,000,000 runs.*at most 10,000"):
+        sweeps.main(["dagger", *(f"--grid={name}={values}" for name in ("lr", "env", "env-kwargs"))])
+
+    queue = iter([new_job()] * 10_000)
+    assert sweeps.under_way(queue) == [] and len(list(queue)) > 9000
+
+
+@pytest.mark.slow
 def test_runs_continue_after_their_worker_or_their_process_is_killed():
     Path("hold").touch()
     with (
@@ -109,6 +235,7 @@ def test_runs_continue_after_their_worker_or_their_process_is_killed():
         assert_same_run("run", *Path().glob(f"runs/dagger/*/seed-{seed}"))
 
 
+@pytest.mark.slow
 def test_bad_settings_fail_once_and_a_rerun_does_what_is_left():
     options = ["--seeds", "1", "--grid", "lr=0.01,-1,fast", "--grid", 'env-kwargs={},{"bonus": 13}']
     status, output = sweep(options)
@@ -122,17 +249,7 @@ def test_bad_settings_fail_once_and_a_rerun_does_what_is_left():
     assert first.stat().st_mtime_ns == written and len(list(Path("runs").rglob("result.json"))) == 2
 
 
-def test_an_edited_copy_is_swept_by_its_file_name():
-    copy.main(["dagger", "project"])
-    edited = Path("project/mine.py")
-    edited.write_text(
-        Path("project/dagger.py").read_text().replace("import common\n", "import common\nprint('edited')\n")
-    )
-    with sweeping(["--seeds", "1"], script=str(edited)) as process:
-        assert process.wait(300) == 0
-    assert "edited" in logs() and list(Path("runs/mine").rglob("result.json"))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("joined", [False, True])
 def test_ctrl_c_saves_and_leaves_no_process(joined):
     with (
@@ -150,6 +267,7 @@ def test_ctrl_c_saves_and_leaves_no_process(joined):
         assert not alive(family, patience=10) and "Traceback" not in Path("output").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_process():
     with sweeping(["--seeds", "1"], ENDLESS) as process:
         wait_until(process, lambda: list(Path("runs").rglob("metrics.csv")))
@@ -171,28 +289,45 @@ def stand_in_for_slurm(monkeypatch, admit="true"):
     monkeypatch.setenv("REFUSE", "0")
 
 
-def test_a_sweep_goes_on_with_the_jobs_that_slurm_admits(monkeypatch):
+@pytest.mark.slow
+def test_an_edited_copy_is_swept_on_the_jobs_that_slurm_admits(monkeypatch):
+    copy.main(["dagger", "project"])
+    source = Path("project/dagger.py").read_text()
+    Path("project/mine.py").write_text(source.replace("import common\n", "import common\nprint('edited')\n"))
     stand_in_for_slurm(monkeypatch, admit="mkdir only-one")
-    status, output = sweep(["--seeds", "1", "2", "--slurm", "--interface", "lo"])
+    status, output = sweep(["--seeds", "1", "2", "--slurm", "--interface", "lo"], script="project/mine.py")
     assert status == 0 and "Slurm refused a job" in output and "Traceback" not in output
-    assert len(list(Path("runs").rglob("result.json"))) == 2
+    assert "edited" in logs() and len(list(Path("runs/mine").rglob("result.json"))) == 2
 
 
+@pytest.mark.slow
 def test_a_stand_in_for_slurm_runs_the_job_script_and_an_ended_job_is_replaced(monkeypatch):
+    Path("my project").mkdir()
+    monkeypatch.chdir("my project")
+    Path("held.py").write_text(HELD)
     stand_in_for_slurm(monkeypatch)
     monkeypatch.setenv("DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT", "1s")
     options = ["--seeds", "1", "--slurm", "--interface", "lo"]
 
     monkeypatch.setenv("REFUSE", "1")
-    assert "Slurm refuses" in sweep(options)[1]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="Slurm refuses"):
+        patch.setattr(signal, "signal", lambda *_: None)
+        sweeps.main(["dagger", *options])
 
     monkeypatch.setenv("REFUSE", "0")
     Path("hold").touch()
     with sweeping(options) as process:
         (run,) = held(process, 1)
+        words = shlex.split(Path("job.sh").read_text(), comments=True)
+        key = Path(words[words.index("--tls-key") + 1])
+        assert "PRIVATE KEY" in key.read_text() and key.stat().st_mode & 0o077 == 0
+        assert "-----BEGIN" not in Path("job.sh").read_text()
+        assert_strangers_are_turned_away(words[words.index("distributed.cli.dask_worker") + 1])
+
         os.killpg(os.getpgid(run.ppid()), signal.SIGKILL)
         run.kill()
         Path("hold").unlink()
         assert process.wait(300) == 0
     (result,) = Path("runs").rglob("result.json")
     assert json.loads(result.read_text())["steps"] == 200 and "Continuing from step" in logs()
+    assert not key.exists()

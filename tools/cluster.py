@@ -1,6 +1,8 @@
 """Where a sweep's workers come from: this machine, a scheduler that is already running, or Slurm."""
 
 import argparse
+import copy
+import importlib.util
 import logging
 import os
 import re
@@ -9,8 +11,10 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask
@@ -18,10 +22,12 @@ import psutil
 import torch
 from dask.system import CPU_COUNT
 from dask_jobqueue.slurm import SLURMCluster, SLURMJob
-from distributed import Client, LocalCluster, Status
+from distributed import Client, LocalCluster, Security, Status
 
 LOOPBACK = "127.0.0.1:0"  # left alone, Dask's HTTP servers listen on every interface
 SLURM_FLAGS = ("partition", "account", "time", "memory", "gpus", "interface", "dry_run")
+FOLDER = "runs/sweeps"
+NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": []}  # Dask's HTTP server asks for no credentials
 LOCAL_CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,  # runs queue at the scheduler, not behind a busy worker
     # The workers only wait for the runs' processes, and Dask's watch on them would take a tenth of a core from those.
@@ -57,10 +63,14 @@ def check_flags(options: argparse.Namespace) -> None:
     given = [name for name in SLURM_FLAGS if vars(options)[name]]
     if given and not options.slurm:
         sys.exit(f"--{given[0].replace('_', '-')} needs --slurm.")
-    if options.workers is not None and (options.workers < 1 or options.address):
-        sys.exit("--workers must be at least 1. With --address leave it out, as the scheduler has its own.")
+    if options.workers is not None and options.address:
+        sys.exit("Leave out --workers, as the scheduler at --address has its own.")
+    if options.workers is not None and options.workers < 1:
+        sys.exit("--workers must be at least 1.")
+    if not (options.address or options.dry_run or importlib.util.find_spec("cryptography")):
+        sys.exit("A sweep's TLS credentials need a package of the extra `sweep`: pip install cryptography")
     if options.memory and not re.fullmatch(r"\d+(\.\d+)? ?[MGT](i?B)?", options.memory, re.IGNORECASE):
-        sys.exit(f"--memory {options.memory} needs a unit. Write it like 4GB.")
+        sys.exit(f"--memory {options.memory} should be a number, and needs a unit of MB, GB or TB, like 4GB.")
     usable = [name for name, found in psutil.net_if_addrs().items() if socket.AF_INET in [a.family for a in found]]
     if options.interface and options.interface not in usable:
         sys.exit(f"--interface {options.interface} is not one of {', '.join(usable)}, which have IPv4 addresses.")
@@ -82,7 +92,7 @@ def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
         "worker_extra_args": [*dask.config.get("jobqueue.slurm.worker-extra-args"), "--dashboard-address", LOOPBACK],
         "python": shlex.quote(sys.executable),
         "job_name": "folio-rl",
-        "log_directory": "runs/sweeps",
+        "log_directory": FOLDER,
     }
 
 
@@ -102,8 +112,28 @@ class RefusableJob(SLURMJob):
         self.status = Status.closed
 
 
+class SecureJob(RefusableJob):
+    """Its script names the files that hold the TLS credentials. dask-jobqueue would leave their paths unquoted."""
+
+    def __init__(self, *args: Any, security: Security, **settings: Any) -> None:
+        quoted = copy.copy(security)
+        for field in ("tls_ca_file", "tls_worker_cert", "tls_worker_key"):
+            setattr(quoted, field, shlex.quote(getattr(security, field)))
+        super().__init__(*args, security=quoted, **settings)
+
+
 def job_script(options: argparse.Namespace, threads: int) -> str:
-    return SLURMJob("tcp://SCHEDULER", name="WORKER", **slurm_job(options, threads)).job_script()
+    files = Security(tls_ca_file="CA_FILE", tls_worker_cert="CERT_FILE", tls_worker_key="KEY_FILE")
+    settings: dict[str, Any] = {"name": "WORKER", "protocol": "tls://", "security": files}
+    return SecureJob("tls://SCHEDULER", **settings, **slurm_job(options, threads)).job_script()
+
+
+def check_privacy(folder: Path) -> None:
+    """dask-jobqueue puts the workers' key in such a temporary file. Some mounts ignore its permissions."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        if Path(file.name).stat().st_mode & 0o044:
+            problem = f"Other users can read every file in {folder}, and so could read the sweep's TLS key."
+            sys.exit(f"{problem}\nMake runs/ a link to a shared file system that keeps permissions.")
 
 
 def visible_gpus() -> list[str]:
@@ -121,9 +151,16 @@ def on_slurm(options: argparse.Namespace, runs: int, threads: int) -> Iterator[W
     if trial.returncode:  # Dask would only log it, and wait for ever
         sys.exit(f"Slurm refuses the job. Check it with --dry-run.\n{trial.stderr.strip()}")
 
-    scheduler = {"dashboard_address": LOOPBACK} | dask.config.get("jobqueue.slurm.scheduler-options")
-    settings: dict[str, Any] = {"job_cls": RefusableJob, "scheduler_options": scheduler}
+    check_privacy(folder := Path(FOLDER).absolute())
+    scheduler = {"dashboard_address": LOOPBACK, "dashboard": False}
+    settings: dict[str, Any] = {
+        "job_cls": SecureJob,
+        "security": True,
+        "shared_temp_directory": str(folder),
+        "scheduler_options": scheduler | dask.config.get("jobqueue.slurm.scheduler-options"),
+    }
     with (
+        dask.config.set(NO_PAGES),
         SLURMCluster(**settings, **slurm_job(options, threads)) as cluster,
         Client(cluster) as client,
     ):
@@ -134,9 +171,12 @@ def on_slurm(options: argparse.Namespace, runs: int, threads: int) -> Iterator[W
 def at_address(address: str) -> Iterator[Workers]:
     try:
         client = Client(address, timeout=10)
-    except (OSError, ValueError):
-        sys.exit(f"No Dask scheduler answers at {address}. Start one with `dask scheduler`, or drop --address.")
-    except TypeError as error:  # how Dask reports TLS with no certificates
+    except ValueError:
+        sys.exit(f"--address {address} should be like tcp://HOST:8786 or tls://HOST:8786.")
+    except OSError:
+        problem = f"No Dask scheduler answers at {address}, or it refuses this client."
+        sys.exit(f"{problem}\nCheck the address and distributed.comm.tls in Dask's configuration, or drop --address.")
+    except (TypeError, RuntimeError) as error:  # how Dask reports TLS with no certificates, and TCP where it needs TLS
         sys.exit(f"Cannot connect to {address}. Check distributed.comm.tls in Dask's configuration.\n{error}")
     with client:
         yield Workers(client, [], lambda: None)
@@ -146,13 +186,15 @@ def at_address(address: str) -> Iterator[Workers]:
 def on_this_machine(count: int) -> Iterator[Workers]:
     settings: dict[str, Any] = {
         "host": "127.0.0.1",
+        "security": True,  # loopback does not keep out the machine's other users
+        "scheduler_kwargs": {"dashboard": False},
         "dashboard_address": LOOPBACK,
         "worker_dashboard_address": LOOPBACK,
         "silence_logs": logging.CRITICAL,
         "preload": ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],  # the sweep answers Ctrl-C
     }
     with (
-        dask.config.set(LOCAL_CONFIG),
+        dask.config.set(LOCAL_CONFIG | NO_PAGES),
         LocalCluster(n_workers=count, threads_per_worker=1, memory_limit=0, **settings) as cluster,
         Client(cluster) as client,
     ):

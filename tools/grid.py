@@ -9,6 +9,12 @@ from typing import Any
 from .loader import load
 
 MOST_RUNS = 10_000
+NOT_IN_A_SWEEP = {
+    "seed": "A sweep takes its seeds from --seeds, before the --.",
+    "run_dir": "Each run of a sweep has its own default folder.",
+    "evaluate": "A sweep trains, and does not score checkpoints.",
+    "render": "A sweep's runs have no display.",
+}
 
 
 def split_values(text: str) -> list[str]:
@@ -34,16 +40,21 @@ def as_flags(name: str, value: str, default: Any) -> list[str]:
 def expand(script: str, grids: list[str], seeds: list[int], flags: list[str]) -> list[tuple[str, list[str]]]:
     """Each run's label and flags. Every setting has its first seed before any has its second."""
     for flag in flags:
-        if flag.partition("=")[0].replace("_", "-") in ("--seed", "--run-dir", "--evaluate", "--render"):
-            sys.exit(f"A sweep trains each of --seeds in its default folder, unwatched. Leave out {flag}.")
+        name = flag.partition("=")[0]
+        if name.startswith("--") and (reason := NOT_IN_A_SWEEP.get(name[2:].replace("-", "_"))):
+            sys.exit(f"{reason} Leave out {flag}.")
 
     defaults, axes = vars(load(script).Args()), {}
     for grid in grids:
         name, equals, values = grid.partition("=")
         field = load("common").flags.own_name(name.lstrip("-").replace("-", "_"), load(script).Args)
-        if not equals or field not in defaults or field in axes:
-            sys.exit(f"--grid {grid} should be FLAG=A,B, once for a flag that `folio-rl {script} --help` lists.")
-        if field in load("common").flags.BOOKKEEPING | {"total_timesteps", "seed"}:
+        if not equals or field not in defaults:
+            sys.exit(f"--grid {grid} should be FLAG=A,B, for a flag that the script's --help lists.")
+        if field in axes:
+            sys.exit(f"--grid has {name} twice. Give all its values at once, as {name}=A,B.")
+        if field in NOT_IN_A_SWEEP:
+            sys.exit(f"{NOT_IN_A_SWEEP[field]} Leave out --grid {grid}.")
+        if field in load("common").flags.BOOKKEEPING | {"total_timesteps"}:
             sys.exit(f"--grid cannot vary {name}, as such runs would share a folder. Give it once, after --.")
         name = field.replace("_", "-")
         axes[field] = [(f"{name}={value}", as_flags(name, value, defaults[field])) for value in split_values(values)]

@@ -1,5 +1,7 @@
 """One run of a sweep, in a process of its own, which tells its progress through a file."""
 
+import atexit
+import faulthandler
 import hashlib
 import json
 import os
@@ -9,17 +11,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
+import psutil
 
 from .loader import HERE, find, load, parse
 
 GRACE = 30  # seconds that a run has to save itself, once told to stop
+CENSUS = 2  # seconds between looks at what a run has started, which cannot be traced to it once it is dead
 SET_BY_DASK = {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"}
 
 
@@ -37,7 +41,7 @@ class Job:
         return Path(self.home, "runs", "sweeps", f"{Path(self.script).stem}-{digest}{suffix}")
 
     def status(self) -> dict[str, Any]:
-        """Of this sweep: `dir`, `step` and `budget` once it has started, and at the end `result` or `error`."""
+        """Of this sweep: `dir`, `step`, `budget` and `begun` once it has started, and last `result` or `error`."""
         try:
             saved = json.loads(self.file(".json").read_bytes())
         except (OSError, ValueError):
@@ -45,12 +49,12 @@ class Job:
         return saved if saved["sweep"] == self.sweep else {}
 
     def tell(self, **news: Any) -> None:
-        self.file(".partial").write_text(json.dumps(self.status() | news | {"sweep": self.sweep}))
-        self.file(".partial").replace(self.file(".json"))
+        with load("common").write_atomically(self.file(".json")) as scratch:
+            scratch.write_text(json.dumps(self.status() | news | {"sweep": self.sweep}))
 
     def lock(self) -> filelock.BaseFileLock:
         """Held while it trains, so that a retry waits for a predecessor that is still saving."""
-        return filelock.FileLock(self.file(".lock"))
+        return filelock.FileLock(self.file(".lock"), fallback_to_soft=False)  # a marker would outlive a kill
 
 
 def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
@@ -64,7 +68,7 @@ def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
 
 
 def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -> dict[str, Any]:
-    """Run it and return its status, which has neither `result` nor `error` if a signal ended it."""
+    """Run it and return its status, which has `signal` in place of `result` or `error` if one ended it."""
     program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
     command = [sys.executable, "-P", "-c", program, str(HERE.parent), json.dumps(asdict(job))]
     environment = {name: os.environ[name] for name in os.environ.keys() - SET_BY_DASK} | job.variables | variables
@@ -73,28 +77,60 @@ def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -
         start = log.tell()
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
         with subprocess.Popen(command, cwd=job.home, env=environment, start_new_session=True, **pipes) as process:
-            while process.poll() is None and is_wanted():
-                time.sleep(0.1)
-
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)  # whatever its environment started and left
+            started = watch(process, is_wanted)
+    end(started, psutil.Process.kill)  # whatever its environment started and left
 
     status = job.status()
-    if 0 <= process.returncode < 128 and not status.keys() & {"result", "error"}:  # as tyro ends on an unknown flag
-        return status | {"error": job.file(".log").read_bytes()[start:].decode(errors="replace").strip()[-2000:]}
-    return status
+    if status.keys() & {"result", "error"}:
+        return status
+    number = -process.returncode if process.returncode < 0 else process.returncode - 128  # a run that saved adds 128
+    if number in list(signal.Signals):
+        return status | {"signal": signal.Signals(number).name, "meaning": signal.strsignal(number)}
+
+    output = job.file(".log").read_bytes()[start:].decode(errors="replace").strip()  # as tyro's on an unknown flag
+    return status | {"error": f"{output[-2000:]}\nThe run exited with status {process.returncode}.".strip()}
+
+
+def watch(process: subprocess.Popen[bytes], is_wanted: Callable[[], bool]) -> set[psutil.Process]:
+    """Wait until it ends or is given up, and return the processes that it started."""
+    started: set[psutil.Process] = set()
+    counted = time.monotonic()
+    while process.poll() is None and is_wanted():
+        if time.monotonic() - counted > CENSUS:
+            started = {child for child in started if child.is_running()} | descendants(process.pid)
+            counted = time.monotonic()
+        time.sleep(0.1)
+    return started
+
+
+def descendants(pid: int) -> set[psutil.Process]:
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.NoSuchProcess:
+        return set()
+
+
+def end(processes: Iterable[psutil.Process], how: Callable[[psutil.Process], None]) -> None:
+    """psutil spares a process that has merely taken over the id of one of these."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            how(process)
 
 
 def stop_with_parent(pipe: int) -> None:
     """The pipe closes when the worker gives the run up, or dies in any way."""
     os.read(pipe, 1)
-    os.killpg(0, signal.SIGTERM)  # this process, and those that its environment started
+    started = descendants(os.getpid())
+    end(started, psutil.Process.terminate)
+    signal.raise_signal(signal.SIGTERM)  # on Windows, terminate() would not let the run save
     time.sleep(GRACE)
-    os.killpg(0, signal.SIGKILL)
+    end([*started, *descendants(os.getpid()), psutil.Process()], psutil.Process.kill)
 
 
 def main(described: str) -> None:
     job = Job(**json.loads(described))
+    faulthandler.enable()  # after a crash in native code, the log has the Python stack
+    atexit.register(lambda: end(descendants(os.getpid()), psutil.Process.kill))
     threading.Thread(target=stop_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with job.lock():
@@ -112,6 +148,8 @@ def train(job: Job) -> None:
         def start(self, *args: Any, **parts: Any) -> None:
             super().start(*args, **parts)
             job.tell(dir=str(self.dir), step=self.step, budget=self.budget)
+            if self.script == name:  # not a run that this one trains first, as PVN's later phases do
+                job.tell(begun=True)
 
         def checkpoint(self) -> None:
             if time.monotonic() - self.told > 1:
@@ -121,7 +159,7 @@ def train(job: Job) -> None:
 
     common.Run = Watched
     args = parse(name, job.argv)
-    args.overwrite &= "dir" not in job.status()  # a retry continues
+    args.overwrite &= "begun" not in job.status()  # a retry continues
     try:
         job.tell(result=load(name).train(args))
     except common.UserError as error:

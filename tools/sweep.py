@@ -5,12 +5,16 @@
 Runs land in runs/, as if started alone. Rerun the command to do what is left.
 """
 
+import errno
 import os
+import shlex
 import signal
 import sys
 import time
 import uuid
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,10 +27,11 @@ from . import cluster
 from .cli import parser_for, script_or_file
 from .grid import expand
 from .job import GRACE, SET_BY_DASK, Job, on_worker
-from .loader import find, parse
+from .loader import find, load, parse
 
 ATTEMPTS = 3  # in a row that are killed before getting further than the last
 PATIENCE = 60  # seconds between reminders that there is no worker
+LOOK_AHEAD = 100  # waiting runs that are passed over in the search for those under way
 
 
 def outcome(job: Job, future: Future) -> dict[str, Any]:
@@ -35,9 +40,41 @@ def outcome(job: Job, future: Future) -> dict[str, Any]:
         return future.result()
     except KilledWorker:
         return job.status()
+    except CancelledError:
+        return {"error": "The scheduler cancelled the run, or was lost. Check that it is running, and rerun the sweep."}
     except Exception as error:
-        advice = "Workers need the same folio-rl as here, and this folder at the same path."
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return {"error": f"Cannot write to {job.file('').parent}: {error.strerror}. Free some space."}
+        advice = "Workers need the same folio-rl as here, and to write in this folder at the same path."
         return {"error": f"{type(error).__name__}: {error}\n{advice}"}
+
+
+def recorded(job: Job, error: str) -> str:
+    """On a full disk a run can tell nothing, not even why it failed. Writing for it brings that cause out."""
+    try:
+        if "error" not in job.status():
+            job.tell(error=error)
+    except (OSError, load("common").UserError) as cause:
+        return f"{error}\n{cause}"
+    return error
+
+
+def death(status: dict[str, Any]) -> str:
+    if "signal" not in status:
+        return "lost its worker"
+    hint = ", perhaps for its memory" if status["signal"] == "SIGKILL" else ""
+    return f"was ended by {status['signal']} ({status['meaning']}){hint}"
+
+
+def under_way(jobs: Iterable[Job]) -> list[dict[str, Any]]:
+    """Their statuses. Runs start in order, so a long queue need not be read to its end."""
+    started, waiting = [], 0
+    for job in jobs:
+        if "budget" in (status := job.status()):
+            started.append(status)
+        elif (waiting := waiting + 1) > LOOK_AHEAD:
+            break
+    return started
 
 
 def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, Any]]:
@@ -63,14 +100,17 @@ def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, An
                     stalls[index] = 1 if status.get("step", 0) > furthest[index] else stalls[index] + 1
                     furthest[index] = max(furthest[index], status.get("step", 0))
                     if stalls[index] < ATTEMPTS:
-                        tqdm.write(f"{job.label}: was killed, and will continue", sys.stderr)
+                        tqdm.write(f"{job.label}: {death(status)}, and will continue", sys.stderr)
                         pending[index] = submit(index)
                         continue
-                    status["error"] = f"Killed {ATTEMPTS} times, perhaps for its memory. See {job.file('.log')}"
+                    problem = f"Given up after {ATTEMPTS} tries that got no further. The last {death(status)}."
+                    status["error"] = f"{problem}\nSee {job.file('.log')}"
+                if "error" in status:
+                    status["error"] = recorded(job, status["error"])
                 ended[job.label] = status
                 tqdm.write(f"{job.label}: {headline(status)}", sys.stderr)
 
-            started = [status for index in pending if "budget" in (status := jobs[index].status())]
+            started = under_way(jobs[index] for index in sorted(pending))
             bar.set_description_str(f"{len(ended)} of {len(jobs)} runs ended, {len(started)} under way", refresh=False)
             bar.update(len(ended) + sum(min(1, status["step"] / status["budget"]) for status in started) - bar.n)
             time.sleep(0.3 * bool(pending))
@@ -87,8 +127,45 @@ def headline(status: dict[str, Any]) -> str:
 def wait_until_stopped(jobs: list[Job]) -> None:
     deadline = time.monotonic() + GRACE + 5
     for job in jobs:
-        with suppress(filelock.Timeout), job.lock().acquire(max(0, deadline - time.monotonic())):
+        if job.file(".lock").exists():
+            with suppress(filelock.Timeout), job.lock().acquire(max(0, deadline - time.monotonic())):
+                pass
+
+
+def check_folder(job: Job) -> None:
+    """Take a lock as each run will."""
+    folder = job.file("").parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(filelock.Timeout), job.lock().acquire(0):
             pass
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            problem = f"The file system of {folder} has no flock, which keeps a retry from a run that is still saving."
+            sys.exit(f"{problem}\nMake runs/ a link to one that has, or mount this one with flock.")
+        sys.exit(f"Cannot write to {folder}: {error.strerror}. Start the sweep in another folder.")
+
+
+def how_to_resume(jobs: list[Job], overwrite: bool) -> str:
+    if not overwrite:
+        return "The same command continues the sweep."
+    advice = "The same command without --overwrite continues the sweep."
+    if waiting := [job.label for job in jobs if "begun" not in job.status()]:
+        advice += f"\nIt will keep any earlier runs that were not overwritten yet: {some(waiting)}"
+    return advice
+
+
+def some(labels: list[str]) -> str:
+    return "; ".join(labels[:20]) + (f" and {len(labels) - 20:,} more" if len(labels) > 20 else "")
+
+
+def failure(message: str, jobs: list[Job], overwrite: bool) -> str:
+    """A run's own advice to pass --overwrite would, given to the sweep, delete all its other runs too."""
+    text = f"Failed: {some([job.label for job in jobs])}\n{message}"
+    if "--overwrite" in message and not overwrite:
+        alone = shlex.join(["folio-rl", jobs[0].script, *jobs[0].argv, "--overwrite"])
+        text += f"\nIn a sweep, --overwrite restarts the finished runs too. To restart one run: {alone}"
+    return text
 
 
 def main(argv: list[str]) -> None:
@@ -109,10 +186,7 @@ def main(argv: list[str]) -> None:
         return
     sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
     jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep, variables) for label, run_flags in runs]
-    try:
-        jobs[0].file("").parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
+    check_folder(jobs[0])
 
     for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
         signal.signal(number, signal.default_int_handler)
@@ -120,8 +194,7 @@ def main(argv: list[str]) -> None:
         with cluster.connect(options, len(jobs), threads) as workers:
             ended = run_all(jobs, workers)
     except KeyboardInterrupt:
-        same = "The same command" + " without --overwrite" * shared.overwrite
-        print(f"Stopping, once the runs have saved. {same} continues the sweep.", file=sys.stderr)
+        print(f"Stopping, once the runs have saved. {how_to_resume(jobs, shared.overwrite)}", file=sys.stderr)
         with suppress(KeyboardInterrupt):
             wait_until_stopped(jobs)
         sys.exit(128 + signal.SIGINT)
@@ -129,8 +202,12 @@ def main(argv: list[str]) -> None:
     failures = defaultdict(list)
     for job in jobs:
         if "error" in ended[job.label]:
-            failures[ended[job.label]["error"]].append(job.label)
-    print(f"{len(jobs) - sum(map(len, failures.values()))} of {len(jobs)} runs finished.", end=" ")
-    print(f"Next: folio-rl report {Path('runs', name)}", flush=True)
+            failures[ended[job.label]["error"]].append(job)
+    finished = len(jobs) - sum(map(len, failures.values()))
+    next_step = f" Next: folio-rl report {Path('runs', name)}" if finished else ""
+    print(f"{finished} of {len(jobs)} runs finished.{next_step}", flush=True)
     if failures:
-        sys.exit("\n".join(f"Failed: {'; '.join(labels)}\n{message}" for message, labels in failures.items()))
+        messages = [failure(message, failed, shared.overwrite) for message, failed in failures.items()]
+        if shared.overwrite:  # the same command would delete the runs that have just finished
+            messages.append(how_to_resume(jobs, overwrite=True))
+        sys.exit("\n".join(messages))
