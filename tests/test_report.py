@@ -171,6 +171,7 @@ def test_files_saved_by_windows_programs_give_the_same_report(undrawn):
 def test_copies_budgets_and_edited_code_are_not_mixed(undrawn, capsys):
     write_run("E-0000000a/seed-1", 1, 1), write_run("E-0000000b/seed-1", 1, 2)
     write_run("long", 1, 3, total_timesteps=40), write_run("long-copy", 1, 3, total_timesteps=40)
+    write_run("long/.replaced", 2, 3, total_timesteps=40)
     rows = [(row["hash"], row["total_timesteps"], row["seeds"]) for row in reported()]
     assert sorted(rows) == [("", "40", "1"), ("0000000a", "20", "1"), ("0000000b", "20", "1")]
     assert "long-copy: the same settings and seed" in capsys.readouterr().err

@@ -172,10 +172,8 @@ def test_without_flock_no_marker_is_left_to_outlive_a_kill(monkeypatch):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with pytest.raises(OSError), new_job().lock():
-        pass
-    with pytest.raises(SystemExit, match="has no flock"):
-        sweeps.main(["dagger"])
+    with new_job().locked(0) as first, new_job().locked(0) as second:  # as if the first had been killed on another node
+        assert not first and not second
 
 
 def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(monkeypatch):

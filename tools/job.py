@@ -1,6 +1,7 @@
 """One run of a sweep, in a process of its own, which tells its progress through a file."""
 
 import atexit
+import errno
 import faulthandler
 import hashlib
 import json
@@ -11,8 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,20 @@ class Job:
     def lock(self) -> filelock.BaseFileLock:
         """Held while it trains, so that a retry waits for a predecessor that is still saving."""
         return filelock.FileLock(self.file(".lock"), fallback_to_soft=False)  # a marker would outlive a kill
+
+    @contextmanager
+    def locked(self, timeout: float = -1) -> Iterator[bool]:
+        """Hold the lock. Yields False on a file system that has no locks."""
+        lock = self.lock()
+        try:
+            lock.acquire(timeout)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
 
 
 def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
@@ -133,7 +148,9 @@ def main(described: str) -> None:
     atexit.register(lambda: end(descendants(os.getpid()), psutil.Process.kill))
     threading.Thread(target=stop_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with job.lock():
+    with job.locked() as is_locked:
+        if not is_locked and job.status():
+            time.sleep(GRACE + 5)  # a retry outwaits its predecessor
         if "result" not in job.status():
             train(job)
 

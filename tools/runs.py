@@ -34,8 +34,10 @@ class Run:
 
 def find_folders(roots: list[Path]) -> list[Path]:
     found, seen = [], set()
+    replaced = load("common").run_dir.REPLACED  # holds a run that --overwrite has set aside
     for root in roots:
         for folder, below, names in os.walk(root, followlinks=True):
+            below[:] = [name for name in below if name != replaced]
             if (real := Path(folder).resolve()) in seen:
                 below.clear()
             elif {"args.json", "last.pt", "metrics.csv", "result.json"} & set(names):
@@ -155,7 +157,7 @@ def differing(groups: list[list[Run]]) -> list[str]:
     """The settings that tell the groups apart. One that merely belongs to another script does not."""
     values, every_name = defaultdict(set), {name for run, *_ in groups for name in run.settings}
     for (run, *_), name in itertools.product(groups, every_name):
-        is_general = name in ("script", "env", "env_kwargs", "total_timesteps")
+        is_general = name in ("script", "env", "env_kwargs", "wrappers", "total_timesteps")
         values[None if is_general else run.settings.get("script"), name].add(run.settings.get(name))
     names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
     return sorted(names, key=lambda name: (name != "script", name != "env", name))

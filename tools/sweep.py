@@ -128,29 +128,20 @@ def wait_until_stopped(jobs: list[Job]) -> None:
     deadline = time.monotonic() + GRACE + 5
     for job in jobs:
         if job.file(".lock").exists():
-            with suppress(filelock.Timeout), job.lock().acquire(max(0, deadline - time.monotonic())):
+            with suppress(filelock.Timeout), job.locked(max(0, deadline - time.monotonic())):
                 pass
 
 
-def check_folder(job: Job) -> None:
-    """Take a lock as each run will."""
-    folder = job.file("").parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with suppress(filelock.Timeout), job.lock().acquire(0):
-            pass
-    except OSError as error:
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            problem = f"The file system of {folder} has no flock, which keeps a retry from a run that is still saving."
-            sys.exit(f"{problem}\nMake runs/ a link to one that has, or mount this one with flock.")
-        sys.exit(f"Cannot write to {folder}: {error.strerror}. Start the sweep in another folder.")
+def has_replaced(status: dict[str, Any]) -> bool:
+    """A run that fails before its first step puts back the one that it was to overwrite."""
+    return "begun" in status and not ("error" in status and status["step"] == 0)
 
 
 def how_to_resume(jobs: list[Job], overwrite: bool) -> str:
     if not overwrite:
         return "The same command continues the sweep."
     advice = "The same command without --overwrite continues the sweep."
-    if waiting := [job.label for job in jobs if "begun" not in job.status()]:
+    if waiting := [job.label for job in jobs if not has_replaced(job.status())]:
         advice += f"\nIt will keep any earlier runs that were not overwritten yet: {some(waiting)}"
     return advice
 
@@ -186,7 +177,10 @@ def main(argv: list[str]) -> None:
         return
     sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
     jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep, variables) for label, run_flags in runs]
-    check_folder(jobs[0])
+    try:
+        jobs[0].file("").parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
 
     for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
         signal.signal(number, signal.default_int_handler)
