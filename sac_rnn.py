@@ -87,6 +87,11 @@ class Args(common.RunArgs):
 
     # Discrete actions
     entropy_share: Fraction = 0.5  # the target entropy, as a share of the uniform policy's
+    discrete_alpha: Positive = 0.5  # α at the start, if it adapts; a low one saturates the softmax before Q means much
+
+    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
+
+    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
 # ---- The networks ----
@@ -107,12 +112,12 @@ class Inputs(nn.Module):
         movable = actions.high > actions.low if isinstance(actions, BoxActions) else torch.tensor(True)
         self.movable = nn.Buffer(movable, persistent=False)
         self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
-        self.obs_size, self.reward_input = len(self.kept), args.reward_input
+        self.obs_size, self.reward_input, self.sparse = len(self.kept), args.reward_input, args.sparse_rewards
         self.size = self.obs_size + actions.size + args.reward_input
 
     def track(self, row: Tensors) -> None:
         self.obs_moments.track(row["obs"])
-        if row["step"] > 0:
+        if row["step"] > 0 and (row["reward"] != 0 or not self.sparse):  # so a rare reward keeps its size
             self.reward_moments.track(row["reward"])
 
     def scale(self, reward: Tensor) -> Tensor:
@@ -330,7 +335,8 @@ class SAC(nn.Module):
         self.actor = Recurrent(actor, self.inputs, size, args)
         self.critic = Recurrent(critic, self.inputs, size, args)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(args.alpha))})
+        alpha = args.discrete_alpha if self.discrete and args.autotune else args.alpha
+        self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(alpha))})
         self.to(device)
 
         def adam(*groups: tuple[nn.Module, float]) -> torch.optim.Adam:

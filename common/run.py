@@ -262,7 +262,8 @@ class Run:
             self.logger.flush()
             self.save()
         if stopping:
-            say(f"Stopped and saved at step {self.step}. The same command continues the run.")
+            without = ", without --overwrite," * self.args.overwrite
+            say(f"Stopped and saved at step {self.step}. The same command{without} continues the run.")
             sys.exit(128 + stopping)
 
     def due(self, name: str, every: int) -> bool:

@@ -76,6 +76,10 @@ class Signpost(gym.Env):
         return 1 + (self.stripe + self.shift) % 3
 
 
+def signpost_expert(obs):
+    return 1 + (obs["camera.front"][0, ::3, 0].argmax() + obs["shift"][0]) % 3
+
+
 class Recall(gym.Env):
     """A cue of ±1 is shown at step 0 alone; the action at step 5 pays 1 if its sign matches. No memory scores 0.5."""
 

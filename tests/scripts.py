@@ -92,12 +92,14 @@ SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
     DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", V3_QUICK, **WORLD_MODEL | TWO_WILD_UPDATES),
-    DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "integer"}),
+    DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "dict"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
     GAIL := Script(
         "gail", f"{TINY_PPO} {TINY_DEMOS}", awkward=DISCRETE, diverging="--critic-lr 1e30", prelude=14, stride=5
     ),
-    SAC_RNN := Script("sac_rnn", f"{TINY_SAC} {TINY_MEMORY}", **SOFT),
+    SAC_RNN := Script(
+        "sac_rnn", f"{TINY_SAC} {TINY_MEMORY}", **SOFT | {"awkward": DISCRETE | {"observations": "discrete"}}
+    ),
     DIAYN := Script("diayn", f"{TINY_SAC} --skills 2 --skill 1", **SOFT),
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
 ]

@@ -288,3 +288,20 @@ def test_it_learns_discrete_actions(write_expert):
 def test_three_taps_flock_better_than_one_and_both_lie_between_the_controllers():
     costs = [-DAGGER.cli(f"--taps {taps} --total-timesteps 3000 --eval-episodes 4")["return_mean"] for taps in (3, 1)]
     assert 70 < costs[0] < 120 and 1.15 * costs[0] < costs[1] < 800  # the expert costs about 65, and local about 1000
+
+
+@only([DAGGER])
+def test_it_learns_from_an_image_and_a_vector_together(script):
+    """Signpost's right action needs both. At random it scores 2.7, and at best 8."""
+    flags = "--env awkward_envs:Signpost-v0 --expert awkward_envs:signpost_expert --total-timesteps 400 --device cpu"
+    assert script.cli(f"{flags} --eval-episodes 5 --batch-size 32 --cnn-depth 4 --lr 3e-3")["return_mean"] >= 7.5
+
+
+@only([DAGGER])
+def test_under_pixels_the_expert_sees_the_state_and_the_data_set_holds_small_frames(script):
+    Path("state_expert.py").write_text("def act(obs):\n    return [obs[0] / 4, 2]")
+    script.train("--pixels --stack-frames 2 --image-size 4 --expert state_expert:act --total-timesteps 5 --export")
+    (rows,) = (torch.load(path, weights_only=True) for path in Path("run/replay").iterdir())
+    assert rows["observation"].dtype == torch.uint8 and rows["observation"].shape == (5, 6, 4, 4)
+    assert rows["observation"][:, ::3, 0, 0].tolist() == [[0, 0], [0, 30], [30, 60], [60, 90], [90, 120]]
+    assert rows["label"][:, 0].tolist() == [step / 8 - 0.5 for step in range(5)]

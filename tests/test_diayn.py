@@ -145,3 +145,19 @@ def test_it_finds_skills_that_end_apart():
     diayn.common.load_weights(agent, Path("run/last.pt"))
     ends = [list(diayn.Player(agent, env).play(0, skill))[-1] for skill in range(4)]
     assert min(torch.dist(*pair) for pair in combinations(ends, 2)) > 0.4
+
+
+def test_with_discrete_actions_the_expectations_are_exact():
+    """π = (1/2, 1/4, 1/4), Q = (1, 2, 4), Q̄ = Q + 10, and the classifier is at chance, so r = 0."""
+    args = DIAYN.args("--alpha 2 --gamma 0.5 --tau 0 --critic-lr 1e-12", actions="discrete")
+    agent = diayn.DIAYN(diayn.make_env(args), args)
+    nets = [agent.classifier.net, agent.actor.net, *agent.critic.nets, *agent.target.nets]
+    for net, values in zip(nets, [[0, 0], [math.log(2), 0, 0], *[[1, 2, 4]] * 2, *[[11, 12, 14]] * 2], strict=True):
+        net[-1].weight.data.zero_()
+        net[-1].bias.data.copy_(torch.tensor(values))
+
+    batch = {"obs": torch.zeros(1, 2), "next_obs": torch.zeros(1, 2), "skill": torch.tensor([0])}
+    losses = agent.update(batch | {"action": torch.tensor([[0.0, 1, 0]]), "terminal": torch.tensor([False])})
+    entropy = 1.5 * math.log(2)
+    assert losses["losses/critic"] == pytest.approx((2 - 0.5 * (12 + 2 * entropy)) ** 2, rel=1e-5)
+    assert losses["losses/actor"] == pytest.approx(-2 * entropy - 2, rel=1e-5)

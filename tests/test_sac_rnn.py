@@ -359,3 +359,56 @@ def test_the_cue_is_shown_once_and_paid_at_the_end():
 )
 def test_it_learns(env, goal):
     assert SAC_RNN.cli(f"--env {env} --total-timesteps 2500 --prefill 500 --device cpu")["return_mean"] > goal
+
+
+# ---- Discrete actions ----
+
+
+def constant_discrete_agent(flags=""):
+    """π = (1/2, 1/4, 1/4), α = 2, and min_i Q_i = (1, 2, 4) everywhere, or 10 more for the target."""
+    agent, replay = build(f"--discrete-alpha 2 --gamma 0.5 --tau 0 {flags}", actions="discrete", ending="terminated")
+    heads = [agent.actor.head.net, *agent.critic.head.nets, *agent.target.head.nets]
+    outputs = [[math.log(2), 0, 0], [1, 3, 4], [2, 2, 5], [11, 13, 14], [12, 12, 15]]
+    for net, values in zip(heads, outputs, strict=True):
+        net[-1].weight.data.zero_()
+        net[-1].bias.data.copy_(torch.tensor(values))
+    return agent, every_window(replay)
+
+
+def test_the_discrete_losses_take_exact_expectations():
+    agent, batch = constant_discrete_agent("--critic-lr 1e-12")
+    metrics, _ = agent.update(batch)
+    entropy, now = 1.5 * math.log(2), slice(agent.args.burn_in + 1, None)
+
+    target = batch["reward"][now] / 2 + 0.5 * ~batch["terminal"][now] * (12 + 2 * entropy)
+    q = batch["action"][now] @ torch.tensor([[1.0, 2], [3, 2], [4, 5]])
+    errors = 0.5 * (q - target[..., None]).square().sum(-1)
+    assert batch["terminal"][now].any()
+    assert metrics["losses/critic"] == pytest.approx(errors[batch["mask"].bool()].mean(), rel=1e-5)
+    assert metrics["losses/actor"] == pytest.approx(-2 * entropy - 2, rel=1e-5)
+    assert metrics["losses/entropy"] == pytest.approx(entropy, rel=1e-5)
+    assert metrics["losses/temperature"] == pytest.approx(math.log(2) * (entropy - 0.5 * math.log(3)), rel=1e-5)
+
+
+def test_the_discrete_actor_tends_to_the_softmax_of_q_over_alpha():
+    agent, batch = constant_discrete_agent("--critic-lr 1e-12 --rnn-lr 1e-12 --alpha-lr 1e-12 --actor-lr 0.03")
+    for _ in range(120):
+        agent.update(batch)
+    probs = agent.actor.head.net(features(agent, batch, "actor")[0]).softmax(-1)
+    close(probs.mean(0), (torch.tensor([1.0, 2, 4]) / 2).softmax(0), atol=0.01, rtol=0)
+
+
+def test_discrete_actions_are_drawn_by_their_probabilities():
+    agent, _ = constant_discrete_agent()
+    action, log_prob = agent.actor.head.sample(torch.zeros(4000, agent.actor.encoder.size))
+    close(action[0].mean(0), torch.tensor([0.5, 0.25, 0.25]), atol=0.03, rtol=0)
+    close(log_prob.exp(), 0.25 + 0.25 * action[..., 0])
+
+
+@pytest.mark.parametrize("flag, size", [("", 1), ("--no-sparse-rewards", 10)])
+def test_a_sparse_reward_keeps_its_size(flag, size):
+    args = SAC_RNN.args(flag)
+    inputs = sac_rnn.SAC(sac_rnn.make_env(args), args).inputs
+    for reward in torch.tensor([0.0] * 99 + [5.0]):
+        inputs.track({"obs": torch.zeros(2), "reward": reward, "step": 1})
+    assert inputs.scale(torch.tensor(5.0)) == pytest.approx(size, rel=1e-4)

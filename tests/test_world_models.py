@@ -107,3 +107,13 @@ def test_bf16_rounds_the_losses_but_keeps_them_and_the_weights_in_float32(script
         losses.append(metrics["losses/model"].item())
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
     assert {tensor.dtype for tensor in [*agent.parameters(), *metrics.values()]} == {torch.float32}
+
+
+@pytest.mark.parametrize("zeros", [99, 899])
+@only(WORLD_MODELS)
+def test_a_sparse_reward_keeps_its_size_however_rare_it_is(script, zeros):
+    sparse, plain = (script.module.RewardMoments(flag) for flag in (True, False))
+    for reward in torch.tensor([0.0] * zeros + [5.0]):
+        sparse.track(reward), plain.track(reward)
+    close(sparse.standardise(torch.tensor([0.0, 5.0])), torch.tensor([0.0, 1.0]), atol=0.01, rtol=0)
+    assert plain.standardise(torch.tensor(5.0)) == pytest.approx(zeros**0.5, rel=1e-3)
