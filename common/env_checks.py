@@ -48,7 +48,8 @@ def opening_env(env_id: str, kwargs: dict[str, Any]) -> Iterator[None]:
         unknown = isinstance(error, gym.error.UnregisteredEnv | gym.error.DeprecatedEnv)
         if not unknown and not str(error).startswith("No registered env"):
             raise
-        old = name in getattr(getattr(sys.modules.get("gym.envs"), "registry", None), "keys", list)()
+        registry = getattr(sys.modules.get("gym.envs"), "registry", {})
+        old = name in getattr(registry, "env_specs", registry)  # a plain dict from gym 0.24 on
         require(not old, f"{env_id} is registered with the old gym package, not with Gymnasium.\n{PORT_IT}")
         raise UserError(f"--env {env_id}: {error}\n{hint}") from None
     except ModuleNotFoundError as error:
@@ -92,7 +93,7 @@ class CheckAPI(gym.Wrapper):
             outcome = self.env.reset(seed=seed, options=options)
         except TypeError as error:
             require(
-                not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)), problem
+                not re.search("got an unexpected keyword argument '(seed|options)'", str(error)), problem
             )
             raise
         require(isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict), problem)

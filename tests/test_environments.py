@@ -109,9 +109,10 @@ def test_a_long_episode_is_played_to_its_end():
 
 def test_draws_from_the_global_generators_repeat_and_resume():
     def train(flags):
+        args = TOY.args(f"--run-dir run --env space_envs:Careless {flags}", max_episode_steps=7)
         np.random.seed(), random.seed()
         before = np.random.get_state()[1].tolist(), random.getstate()
-        result = TOY.train(f"--env space_envs:Careless {flags}", max_episode_steps=7)
+        result = TOY.module.train(args)
         assert before == (np.random.get_state()[1].tolist(), random.getstate())
         return result["return_mean"]
 

@@ -245,7 +245,7 @@ def test_memory_is_the_jobs_and_not_the_hosts(monkeypatch, listing, files, varia
         monkeypatch.setenv(name, value)
     assert common.errors.memory_limit(Path()) == 2**27
     if variables and not files:
-        with refused("0.3 GB", "this job has 0.1", "--buffer-size"):
+        with refused("0.2 GB", "this job has 0.1", "--buffer-size"):
             DREAMER.train("--buffer-size 10000000")
 
 

@@ -384,7 +384,7 @@ def test_the_discrete_losses_take_exact_expectations():
     q = batch["action"][now] @ torch.tensor([[1.0, 2], [3, 2], [4, 5]])
     errors = 0.5 * (q - target[..., None]).square().sum(-1)
     assert batch["terminal"][now].any()
-    assert metrics["losses/critic"] == pytest.approx(errors[batch["mask"].bool()].mean(), rel=1e-5)
+    assert metrics["losses/critic"] == pytest.approx(errors[batch["mask"].bool()].mean().item(), rel=1e-5)
     assert metrics["losses/actor"] == pytest.approx(-2 * entropy - 2, rel=1e-5)
     assert metrics["losses/entropy"] == pytest.approx(entropy, rel=1e-5)
     assert metrics["losses/temperature"] == pytest.approx(math.log(2) * (entropy - 0.5 * math.log(3)), rel=1e-5)

@@ -118,6 +118,7 @@ def read_run(folder: Path, score: str, tag: str) -> Run:
             raise Unusable(f"result.json has no finite {key}; it has {', '.join(result)}")
     try:
         learning = load("common").flags.settings(args) | {"total_timesteps": args.get("total_timesteps")}
+        learning["eval_sampled"] = args.get("eval_sampled", False)  # it is another policy that is scored
         log_every = int(args.get("log_every", 0))
     except (TypeError, ValueError):
         raise Unusable("args.json is damaged") from None
@@ -157,7 +158,7 @@ def differing(groups: list[list[Run]]) -> list[str]:
     """The settings that tell the groups apart. One that merely belongs to another script does not."""
     values, every_name = defaultdict(set), {name for run, *_ in groups for name in run.settings}
     for (run, *_), name in itertools.product(groups, every_name):
-        is_general = name in ("script", "env", "env_kwargs", "wrappers", "total_timesteps")
+        is_general = name in ("script", "env", "env_kwargs", "wrappers", "total_timesteps", "eval_sampled")
         values[None if is_general else run.settings.get("script"), name].add(run.settings.get(name))
     names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
     return sorted(names, key=lambda name: (name != "script", name != "env", name))
