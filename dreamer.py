@@ -98,8 +98,7 @@ class Args(common.RunArgs):
     auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
     twin_critics: bool = False  # fit two critics and believe the lower
     target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
-    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
-
+    sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
     @property
@@ -612,10 +611,7 @@ class Moments(nn.Module):
 
 
 class RewardMoments(Moments):
-    """Where only a share p of the rewards is not 0, the centre is p · mean and the unit std / √p.
-
-    A sparse reward then keeps its size, however rare it is. Plain moments would shrink it as the agent improves.
-    """
+    """If only a share p of rewards is not 0, the centre is p · mean, and the unit grows as if p were at least 0.02."""
 
     def __init__(self, sparse: bool) -> None:
         super().__init__(())
@@ -628,7 +624,7 @@ class RewardMoments(Moments):
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() / share.sqrt()
+        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()

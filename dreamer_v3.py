@@ -97,8 +97,7 @@ class Args(common.RunArgs):
     entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy beside the normalised advantage
     spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
     slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
-    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
-
+    sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -663,10 +662,7 @@ class Moments(nn.Module):
 
 
 class RewardMoments(Moments):
-    """Where only a share p of the rewards is not 0, the centre is p · mean and the unit std / √p.
-
-    A sparse reward then keeps its size, however rare it is. Plain moments would shrink it as the agent improves.
-    """
+    """If only a share p of rewards is not 0, the centre is p · mean, and the unit grows as if p were at least 0.02."""
 
     def __init__(self, sparse: bool) -> None:
         super().__init__(())
@@ -679,7 +675,7 @@ class RewardMoments(Moments):
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() / share.sqrt()
+        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()

@@ -101,8 +101,7 @@ class Args(common.RunArgs):
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
-    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
-
+    sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -603,10 +602,7 @@ class Moments(nn.Module):
 
 
 class RewardMoments(Moments):
-    """Where only a share p of the rewards is not 0, the centre is p · mean and the unit std / √p.
-
-    A sparse reward then keeps its size, however rare it is. Plain moments would shrink it as the agent improves.
-    """
+    """If only a share p of rewards is not 0, the centre is p · mean, and the unit grows as if p were at least 0.02."""
 
     def __init__(self, sparse: bool) -> None:
         super().__init__(())
@@ -619,7 +615,7 @@ class RewardMoments(Moments):
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() / share.sqrt()
+        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()

@@ -205,3 +205,9 @@ def test_a_real_run_with_a_score_and_a_tag_of_its_own():
 def test_nothing_to_report_is_an_error(folder, message):
     with pytest.raises(SystemExit, match=message):
         report.main([folder])
+
+
+def test_sampled_and_greedy_scores_are_not_pooled(undrawn):
+    write_run("greedy", 1, 5)
+    write_run("sampled", 2, 3, eval_sampled=True)
+    assert [row["eval_sampled"] for row in reported()] == ["false", "true"]
