@@ -21,11 +21,11 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -48,14 +48,14 @@ class Args(common.RunArgs):
     """SfBC, from offline data. Rerun a command to continue its run."""
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
-    dataset: str = ""  # a D4RL or Minari id, or an HDF5 or .npz file; by default the environment's get_dataset()
+    dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
     total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last round
     preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
     eval_every: Whole = 0  # updates between evaluations, beside those at the end of each stage
 
     # The behaviour model
     behavior: str = ""  # take it from this checkpoint, and train the critic alone
-    behavior_updates: Count = 5000  # the length of its stage
+    behavior_updates: Whole = 5000  # the length of its stage; 0 is 2,400 epochs, as in --preset paper
     behavior_lr: Positive = 3e-3  # Adam's rate for it
     anneal_lr: bool = True  # lower that rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
@@ -68,7 +68,7 @@ class Args(common.RunArgs):
 
     # The critic
     rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
-    critic_updates: Count = 10_000  # the length of a round
+    critic_updates: Whole = 10_000  # the length of a round; 0 is 100 epochs, as in --preset paper
     critic_lr: Positive = 1e-3  # Adam's rate for it
     critic_units: tuple[Size, ...] = (128, 128)  # its hidden layers
     batch_size: Count = 256  # rows per update, of both networks
@@ -86,12 +86,17 @@ class Args(common.RunArgs):
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
+    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
+
+    FORMER: ClassVar = common.RunArgs.FORMER | {"behavior_updates": 586_000, "critic_updates": 24_400}  # the preset's
+
 
 PAPER: dict[str, Any] = {
-    "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
-    "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
+    "network": "large", "units": 256, "standardise": False, "behavior_updates": 0, "behavior_lr": 1e-4,
+    "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 0, "batch_size": 4096,
     "min_return_std": 0.1, "planning_candidates": 16,
 }  # fmt: skip
+EPOCHS = {"behavior_updates": 2400, "critic_updates": 100}  # the authors' passes over a million rows
 
 
 # ---- The behaviour model: diffusion over actions ----
@@ -343,6 +348,13 @@ class SfBC(nn.Module):
 # ---- The loop ----
 
 
+def count_updates(args: Args, rows: int) -> Args:
+    """A stage of length 0 makes EPOCHS passes over the data. A run of release 0.1.0 keeps that one's fixed counts."""
+    scaled = {name: math.ceil(epochs * rows / args.batch_size) for name, epochs in EPOCHS.items()}
+    counts: dict[str, Any] = scaled if args.rules > 1 else args.FORMER
+    return replace(args, **{name: getattr(args, name) or counts[name] for name in EPOCHS})
+
+
 def behavior_updates(args: Args) -> int:
     return 0 if args.behavior else args.behavior_updates
 
@@ -491,11 +503,14 @@ class Transitions:
     """Episodes end to end, in the environment's units. A checkpoint holds the round's targets and the scores so far."""
 
     def __init__(self, episodes: Episodes) -> None:
-        columns = episodes.obs, episodes.action, episodes.reward, episodes.end
+        action = episodes.action.reshape(len(episodes.action), -1)
+        columns = episodes.vectors(), action, episodes.reward, episodes.end
         self.obs, self.action, self.reward, self.end = map(torch.from_numpy, columns)
         self.name, self.files, self.target = episodes.name, episodes.files, torch.zeros(0)
         self.fingerprint = fingerprint(self.obs, self.action, self.reward, self.end)
         self.scores = {"data_return_mean": float(episodes.reward.sum() / episodes.end.sum())}
+        self.scores["data_episodes"] = int(episodes.end.sum())
+        common.say(f"Data: {episodes.summary()}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target, "scores": self.scores, "fingerprint": self.fingerprint}
@@ -557,13 +572,15 @@ def open_task(args: Args) -> tuple[common.Recorder, Transitions | None]:
     if args.env:
         with make_env(args) as env:
             Units(env)  # refuse its spaces before any download
-            return env, None if args.evaluate else Transitions(read_offline(args.dataset, env))
+            if args.evaluate:
+                return env, None
+            return env, Transitions(read_offline(args.dataset, env, args.obs_keys, args.rules))
 
     common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
         units = common.files.load(Path(args.evaluate))["networks"]["units"]
         return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
-    episodes = read_offline(args.dataset, None)
+    episodes = read_offline(args.dataset, None, args.obs_keys, args.rules)
     return common.Recorder(NoEnv.around(episodes)), Transitions(episodes)
 
 
@@ -577,9 +594,11 @@ def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, paper=PAPER))
     common.check_rendering(args, make_env)
 
-    budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
-    with common.Run(args, budget) as run:
+    with common.Run(args, args.total_timesteps) as run:
         env, data = open_task(args)
+        run.args = args = count_updates(args, len(data.obs) if data else 1)
+        run.budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
+
         agent = SfBC(env, args, run.device)
         if data is None:
             run.load(agent, Path(args.evaluate or ""))

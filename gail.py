@@ -2,7 +2,7 @@
 
     python gail.py                                           # Pendulum from a scripted expert, in half a minute
     python gail.py --env CartPole-v1 --dataset my_demos.npz
-    python gail.py --algo rl                                 # plain PPO; with demonstrations, cloning and then PPO
+    python gail.py --algo bc                                 # behaviour cloning alone; --algo rl is plain PPO
 
 Papers: Ho and Ermon, Generative Adversarial Imitation Learning, NeurIPS 2016, https://arxiv.org/abs/1606.03476;
 Schulman et al., Proximal Policy Optimization Algorithms, https://arxiv.org/abs/1707.06347; and for absorbing states
@@ -50,17 +50,17 @@ class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 100_000  # the budget, in environment steps
     eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, one environment at a time
-    algo: Literal["gail", "rl"] = "gail"  # rl has no discriminator, and learns from the environment's reward
+    algo: Literal["gail", "rl", "bc"] = "gail"  # rl learns from the environment's reward; bc is cloning alone
 
     # Demonstrations
-    demos: str = ""  # or --dataset: an HDF5 or .npz file, or a Minari dataset's id or folder
+    demos: str = ""  # or --dataset: a recording's file or folder, or a D4RL or Minari id (docs/data.md)
     expert: str = ""  # or else play module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
     num_demos: Whole = 0  # episodes to use; 0 is all of a file's, or 20 of an expert's
     subsample: Count = 1  # keep one row in this many
     random_steps: Count = 1000  # steps of random actions, whose states join the expert's in standardising
 
     # Cloning them first
-    bc_epochs: int | None = None  # passes of behaviour cloning; None is 0, or 100 for rl with --dataset or --expert
+    bc_epochs: int | None = None  # passes of behaviour cloning; None is 100 for bc, and for rl with demonstrations
     bc_lr: Positive = 1e-3  # Adam's rate for cloning
     warmup_iterations: Whole = 5  # after cloning, the policy waits this long for the critic and the discriminator
 
@@ -91,6 +91,8 @@ class Args(common.RunArgs):
     units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each
     first_log_std: float = 0.0  # log σ of Box actions at the start, where the bounds are ±1
+
+    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
 
 
 # ---- The policy and the critic ----
@@ -297,7 +299,7 @@ class GAIL(nn.Module):
         self.args, self.device, self.progress = args, device, Progress()
         obs_size, actions = common.vector_size(env.observation_space), make_actions(env.action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
-        require(cloning_epochs(args) >= 0, "--bc-epochs must be at least 0.")
+        require(cloning_epochs(args) >= (args.algo == "bc"), "--bc-epochs must be at least 0, or 1 with --algo bc.")
 
         self.policy = Policy(obs_size, actions, args)
         self.critic = Network(obs_size, 1, args)
@@ -378,8 +380,7 @@ class GAIL(nn.Module):
 
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
-    needed = args.algo == "gail" or cloning_epochs(args) > 0
-    demos = data.Demonstrations(env, args.env, args.demos, args.expert, args.num_demos, needed)
+    demos = data.Demonstrations(env, args, needed=args.algo == "gail" or cloning_epochs(args) > 0)
     player, progress = Player(agent, env), agent.progress
     run.start(env, agent, None, demos.files, demos=demos, player=player, progress=progress, **agent.optimizers)
     if run.result:
@@ -388,12 +389,12 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
     with run.preparing():
         demos.gather(after_each=run.checkpoint)
         standardise(agent, demos, env, run)
-        expert = expert_rows(demos, agent.policy, args, agent.device)
+        expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}
         clone(agent, expert, env, run)
     absorbed = demos.terminations() * args.absorbing
     expert_inputs = discriminator_inputs(expert, absorbed) if expert else torch.empty(0)
 
-    while run.step < args.total_timesteps:
+    while run.step < run.budget:
         if args.anneal_lr:
             agent.optimizers["policy"].param_groups[0]["lr"] = args.policy_lr * (1 - run.step / args.total_timesteps)
         rollout = player.collect(min(args.rollout_steps, args.total_timesteps - run.step), run)
@@ -556,8 +557,6 @@ def random_observations(agent: GAIL, env: common.Recorder) -> Tensor:
 
 def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
     """Standardised, with clipped actions, and every k-th row of each episode from a random offset."""
-    if not demos.rows:
-        return {}
     rows = {name: column.to(device) for name, column in demos.rows.items()}
     first, k = rows["end"].roll(1), args.subsample
     offsets = np.random.default_rng(args.seed)
@@ -575,6 +574,7 @@ def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -
             metrics = agent.descend("cloning", cloning_loss(policy, batch))
         common.require_finite(metrics, run.step)
         progress.cloning_epochs += 1
+        run.step += args.algo == "bc"  # with nothing after it, a step is an epoch
 
         if progress.cloning_epochs == cloning_epochs(args):
             scores = common.evaluate(env, partial(play, agent, env), args.eval_episodes)
@@ -590,7 +590,7 @@ def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -
 def cloning_epochs(args: Args) -> int:
     if args.bc_epochs is not None:
         return args.bc_epochs
-    return 100 if args.algo == "rl" and (args.demos or args.expert) else 0
+    return 100 if args.algo == "bc" or (args.algo == "rl" and (args.demos or args.expert)) else 0
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -678,7 +678,7 @@ def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
     common.check_rendering(args)
 
-    with common.Run(args, budget=args.total_timesteps) as run:
+    with common.Run(args, budget=cloning_epochs(args) if args.algo == "bc" else args.total_timesteps) as run:
         with make_env(args) as env:
             agent = GAIL(env, args, run.device)
             if args.evaluate:

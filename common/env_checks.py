@@ -92,9 +92,7 @@ class CheckAPI(gym.Wrapper):
         try:
             outcome = self.env.reset(seed=seed, options=options)
         except TypeError as error:
-            require(
-                not re.search("got an unexpected keyword argument '(seed|options)'", str(error)), problem
-            )
+            require(not re.search("got an unexpected keyword argument '(seed|options)'", str(error)), problem)
             raise
         require(isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], dict), problem)
         self.checked = False

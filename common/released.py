@@ -71,24 +71,42 @@ def ctdagger(script: Any) -> Names:
     return dagger(script) | {"expert_label": expert_label}
 
 
+def under_d4rls_keys(episodes: Any) -> Names:
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts")
+    return dict(zip(keys, episodes.columns().values(), strict=True)) | {"discrete_action": episodes.action.dtype == int}
+
+
 def gail(script: Any) -> Names:
     from folio_envs import data
-    from folio_envs.data import episodes, minari
+    from folio_envs.data import baselines, ends, episodes, fit, imitation, plain, source
+
+    class Source(source.Source):
+        def observations(self, key: str, rows: int | None = None) -> np.ndarray:
+            return self.take(key, rows, self.env.observation_space.shape if self.env else None)
+
+        def actions(self, key: str, rows: int | None = None) -> np.ndarray:
+            return np.asarray(fit.actions(self, self.entries(key, rows)), np.float32)
+
+        def fell_short(self, end: np.ndarray) -> np.ndarray:
+            return ends.fell_short(self, end)
+
+    def as_arrays(read: Callable[[Any], Any]) -> Callable[[Source], dict[str, np.ndarray]]:
+        return lambda source: fit.episodes_of(source, read(source)).columns()
 
     class Demonstrations(data.Demonstrations):
         def __init__(self, args: Any, env: Any) -> None:
             needed = args.algo == "gail" or script.cloning_epochs(args) > 0
-            super().__init__(env, args.env, args.demos, args.expert, args.num_demos, needed)
+            super().__init__(env, args, needed)
             self.args = args
 
         def for_training(self, policy: Any, device: torch.device | str) -> dict[str, torch.Tensor]:
-            return script.expert_rows(self, policy, self.args, device)
+            return script.expert_rows(self, policy, self.args, device) if self.rows else {}
 
     def prepare(agent: Any, demos: Demonstrations, env: Any, run: Any) -> torch.Tensor:
         with run.preparing():
             demos.gather(run.checkpoint)
             script.standardise(agent, demos, env, run)
-            rows = script.expert_rows(demos, agent.policy, agent.args, agent.device)
+            rows = script.expert_rows(demos, agent.policy, agent.args, agent.device) if demos.rows else {}
             script.clone(agent, rows, env, run)
         absorbed = demos.terminations() * agent.args.absorbing
         return script.discriminator_inputs(rows, absorbed) if rows else torch.empty(0)
@@ -101,62 +119,70 @@ def gail(script: Any) -> Names:
         return episodes.as_rows(found.columns(), env), list(found.files)
 
     def open_minari(name: str, path: Path) -> tuple[dict[str, Any], list[Path]]:
-        folder = minari.minari_folder(str(path) if path.is_dir() else name) or path
-        return minari.read_minari(folder, offline=False), sorted(folder.rglob("*"))
+        found = data.read(str(path) if path.is_dir() else name)
+        return under_d4rls_keys(found), list(found.files)
 
-    adapters = (Demonstrations, prepare, score, read_demos, open_minari)
+    adapters = (Source, Demonstrations, prepare, score, read_demos, open_minari)
     return (
         {adapter.__name__: adapter for adapter in adapters}
         | {"observation_size": spaces.vector_size}
         | filming(script, lambda agent, env: functools.partial(script.play, agent, env))
         | taken_from("experts", "SCRIPTED Expert")
         | taken_from("data.episodes", "COLUMNS Arrays as_rows")
-        | taken_from("data.source", "Source")
-        | taken_from("data.layouts", "read_d4rl read_baselines read_imitation")
+        | {"read_d4rl": as_arrays(plain.read_plain), "read_baselines": as_arrays(baselines.read_baselines)}
+        | {"read_imitation": as_arrays(imitation.read_imitation)}
     )
 
 
 def diffusion_critic(script: Any) -> Names:
-    from folio_envs.data import layouts, reader, source
+    from folio_envs.data import column, ends, fit, reader, source
 
     class Source:
         def __init__(self, name: str, file: Mapping[str, Any], env: gym.Env | None, files: Sequence[Path] = ()) -> None:
             self.name, self.file, self.env, self.files = name, file, env, files
-            self.source = source.Source(name, file, env, files, offline=True)
+            self.source = source.Source(name, file, env, files, offline=True, rules=1)
 
         def take(self, key: str, rows: int | None = None, width: int | None = 1, columns: int | None = None) -> Any:
-            table = self.source.take(key, rows, (width,) if width else None, columns)
+            entries = fit.chosen(self.source, self.source.entries(key, rows), ())
+            table = column.side_by_side(list(entries.values()), key).load()[:, :columns]
+            source.require_shape(column.Column.of(table, f"{self.name}: {key}"), (len(table), width or table.shape[1]))
             if key == "rewards":
                 return self.source.take(key, rows)
             return table if key.endswith(("observations", "actions")) else table[:, 0]
 
         def observations(self, columns: int | None) -> np.ndarray:
-            return self.source.observations("observations", columns=columns)
+            width = script.observation_size(self.env.observation_space) if self.env else None
+            return self.take("observations", None, width, columns if width == columns else None)
 
         def actions(self, rows: int) -> np.ndarray:
-            return self.source.actions("actions", rows)
+            reader.require_continuous(self.name, bool(np.any(self.file.get("discrete_action", False))))
+            return self.take("actions", rows, gym.spaces.flatdim(self.env.action_space) if self.env else None)
 
         def ends(self, obs: np.ndarray, terminal: np.ndarray, limit: int | None) -> np.ndarray:
             self.source.limit = limit or self.source.limit
-            self.timeouts = layouts.timeouts(self.source, obs, terminal)
+            self.timeouts = ends.timeouts(self.source, terminal)
+            reader.require_order(self.source)
             return terminal | self.timeouts
 
     class Dataset(script.Transitions):
         def __init__(self, source: Source, dataset: str) -> None:
-            super().__init__(reader.episodes_in(source.source, dataset))
+            super().__init__(reader.episodes_in(source.source, dataset=dataset))
 
     def read_dataset(name: str, env: gym.Env | None) -> Any:
         return script.Transitions(reader.read_offline(name, env))
+
+    def read_minari(folder: Path) -> Names:
+        return under_d4rls_keys(reader.read(str(folder)))
 
     def blank_obs(space: Any) -> Any:
         return spaces.as_tensors(spaces.blank_obs(space), space)
 
     tables = "D4RL_URL D4RL_SHIM Task D4RL_TASKS ANT_MAZES KITCHENS"
     return (
-        {adapter.__name__: adapter for adapter in (Source, Dataset, read_dataset, blank_obs)}
+        {adapter.__name__: adapter for adapter in (Source, Dataset, read_dataset, read_minari, blank_obs)}
         | filming(script, lambda agent, env: functools.partial(script.play, agent, env))
         | taken_from("data.d4rl", f"{tables} d4rl_file d4rl_task download fetch d4rl_imports prepare_antmaze")
-        | taken_from("data.minari", "minari_folder minari_metadata read_minari")
+        | taken_from("data.minari", "minari_folder minari_metadata")
     )
 
 

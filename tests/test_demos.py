@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from data_files import ACTIONS, BAD_FILES, D4RL, END, LAYOUTS, OBS, REWARDS, TERMINAL, write_both
 from gymnasium.spaces import Box
-from scripts import GAIL, refused, shared_file
+from scripts import GAIL, refused, same_weights, shared_file
 
 import gail
 
@@ -36,6 +37,7 @@ def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder, monkeypatch):
         assert_the_three_episodes(read(name))
     monkeypatch.chdir(minari_folder)
     assert_the_three_episodes(read("probe/mine-v0"))
+    assert gail.open_minari("probe/mine-v0", Path("nowhere"))[0]["timeouts"].tolist() == END.tolist()
     with refused("minari download probe/other-v0"):
         read("probe/other-v0")
 
@@ -120,8 +122,8 @@ def test_a_bad_array_is_named_before_a_run_begins(changes, phrases):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("flag", ["dones", "terminations"])
-def test_flags_under_another_name_are_not_ignored(flag):
+@pytest.mark.parametrize("flag", ["dones", "done"])
+def test_a_flag_that_does_not_say_why_an_episode_ended_is_refused(flag):
     np.savez("demos.npz", observations=OBS, actions=ACTIONS, **{flag: TERMINAL})
     with refused(flag, "terminals"):
         read("demos.npz")
@@ -146,3 +148,30 @@ def test_editing_the_file_starts_a_new_run():
         np.savez("demos.npz", **D4RL | {"observations": scale * OBS})
         gail.train(GAIL.args("--demos demos.npz --total-timesteps 5"))
     assert len(list(Path("runs").rglob("last.pt"))) == 2
+
+
+def test_cloning_alone_takes_no_training_step_and_counts_its_epochs(spy):
+    np.savez("demos.npz", **D4RL)
+    result = GAIL.train("--dataset demos.npz --algo bc --bc-epochs 3")
+    assert result["steps"] == 3 and result["return_mean"] == result["bc_return_mean"]
+    assert len(spy.actions) == 7 + 2 * 2 * 7  # the random steps, and two evaluations
+    assert (
+        same_weights("run/bc.pt", "run/last.pt") and GAIL.train("--dataset demos.npz --algo bc --bc-epochs 3") == result
+    )
+    with refused("--bc-epochs"):
+        GAIL.train("--algo bc --bc-epochs 0")
+
+
+def test_a_released_run_keeps_its_rule_for_episode_ends():
+    np.savez("demos.npz", **LAYOUTS["d3rlpy with two terminals"])
+    args = GAIL.args("--dataset demos.npz --num-demos 0")
+    ends = [gail.Demonstrations(replace(args, rules=rules), gail.make_env(args)).rows["end"] for rules in (1, 2)]
+    assert [end.nonzero().flatten().tolist() for end in ends] == [[3, 4, 5, 9], [3, 5, 9]]
+
+
+@pytest.mark.parametrize("layout", ["d4rl", "baselines", "imitation"])
+def test_the_released_readers(layout):
+    source = gail.Source("demos", LAYOUTS[layout], gym.make("probe_envs:Probe-v0", max_episode_steps=4))
+    assert_the_three_episodes(getattr(gail, f"read_{layout}")(source))
+    np.testing.assert_allclose(source.actions("acts" if layout == "imitation" else "actions", 10), ACTIONS, rtol=1e-6)
+    assert source.fell_short(END).tolist() == TERMINAL.tolist()

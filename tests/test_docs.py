@@ -37,6 +37,6 @@ def test_commands(page):
 
 def test_flags_in_the_text(page):
     scripts = [BY_NAME[page.stem]] if page.stem in BY_NAME else BY_NAME.values()
-    programs = [*ROOT.glob("tools/*.py")] if page.stem == "experiments" else []
+    programs = [*ROOT.glob("tools/*.py")] if page.stem in ("experiments", "data") else []
     known = set().union(*map(flags_of, scripts), *(re.findall(r'"(--[\w-]+)"', path.read_text()) for path in programs))
     assert set(re.findall(r"(?<!\bno\s)`(--[a-z][\w-]*)", page.read_text())) <= known

@@ -3,8 +3,10 @@
 import json
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import ModuleType
 
 import gymnasium as gym
 import numpy as np
@@ -37,7 +39,7 @@ def assert_the_three_episodes(data):
 # ---- Files ----
 
 
-@pytest.mark.parametrize("layout", [name for name, arrays in LAYOUTS.items() if "observations" in arrays])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_rows_in_either_container(layout):
     write_both("data", LAYOUTS[layout])
     assert_the_three_episodes(read("data.npz"))
@@ -66,6 +68,7 @@ def test_actions_in_other_units_are_pointed_out(capsys):
     write_both("data", D4RL | {"actions": 57 * ACTIONS})
     SFBC.train("--dataset data.npz --total-timesteps 1")
     printed = capsys.readouterr().err
+    assert "Data: 3 episodes (1 terminated), 10 rows, mean return 15.0" in printed
     assert "100% of the data's actions" in printed and "0 of the critic's 2 rounds" in printed
 
 
@@ -90,7 +93,7 @@ def test_d3rlpys_files(name, mean):
 @pytest.mark.parametrize(
     "arrays, phrases",
     [
-        (BARE | {"terminals": TERMINAL}, ["rewards is missing"]),
+        (BARE | {"terminals": TERMINAL}, ["no rewards"]),
         (D4RL | {"observations": np.zeros((10, 3))}, ["observations", "(10, 3)", "(10, 2)"]),
         (D4RL | {"actions": ACTIONS[:, 0]}, ["actions", "(10,)", "(10, 2)"]),
         (D4RL | {"timeouts": END[1:]}, ["timeouts", "(9,)"]),
@@ -139,6 +142,33 @@ def test_a_run_is_not_continued_on_other_data():
     write_both("data", D4RL | {"rewards": -REWARDS})
     with refused("data.npz has changed"):
         train("--dataset data.npz")
+
+
+def test_the_released_source():
+    source = sfbc.Source("mine", LAYOUTS["no timeouts"], gym.make("probe_envs:Probe-v0"))
+    obs, terminal = source.observations(None), source.take("terminals", 10) != 0
+    assert obs.tolist() == OBS.tolist() and source.actions(10).shape == (10, 2)
+    assert source.ends(obs, terminal, 4).tolist() == END.tolist()
+
+
+def test_the_papers_stages_grow_with_the_data():
+    paper = sfbc.Args(**sfbc.PAPER)
+    for rows, expected in {1_000_000: (585_938, 24_415), 10_000: (5860, 245)}.items():
+        args = sfbc.count_updates(paper, rows)
+        assert (args.behavior_updates, args.critic_updates) == expected
+    assert sfbc.count_updates(replace(paper, critic_updates=7), 10_000).critic_updates == 7
+
+
+def test_a_released_run_keeps_its_presets_stages_and_its_episodes(capsys):
+    write_both("data", LAYOUTS["d3rlpy with two terminals"])
+    flags = "--dataset data.npz --preset paper --units 2 --batch-size 2 --device cpu"
+    released = SFBC.parse(f"{flags} --behavior-updates 586000 --critic-updates 24400 --run-dir run".split())
+    sfbc.train(replace(released, rules=1, total_timesteps=1))
+
+    assert SFBC.cli(f"{flags} --run-dir run --total-timesteps 2")["data_episodes"] == 4
+    assert "Continuing from step 1" in capsys.readouterr().err and checkpoint()["args"]["critic_updates"] == 24_400
+    assert SFBC.cli(f"{flags} --run-dir new --total-timesteps 1")["data_episodes"] == 3
+    assert checkpoint("new/last.pt")["args"]["critic_updates"] == 500
 
 
 # ---- D4RL ----
@@ -257,6 +287,30 @@ def test_where_d4rl_imports_its_own_environment_gives_the_score(server, monkeypa
     request.addfinalizer(lambda: sys.modules.pop("d4rl"))
     assert train("--dataset hopper-medium-v2")["normalised_score"] == pytest.approx(100)
     assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == pytest.approx(100)
+
+
+def test_a_d4rl_that_registers_nothing_is_passed_over(monkeypatch):
+    monkeypatch.setitem(sys.modules, "d4rl", ModuleType("d4rl"))
+    assert sfbc.choose_env(sfbc.Args(dataset="walker2d-medium-v2")).env == "Walker2d-v4"
+
+
+@pytest.mark.parametrize("version, worth", [(1, "opposite sign"), (2, "is approximate")])
+def test_adroit_is_scored_in_the_version_that_is_registered(version, worth, monkeypatch, request, capsys):
+    Path("gymnasium_robotics.py").write_text(
+        f"import gymnasium\ngymnasium.register('AdroitHandDoor-v{version}', 'a:B')"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "gymnasium_robotics", raising=False)
+    for name in [name for name in gym.registry if name.startswith("AdroitHandDoor-")]:
+        monkeypatch.delitem(gym.registry, name)
+    request.addfinalizer(
+        lambda: (sys.modules.pop("gymnasium_robotics"), gym.registry.pop(f"AdroitHandDoor-v{version}"))
+    )
+
+    args = sfbc.choose_env(sfbc.Args(dataset="door-human-v1"))
+    assert args.env == f"gymnasium_robotics:AdroitHandDoor-v{version}"
+    assert sfbc.normalised({"return_mean": 2880.569309}, args) == {"approximate_normalised_score": pytest.approx(100)}
+    assert worth in capsys.readouterr().err
 
 
 # ---- Minari ----

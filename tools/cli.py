@@ -10,6 +10,8 @@ from .loader import PACKAGE, ROOT, SCRIPTS, find, load, parse
 
 COMMANDS = {
     "copy": "Write a script and all that it needs into your project",
+    "data": "Say what a recording holds, and whether it fits an environment",
+    "record": "Play an expert, and write a recording that every script reads",
     "sweep": "Run a script over seeds and settings, here or on a cluster",
     "report": "Make a table and curves from finished runs",
 }
@@ -52,7 +54,7 @@ def main() -> None:
     if first in ("-h", "--help"):
         print(overview())
     elif first == "sweep" and not importlib.util.find_spec("dask_jobqueue"):
-        sys.exit('A sweep needs Dask, the extra `sweep`: pip install "dask[distributed]" dask-jobqueue')
+        sys.exit('A sweep needs Dask, the extra `sweep`: pip install "dask[distributed]" dask-jobqueue cryptography')
     elif first in COMMANDS:
         importlib.import_module(f"{PACKAGE}.{first}").main(rest)
     else:

@@ -2,9 +2,8 @@
 
 from .d4rl import is_locomotion
 from .demonstrations import Demonstrations
-from .episodes import Episodes
+from .episodes import Episodes, as_vector
 from .reader import read, read_offline
-from .source import as_vector
 from .tasks import NoEnv, choose_env, make_env, normalised
 
 __all__ = [

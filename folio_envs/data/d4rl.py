@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import urllib.request
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +17,9 @@ import numpy as np
 from tqdm import tqdm
 
 from .._common import common, require
-from .episodes import Arrays
-from .layouts import read_d4rl, timeouts
-from .source import Source
+from .ends import timeouts
+from .plain import read_plain
+from .source import Recording, Source
 
 D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl/"
 D4RL_SHIM = "shimmy:GymV21Environment-v0"
@@ -117,24 +118,46 @@ def d4rl_imports() -> bool:
     return True
 
 
+def d4rl_registers(dataset: str) -> bool:
+    """The package hides its own import errors, so it may import and yet have no environment."""
+    if not d4rl_imports():
+        return False
+    try:
+        importlib.import_module("gym").spec(dataset)
+    except Exception:  # the old gym's own Error
+        return False
+    return True
+
+
 def is_locomotion(dataset: str) -> bool:
     return bool(re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", dataset))
 
 
-def read_task(source: Source, dataset: str, task: Task) -> Arrays:
+def read_task(source: Source, dataset: str, task: Task) -> Recording:
     """With the repairs that its family needs."""
     source.limit = task.limit
-    rows = read_d4rl(source, columns=27 if task.env == "Ant-v4" else None)  # it lacks the contact forces, all 0 here
+    recording = replace(read_plain(source), format="D4RL")
+    rows = len(recording.end)
 
-    if dataset.startswith("maze2d"):  # one unbroken path, whose timeouts only mark waypoints
-        rows = {name: column[:-1] for name, column in rows.items()}
-        rows["end"] = np.arange(len(rows["end"])) == len(rows["end"]) - 1
+    if task.env == "Ant-v4" and source.env and source.env.observation_space.shape == (27,):
+        wide = recording.obs[""]  # the environment lacks the contact forces, which are all 0 here
+        blocks = wide.reshaped((wide.width,)).blocks
+        recording.obs = {"": replace(wide, shape=(rows, 27), blocks=lambda: (block[:, :27] for block in blocks()))}
+    if dataset.startswith("maze2d"):
+        source.note("It is one unbroken path, whose timeouts only mark waypoints.")
+        kept, end = np.arange(rows) < rows - 1, np.arange(rows - 1) == rows - 2
+        return with_rows(recording, kept, recording.reward[kept], recording.terminal[kept], end)
     if dataset.startswith("antmaze"):
-        timeout = timeouts(source, rows["obs"], rows["terminal"])
-        columns = (rows[name] for name in ("obs", "action", "reward", "terminal"))
-        obs, action, reward, end = prepare_antmaze(dataset, *columns, timeout)
-        rows = {"obs": obs, "action": action, "reward": reward, "terminal": end & (reward > 0), "end": end}
-    return rows
+        source.note("The rows that repeat a goal are left out.")
+        columns = recording.obs[""].load(), np.arange(rows), recording.reward, recording.terminal
+        _, numbers, reward, end = prepare_antmaze(dataset, *columns, timeouts(source, recording.terminal))
+        return with_rows(recording, np.isin(np.arange(rows), numbers), reward, end & (reward > 0), end)
+    return recording
+
+
+def with_rows(old: Recording, kept: np.ndarray, reward: np.ndarray, terminal: np.ndarray, end: np.ndarray) -> Recording:
+    obs, action = ({name: column.select(kept) for name, column in each.items()} for each in (old.obs, old.action))
+    return replace(old, obs=obs, action=action, reward=reward, terminal=terminal, end=end)
 
 
 def prepare_antmaze(dataset: str, *columns: np.ndarray) -> tuple[np.ndarray, ...]:

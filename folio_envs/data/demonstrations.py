@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._common import common, require
 from ..experts import EXPERT_FLAGS, Expert, scripted
-from .episodes import COLUMNS, as_rows
+from .episodes import COLUMNS, as_rows, summary
 from .reader import read
 
 Tensors = dict[str, Tensor]
@@ -20,13 +21,12 @@ Tensors = dict[str, Tensor]
 class Demonstrations:
     """`rows` holds episodes end to end, in the environment's units: obs, action, reward, terminal and end.
 
-    Of a `dataset` it takes `count` episodes, or all. If there is none but some are `needed`, an expert plays `count`,
-    or 20: the one named, or else a scripted one for `env_id`, or else info["expert_action"].
+    Of --dataset it takes --num-demos episodes, or all. If there is none but some are `needed`, an expert plays that
+    many, or 20: --expert, or else a scripted one for --env, or else info["expert_action"].
     """
 
-    def __init__(
-        self, env: common.Recorder, env_id: str, dataset: str, expert: str, count: int, needed: bool = True
-    ) -> None:
+    def __init__(self, env: common.Recorder, args: Any, needed: bool = True) -> None:
+        dataset, expert, count = args.demos, args.expert, args.num_demos
         require(not (dataset and expert), "Pass --dataset (--demos) or --expert, not both.")
         self.env, self.count = env, count
         self.rows: Tensors = {}
@@ -34,13 +34,13 @@ class Demonstrations:
         self.expert: Expert | None = None
 
         if dataset:
-            episodes = read(dataset, env)
+            episodes = read(dataset, env, keys=args.obs_keys, rules=args.rules)
             self.rows, self.files = as_rows(episodes.columns(), env), list(episodes.files)
             if count:
                 kept = self.rows["end"].cumsum(0) - self.rows["end"].long() < count
                 self.rows = {name: column[kept] for name, column in self.rows.items()}
         elif expert or needed:
-            self.expert = Expert(expert or scripted(env_id), env, f"--dataset (--demos), {EXPERT_FLAGS}")
+            self.expert = Expert(expert or scripted(args.env), env, f"--dataset (--demos), {EXPERT_FLAGS}")
             self.files = self.expert.files
 
     def missing(self) -> bool:
@@ -74,9 +74,7 @@ class Demonstrations:
         episodes = int(self.rows["end"].sum())
         scores = {"demo_episodes": episodes, "demo_return_mean": float(self.rows["reward"].double().sum() / episodes)}
         known = math.isfinite(scores["demo_return_mean"])
-        earned = f"mean return {scores['demo_return_mean']:.1f}" if known else "no rewards"
-        sizes = f"{episodes:,} episodes ({self.rows['terminal'].sum():,} terminated), {len(self.rows['end']):,} rows"
-        common.say(f"Demonstrations: {sizes}, {earned}")
+        common.say(f"Demonstrations: {summary(*(self.rows[name].numpy() for name in ('reward', 'terminal', 'end')))}")
 
         space, actions = self.env.action_space, self.rows["action"].numpy()
         if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):

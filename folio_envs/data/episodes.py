@@ -1,8 +1,10 @@
 """What every format is read into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,18 +17,51 @@ COLUMNS = ("obs", "action", "reward", "terminal", "end")
 
 @dataclass
 class Episodes:
-    """End to end, one row per step, in the environment's units. `end` marks each one's last row."""
+    """End to end, one row per step, in the environment's units. `end` marks each one's last row.
 
-    obs: np.ndarray
-    action: np.ndarray
+    Read for an environment, `obs` and `action` are in the spaces that a script sees. Otherwise they are as recorded.
+    """
+
+    obs: Any  # an array, or a dict of them; images are uint8, and the rest float32
+    action: np.ndarray  # float32, or int64 if they are discrete
     reward: np.ndarray  # NaN where none was recorded
     terminal: np.ndarray
     end: np.ndarray
     name: str = ""
     files: Sequence[Path] = ()  # those that they were read from
+    format: str = ""
+    notes: Sequence[str] = ()  # what was assumed
+    ordered: bool = True  # each row leads to the next
+
+    def vectors(self) -> np.ndarray:
+        """The observations, with each row's entries flattened and joined. For an environment, as `common.flat` does."""
+        entries = list(self.obs.values()) if isinstance(self.obs, dict) else [self.obs]
+        tables = [entry.reshape(len(entry), -1).astype(np.float32, copy=False) for entry in entries]
+        return np.hstack(tables) if len(tables) > 1 else tables[0]
 
     def columns(self) -> Arrays:
-        return {name: getattr(self, name) for name in COLUMNS}
+        return {name: self.vectors() if name == "obs" else getattr(self, name) for name in COLUMNS}
+
+    def select(self, rows: np.ndarray | slice) -> "Episodes":
+        obs = {name: entry[rows] for name, entry in self.obs.items()} if isinstance(self.obs, dict) else self.obs[rows]
+        return replace(self, obs=obs, **{name: getattr(self, name)[rows] for name in COLUMNS[1:]})
+
+    def summary(self) -> str:
+        return summary(self.reward, self.terminal, self.end)
+
+
+def lengths(end: np.ndarray) -> np.ndarray:
+    return np.diff(end.nonzero()[0], prepend=-1)
+
+
+def returns(reward: np.ndarray, end: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(reward.astype(float), np.roll(end, 1).nonzero()[0])
+
+
+def summary(reward: np.ndarray, terminal: np.ndarray, end: np.ndarray) -> str:
+    mean = returns(reward, end).mean()
+    earned = f"mean return {mean:{'.1f' if abs(mean) >= 10 else '.3g'}}" if math.isfinite(mean) else "no rewards"
+    return f"{end.sum():,} episodes ({terminal.sum():,} terminated), {len(end):,} rows, {earned}"
 
 
 def as_rows(arrays: Arrays, env: gym.Env) -> dict[str, Tensor]:
@@ -37,3 +72,11 @@ def as_rows(arrays: Arrays, env: gym.Env) -> dict[str, Tensor]:
         name: torch.from_numpy(np.array(array, dtypes.get(name, np.float32)).reshape(len(array), *shapes.get(name, ())))
         for name, array in arrays.items()
     }
+
+
+def as_vector(obs: Any, leading: int = 0) -> Tensor:
+    """Flattened after the leading axes, with a Dict's entries in the order of their names."""
+    if isinstance(obs, Mapping):
+        return torch.cat([as_vector(obs[key], leading) for key in sorted(obs)], -1)
+    tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, dtype=np.float32))
+    return tensor.reshape(*tensor.shape[:leading], -1)

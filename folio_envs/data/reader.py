@@ -1,61 +1,170 @@
-"""From a name to episodes: a file, a D4RL id, or a Minari id or folder. Nothing is unpickled.
+"""From a name to episodes: a file, a folder, a D4RL id or a Minari id. Nothing is unpickled."""
 
-Data for offline RL (`offline`) is read under stricter rules than demonstrations are. It must have rewards, terminals
-and continuous actions under D4RL's keys, and a jump to `next_observations` ends an episode. It may be a D4RL id, and
-have Dict observations.
-"""
-
+import csv
 import zipfile
 import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import gymnasium as gym
 import h5py
 import numpy as np
 
-from .._common import common, require
+from .._common import common, require, say
+from .baselines import read_baselines
+from .d3rlpy import read_d3rlpy
 from .d4rl import d4rl_task, download, read_task
+from .diffusion_policy import ENDS, read_replay_buffer, read_zarr
 from .episodes import Episodes
-from .layouts import read_baselines, read_d4rl, read_imitation
+from .fit import episodes_of
+from .imitation import read_imitation, read_imitation_folder
+from .lerobot import read_lerobot
+from .log import read_parquet
 from .minari import minari_folder, read_minari
-from .source import Source
+from .npz import columns_in
+from .plain import read_plain
+from .robomimic import read_robomimic
+from .source import Recording, Source
+from .spreadsheet import read_csv
+
+# What the formats' libraries raise at a file that is not as it should be.
+DAMAGE = (
+    OSError,
+    EOFError,
+    LookupError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    csv.Error,
+)
 
 
-def read(name: str, env: gym.Env | None, offline: bool = False) -> Episodes:
-    """Checked against the environment's spaces, if there is one."""
-    if folder := minari_folder(name):
-        return episodes_in(Source(name, read_minari(folder, offline), env, sorted(folder.rglob("*")), offline))
+def read(
+    name: str, env: gym.Env | None = None, *, keys: Sequence[str] = (), images: bool = True, rules: int = 2
+) -> Episodes:
+    """Checked against the environment and converted as its observations are, if there is one.
 
-    task = d4rl_task(name) if offline else None
-    path = download(task.file) if task else Path(name).expanduser()
-    ids = "a D4RL id such as hopper-medium-v2, or a Minari id" if offline else "or a Minari id"
-    require(path.is_file(), f"--dataset {name} is missing: it is not a file, {ids}.")
-    remedy = "Pickles are never opened. Save observations, actions, rewards, terminals and timeouts with numpy.savez."
-    require(h5py.is_hdf5(path) or zipfile.is_zipfile(path), f"{path} is damaged, or not HDF5 or .npz.\n{remedy}")
+    `keys` choose and rename the observation's entries. With no environment, `images=False` leaves images undecoded.
+    `rules` are those of the run. Whatever had to be assumed is printed.
+    """
+    return episodes_in(Source(str(name), {}, env, rules=rules), keys, images)
+
+
+def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), rules: int = 2) -> Episodes:
+    """Vectors in time order, with rewards. With no name, the data that the environment itself gives, as D4RL's do."""
+    arrays = {}
+    if not name:
+        assert env is not None
+        require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
+        arrays = env.get_wrapper_attr("get_dataset")()
+        require(arrays, "The environment's get_dataset() gave no arrays.")
+    source = Source(name or "get_dataset()", arrays, env, offline=True, rules=rules)
+    return episodes_in(source, keys, images=False)
+
+
+def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True, dataset: str = "") -> Episodes:
+    """`dataset` is the D4RL id of a source that is already open."""
+    with opened(source, dataset) as recording:
+        if source.offline:
+            require_returns(source, recording)
+        episodes = episodes_of(source, recording, keys, images)
+    for note in episodes.notes:
+        say(f"{source.name}: {note}")
+    return episodes
+
+
+def require_returns(source: Source, recording: Recording) -> None:
+    remedy = "gail.py learns from demonstrations alone."
+    require(not np.isnan(recording.reward).any(), f"{source.name} has no rewards, which offline RL needs. {remedy}")
+    require_order(source)
+    require_continuous(source.name, recording.discrete)
+
+
+def require_order(source: Source) -> None:
+    problem = f"{source.name}: most rows do not lead to the next, so returns cannot be summed."
+    require(source.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
+
+
+def require_continuous(name: str, discrete: bool) -> None:
+    require(not discrete, f"{name} has discrete actions. This script takes continuous ones; gail.py takes both.")
+
+
+@contextmanager
+def opened(source: Source, dataset: str = "") -> Iterator[Recording]:
+    """The recording's columns can be read inside."""
     try:
-        with h5py.File(path) if h5py.is_hdf5(path) else np.load(path, allow_pickle=False) as file:
-            return episodes_in(Source(name, file, env, [path], offline), name if task else "")
-    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise common.UserError(f"{path} is damaged or unreadable: {error}") from None
+        with source.closing:
+            yield in_arrays(source, dataset) if source.file else by_name(source)
+    except DAMAGE as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        reason = f"it lacks {reason}" if isinstance(error, KeyError) and " " not in reason else reason
+        raise common.UserError(f"{source.name} is damaged or unreadable: {reason:.300}") from None
 
 
-def read_offline(name: str, env: gym.Env | None) -> Episodes:
-    """With no name, the data that the environment itself gives, as D4RL's do."""
-    if name:
-        return read(name, env, offline=True)
-    assert env is not None
-    require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
-    return episodes_in(Source("get_dataset()", env.get_wrapper_attr("get_dataset")(), env, offline=True))
+def by_name(source: Source) -> Recording:
+    if folder := minari_folder(source.name):
+        return read_minari(source, folder)
+    task = d4rl_task(source.name)
+    path = download(task.file) if task else Path(source.name).expanduser()
+    ids = "a D4RL id such as hopper-medium-v2, or a Minari id"
+    require(source.name and path.exists(), f"{source.name} is missing: it is not a file, a folder, {ids}.")
+    return in_folder(source, path) if path.is_dir() else in_file(source, path, source.name if task else "")
 
 
-def episodes_in(source: Source, dataset: str = "") -> Episodes:
-    """The layout is known by its keys. `dataset` may be a D4RL id."""
+def in_folder(source: Source, folder: Path) -> Recording:
+    if (folder / "meta/info.json").is_file():
+        return read_lerobot(source, folder)
+    if (folder / "state.json").is_file():
+        return read_imitation_folder(source, folder)
+    if (folder / ENDS).is_dir():
+        return read_zarr(source, folder)
+    holds = ", ".join(sorted(path.name for path in folder.iterdir())[:8]) or "nothing"
+    problem = f"{source.name} is not a folder of LeRobot, Minari, imitation or Diffusion Policy. It holds: {holds}."
+    raise common.UserError(f"{problem}\nName the recording itself.")
+
+
+def in_file(source: Source, path: Path, dataset: str) -> Recording:
+    """Its contents say which format it has. Only a text file is known by its suffix."""
+    source.files = [path]
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1":
+            return read_parquet(source, path)
+    if h5py.is_hdf5(path):
+        source.file = source.closing.enter_context(h5py.File(path))
+        return in_arrays(source, dataset)
+
+    if zipfile.is_zipfile(path):
+        archive = source.closing.enter_context(zipfile.ZipFile(path))
+        names = archive.namelist()
+        if roots := sorted({name.partition(ENDS)[0] for name in names if f"/{ENDS}/" in f"/{name}"}):
+            require(len(roots) == 1, f"{source.name} holds {len(roots)} zarr stores. Unpack it, and name one.")
+            return read_zarr(source, path, roots[0])
+        is_workbook = "xl/workbook.xml" in names or "content.xml" in names
+        require(not is_workbook, f"{source.name} is a spreadsheet's workbook. Save the sheet as CSV.")
+        source.file = columns_in(archive)
+        return in_arrays(source, dataset)
+
+    problem = f"{path} is damaged, or not HDF5 or .npz, Parquet or .csv."
+    remedy = "Pickles are never opened. Save observations, actions, rewards, terminals and timeouts with numpy.savez."
+    require(path.suffix.lower() in (".csv", ".tsv", ".txt"), f"{problem}\n{remedy}")
+    return read_csv(source, path)
+
+
+def in_arrays(source: Source, dataset: str) -> Recording:
+    """The layout is known by its keys."""
     if task := d4rl_task(dataset):
-        columns = read_task(source, dataset, task)
-    elif "acts" in source.file and not source.offline:
-        columns = read_imitation(source)
-    elif "episode_starts" in source.file and not source.offline:
-        columns = read_baselines(source)
-    else:
-        columns = read_d4rl(source)
-    return Episodes(**columns, name=source.name, files=source.files)
+        return read_task(source, dataset, task)
+    if "acts" in source.file and not (source.offline and source.rules == 1):
+        return read_imitation(source)
+    if "episode_starts" in source.file and not (source.offline and source.rules == 1):
+        return read_baselines(source)
+    if source.has("observations"):
+        return read_plain(source)
+    if "num_episodes" in source.file:
+        return read_d3rlpy(source)
+    if "episode_ends" in source.file:
+        return read_replay_buffer(source)
+    return read_robomimic(source) if isinstance(source.file.get("data"), Mapping) else read_plain(source)

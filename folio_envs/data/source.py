@@ -1,29 +1,39 @@
-"""A file's arrays, checked as they are taken from it."""
+"""An open file, and the recording that a format's module finds in it."""
 
+import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium.spaces import Discrete
-from torch import Tensor
 
 from .._common import common, require
+from .column import NOT_NUMBERS, Column, Entries, end_to_end
 
 
-def as_vector(obs: Any, leading: int = 0) -> Tensor:
-    """Flattened after the leading axes, with a Dict's entries in the order of their names."""
-    if isinstance(obs, Mapping):
-        return torch.cat([as_vector(obs[key], leading) for key in sorted(obs)], -1)
-    tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, dtype=np.float32))
-    return tensor.reshape(*tensor.shape[:leading], -1)
+@dataclass
+class Recording:
+    """Episodes end to end. The observations and actions have not been read yet."""
+
+    format: str
+    obs: Entries
+    action: Entries
+    reward: np.ndarray
+    terminal: np.ndarray
+    end: np.ndarray
+    discrete: bool = False  # the file says that its actions are
 
 
 class Source:
-    """Without an environment, any width will do. `offline` is explained in reader.py."""
+    """`file` has the arrays by name, in the formats that are one container of arrays.
+
+    A run of release 0.1.0 has `rules` 1, under which data for offline RL (`offline`) and demonstrations differ.
+    """
 
     def __init__(
         self,
@@ -32,60 +42,111 @@ class Source:
         env: gym.Env | None,
         files: Sequence[Path] = (),
         offline: bool = False,
+        rules: int = 2,
     ) -> None:
-        self.name, self.file, self.env, self.files, self.offline = name, file, env, files, offline
+        self.name, self.file, self.env, self.files = name, file, env, files
+        self.offline, self.rules = offline, rules
         self.limit = env.spec.max_episode_steps if env and env.spec else None
+        self.notes: list[str] = []
+        self.ordered = True  # each row leads to the next
+        self.order = "sorted order"  # in which the entries are joined
+        self.closing = ExitStack()  # for what must stay open until the columns are read
 
-    def take(
-        self, key: str, rows: int | None = None, shape: tuple[int, ...] | None = (), columns: int | None = None
-    ) -> np.ndarray:
-        """A finite float array of `rows` rows of `shape`. Column-shaped and flattened ones are reshaped.
+    def note(self, assumption: str) -> None:
+        if assumption not in self.notes:
+            self.notes.append(assumption)
 
-        Offline, each row is flattened and cut to its first `columns`, and a `shape` of None is any.
-        """
-        where = f"{self.name}: {key}"
-        require(key in self.file, f"{where} is missing. The file holds: {', '.join(list(self.file)[:8])}.")
+    def library(self, module: str, extra: str) -> Any:
         try:
-            stored = self.file[key]
-            stored = as_vector(stored, leading=1).numpy() if self.offline and isinstance(stored, Mapping) else stored
-            array = np.array(stored, dtype=float if shape == () else np.float32, ndmin=1)
-        except (ValueError, TypeError, RuntimeError):
-            raise common.UserError(f"{where} is not a plain array of numbers. Pickles are never opened.") from None
+            return importlib.import_module(module)
+        except ImportError:
+            package = module.partition(".")[0]
+            remedy = f"Run: pip install {package}"
+            raise common.UserError(f"Reading {self.name} needs {package}, of the extra `{extra}`. {remedy}") from None
 
-        require(array.size or rows == 0, f"{where} is empty: it has shape {array.shape}.")
-        table = array.reshape(len(array), -1)[:, :columns] if self.offline else array
-        wanted = (len(table) if rows is None else rows, *(table.shape[1:] if shape is None else shape))
-        fits = table.shape in (wanted, (wanted[0], math.prod(wanted[1:]))) or table.shape + (1,) == wanted
-        require(fits, f"{where} has shape {array.shape}, but the environment and the other arrays call for {wanted}.")
-        bad = np.argwhere(~np.isfinite(table))
-        require(not len(bad), f"{where} is not finite, first in row {bad[:1, 0]}.")
-        return np.ascontiguousarray(table.reshape(wanted))
+    def members(self, key: str) -> dict[str, Any]:
+        """An .npz has no groups, so there a Dict's entries are named KEY/NAME or KEY.NAME."""
+        return {name[len(key) + 1 :]: self.file[name] for name in self.file if name.startswith((f"{key}/", f"{key}."))}
+
+    def has(self, key: str) -> bool:
+        return key in self.file or bool(self.members(key))
+
+    def stored(self, key: str) -> Any:
+        if not self.has(key):
+            holds = ", ".join(islice(self.file, 8)) or "no arrays"
+            raise common.UserError(f"{self.name}: {key} is missing. The file holds: {holds}.")
+        return self.file[key] if key in self.file else self.members(key)
+
+    def entries(self, key: str, rows: int | None = None) -> Entries:
+        """An array, or a group of them nested to any depth."""
+        entries = self.entries_in(self.stored(key), key)
+        rows = rows_of(entries) if rows is None else rows
+        for column in entries.values():
+            require(column.rows and column.width, f"{column.name} is empty: it has shape {column.shape}.")
+            require_shape(column, (rows, *column.shape[1:]))
+        return entries
+
+    def entries_in(self, stored: Any, key: str) -> Entries:
+        entries = {name: Column.of(array, f"{self.name}: {key}/{name}".rstrip("/")) for name, array in leaves(stored)}
+        numeric = {name: column for name, column in entries.items() if column.is_numeric}
+        require(numeric, f"{self.name}: {key} {NOT_NUMBERS}")
+        if others := ", ".join(name for name in entries if name not in numeric):
+            self.note(f"Left out, as they hold no numbers: {others}.")
+        self.require_room(numeric, key)
+        return numeric
+
+    def require_room(self, entries: Entries, key: str) -> None:
+        """Images are checked later, once it is known which are wanted."""
+        numbers = sum(math.prod(column.shape) for column in entries.values() if not column.is_image)
+        common.require_memory(4 * numbers, f"{self.name}: {key}", "Save fewer episodes.")
+
+    def gathered(self, episodes: Sequence[Entries], key: str) -> Entries:
+        """Of a format that keeps each episode apart."""
+        for number, entries in enumerate(episodes):
+            problem = f"{self.name}: episode {number} has {key} {', '.join(entries)}"
+            require(entries.keys() == episodes[0].keys(), f"{problem}, but the first has {', '.join(episodes[0])}.")
+        names = {name: f"{self.name}: {key}/{name}".rstrip("/") for name in episodes[0]}
+        whole = {name: end_to_end([entries[name] for entries in episodes], label) for name, label in names.items()}
+        self.require_room(whole, key)
+        return whole
+
+    def take(self, key: str, rows: int | None = None, shape: tuple[int, ...] | None = ()) -> np.ndarray:
+        """A finite float array of `rows` rows of `shape`, where None is any."""
+        column = Column.of(self.stored(key), f"{self.name}: {key}")
+        require(math.prod(column.shape) or rows == 0, f"{column.name} is empty: it has shape {column.shape}.")
+        wanted = (column.rows if rows is None else rows, *(column.shape[1:] if shape is None else shape))
+        return require_shape(column, wanted).load(float if shape == () else np.float32)
 
     def optional(self, key: str, rows: int, default: float) -> np.ndarray:
-        return self.take(key, rows) if key in self.file or self.offline else np.full(rows, default)
+        return self.take(key, rows) if key in self.file else np.full(rows, float(default))
 
-    def shape_in(self, space: gym.Space) -> tuple[int, ...]:
-        return (gym.spaces.flatdim(space),) if self.offline else space.shape or ()
 
-    def observations(self, key: str, rows: int | None = None, columns: int | None = None) -> np.ndarray:
-        """If the environment has just `columns` entries, the file's further ones are dropped."""
-        shape = self.shape_in(self.env.observation_space) if self.env else None
-        return self.take(key, rows, shape, columns if shape == (columns,) else None)
+def leaves(stored: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each array in nested groups or dicts, under its dotted name."""
+    if not isinstance(stored, Mapping):
+        yield entry_name(keys), stored
+        return
+    for key in stored:
+        yield from leaves(stored[key], (*keys, str(key).removeprefix("_index_")))  # Minari's name for a Tuple's part
 
-    def actions(self, key: str, rows: int | None = None) -> np.ndarray:
-        if self.offline:
-            problem = f"{self.name} has discrete actions. This script takes continuous ones; gail.py takes both."
-            require(not np.any(self.file.get("discrete_action", False)), problem)
 
-        space = self.env.action_space if self.env else None
-        actions = self.take(key, rows, None if space is None else self.shape_in(space))
-        if isinstance(space, Discrete):
-            strays = np.setdiff1d(actions, space.start + np.arange(space.n))
-            require(not len(strays), f"{self.name}: {key} holds {strays[:3]}, which {space} does not.")
-        return actions
+def entry_name(keys: Sequence[Any]) -> str:
+    return ".".join(map(str, keys)).replace("/", ".")
 
-    def fell_short(self, end: np.ndarray) -> np.ndarray:
-        """Where a layout does not say why an episode ended, one that is shorter than the time limit terminated."""
-        sizes = np.diff(end.nonzero()[0], prepend=-1)
-        cut = np.sum(sizes == sizes.max()) > len(sizes) / 2  # they were recorded under a limit of their own
-        return end & np.repeat(sizes < (self.limit if self.limit and not cut else sizes.max()), sizes)
+
+def rows_of(entries: Entries) -> int:
+    return next(iter(entries.values())).rows
+
+
+def require_shape(column: Column, wanted: tuple[int, ...]) -> Column:
+    """The column in that shape. Its rows may be flattened, or differ by axes of length 1."""
+    have, want = ([size for size in shape[1:] if size != 1] for shape in (column.shape, wanted))
+    same_width = column.width == math.prod(wanted[1:])
+    fits = column.rows == wanted[0] and same_width and (have == want or len(have) == 1 or len(want) == 1)
+    problem = f"{column.name} has shape {column.shape}, but the environment and the other arrays call for {wanted}."
+    require(fits, problem)
+    return column.reshaped(wanted[1:])
+
+
+def one_per_row(column: Column, rows: int) -> np.ndarray:
+    return require_shape(column, (rows,)).load(float)

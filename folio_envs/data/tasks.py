@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from .._common import common, require
-from .d4rl import D4RL_SHIM, d4rl_file, d4rl_imports, d4rl_task
+from .d4rl import D4RL_SHIM, d4rl_file, d4rl_registers, d4rl_task
 from .episodes import Episodes
 from .minari import minari_folder, minari_metadata
 
@@ -27,9 +28,9 @@ def choose_env(args: Args) -> Args:
     env = "" if args.dataset else "folio_envs:Car-v0"
     kwargs: dict[str, Any] = {}
     if task := d4rl_task(args.dataset):
-        env = task.env
+        env = newest(task.env) if "Adroit" in task.env and args.rules > 1 else task.env
         kwargs = {"max_episode_steps": task.limit} if env else {}
-        if d4rl_imports():
+        if d4rl_registers(args.dataset):
             require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")
             env, kwargs = D4RL_SHIM, {"env_id": args.dataset}
     elif folder := minari_folder(args.dataset):
@@ -49,13 +50,33 @@ def choose_env(args: Args) -> Args:
     return replace(args, env=env, env_kwargs=json.dumps(kwargs | json.loads(args.env_kwargs)))
 
 
+def newest(env: str) -> str:
+    """The latest version of a task that the installed gymnasium-robotics registers. Each release has only one."""
+    module, _, name = env.rpartition("-v")[0].partition(":")
+    if importlib.util.find_spec(module):
+        importlib.import_module(module)
+    versions = [spec.version for spec in gym.registry.values() if spec.name == name and spec.version is not None]
+    return f"{module}:{name}-v{max(versions)}" if versions else env
+
+
+def worth(env: str) -> str:
+    """What a score in one of Gymnasium's tasks says about the one that D4RL's own would give."""
+    if re.search(r"AdroitHand(Door|Hammer|Relocate)-v1", env):
+        fault = "has a reward term of the opposite sign to D4RL's"
+    elif "AdroitHandPen" in env:
+        fault = "goes on after the pen is dropped, where D4RL's ends"
+    else:
+        return f"{env} is not D4RL's own environment, so the normalised score is approximate."
+    return f"{env} {fault}, so do not compare the normalised score with published ones. Use success_rate."
+
+
 def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
     """On the dataset's own scale of 0 to 100, if it has one."""
     task, name = d4rl_task(args.dataset), "normalised_score"
     if task:
         low, high = task.scores
         if args.env != D4RL_SHIM:
-            common.say(f"{args.env} is not D4RL's own environment, so the normalised score is approximate.")
+            common.say(worth(args.env))
             name = "approximate_normalised_score"
     else:
         low = high = 0.0
@@ -75,11 +96,14 @@ class NoEnv(gym.Env):
     def around(cls, episodes: Episodes) -> "NoEnv":
         """The range of the data's actions is taken for their bounds."""
         actions = Tensor(episodes.action.clip(-1, 1) if d4rl_file(episodes.name) else episodes.action)
-        return cls(episodes.obs.shape[1], actions.amin(0), actions.amax(0))
+        actions = actions.reshape(len(actions), -1)
+        return cls(episodes.select(slice(1)).vectors().shape[1], actions.amin(0), actions.amax(0))
 
 
 def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
     """D4RL's own environments exist only once its package has been imported."""
     require(args.env, "This data set has no environment to show. Pass --env, or drop --video and --render.")
-    require(args.env != D4RL_SHIM or d4rl_imports(), "The d4rl package does not import here. Pass another --env.")
+    if args.env == D4RL_SHIM:
+        task = json.loads(args.env_kwargs).get("env_id", args.dataset)
+        require(d4rl_registers(task), f"The d4rl package does not import here, or has no {task}. Pass another --env.")
     return common.make_env(args, render_mode)

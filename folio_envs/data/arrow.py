@@ -1,0 +1,26 @@
+"""Arrow's arrays, which Parquet files are read into, as NumPy's."""
+
+from typing import Any
+
+import numpy as np
+
+from .._common import require
+from .column import Column
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """Nested lists of equal lengths become axes. A missing number becomes NaN."""
+    values = values.combine_chunks() if hasattr(values, "combine_chunks") else values
+    values, shape = getattr(values, "storage", values), [len(values)]  # an extension type is never asked to convert
+    while hasattr(values, "value_lengths"):
+        sizes = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
+        require(len(sizes) == 1 and not values.null_count, f"{name} has rows that are missing or differ in length.")
+        shape.append(int(sizes[0]))
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def as_column(values: Any, name: str) -> Column:
+    """Its shape is that of the first row, so the others are not read yet."""
+    first = as_array(values[:1], name)
+    return Column(name, (len(values), *first.shape[1:]), first.dtype, lambda: [as_array(values, name)])

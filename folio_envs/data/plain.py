@@ -1,0 +1,44 @@
+"""Flat arrays in an HDF5 or .npz file, under the names of D4RL, Gymnasium or d3rlpy 1."""
+
+import numpy as np
+
+from .._common import require
+from .ends import marked_timeouts, timeouts, without_finals
+from .source import Recording, Source, rows_of
+
+TERMINALS = ("terminals", "terminations", "terminated")
+
+
+def read_plain(source: Source) -> Recording:
+    obs, action = source.entries("observations"), source.entries("actions")
+    rows = rows_of(action)
+    terminal = terminals(source, rows)
+    end = source.optional("episode_terminals", rows, 0) != 0
+
+    if end.any() and source.rules > 1:  # d3rlpy's CartPole files set `terminals` on the last two rows
+        end[-1] = True
+        if early := np.sum(terminal & ~end):
+            source.note(f"episode_terminals alone ends its episodes, so terminals is ignored on {early:,} other rows.")
+        terminal &= end
+    elif rows_of(obs) > rows:
+        end = terminal | marked_timeouts(source, rows)
+        end[-1] = True
+    else:
+        end = terminal | timeouts(source, terminal)
+
+    if rows_of(obs) == rows + end.sum():
+        source.note("It has one more observation than actions in each episode, so the final one is left out.")
+        obs = {name: column.select(without_finals(end)) for name, column in obs.items()}
+    problem = f"{source.name} has {rows_of(obs):,} observations for {rows:,} actions in {end.sum():,} episodes."
+    require(rows_of(obs) == rows, f"{problem}\nSave one for each action, and at most each episode's final one too.")
+
+    discrete = "discrete_action" in source.file and source.take("discrete_action").any()
+    name = "d3rlpy 1" if "episode_terminals" in source.file else "flat arrays"
+    return Recording(name, obs, action, source.optional("rewards", rows, np.nan), terminal, end, bool(discrete))
+
+
+def terminals(source: Source, rows: int) -> np.ndarray:
+    key = next((key for key in (*TERMINALS, "dones", "done") if key in source.file), "terminals")
+    remedy = "Save terminations as terminals, and time limits as timeouts."
+    require(key in TERMINALS, f"{source.name} has {key}, which does not say why an episode ended. {remedy}")
+    return source.optional(key, rows, 0) != 0
