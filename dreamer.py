@@ -99,6 +99,7 @@ class Args(common.RunArgs):
     twin_critics: bool = False  # fit two critics and believe the lower
     target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
     @property

@@ -98,6 +98,8 @@ class Args(common.RunArgs):
     spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
     slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
+    rewarded_windows: Whole = 0  # of each batch, how many are drawn to hold a reward other than 0; for very rare ones
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -621,7 +623,7 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
 
     done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
     for _ in range(done, owed):
-        batch = replay.sample(args.batch_size, args.batch_length, agent.device)
+        batch = replay.sample(args.batch_size, args.batch_length, agent.device, args.rewarded_windows)
         metrics = agent.update(batch)
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
@@ -844,10 +846,15 @@ class Replay:
             column[self.count % self.capacity] = row[name]
         self.count += 1
 
-    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu", rewarded: int = 0) -> Tensors:
         """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
         oldest = max(0, self.count - self.capacity)
         starts = torch.randint(oldest, self.count - length + 1, (windows,))
+        if rewarded:  # move that many to hold a reward in their later half, if a search of fixed cost finds enough
+            rows = torch.randint(oldest, self.count, (2**14,))
+            rows = rows[self.columns["reward"][rows % self.capacity] != 0][: min(rewarded, windows)]
+            before = torch.randint(length // 2, length, rows.shape)
+            starts[: len(rows)] = (rows - before).clamp(oldest, self.count - length)
         index = (starts + torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}

@@ -102,6 +102,7 @@ class Args(common.RunArgs):
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 

@@ -1,4 +1,4 @@
-"""Plant each fault of planted_bugs.toml in a copy of the project, and note the first test of `make test` that fails.
+"""Plant each fault of planted_bugs.toml in a copy of the project, and note a test of `make test` that fails.
 
 python benchmarks/planted_bugs.py               # every script; writes benchmarks/results/planted-bugs.csv
 python benchmarks/planted_bugs.py gail diayn
@@ -23,11 +23,12 @@ SHARED = ("world_models", "dagger", "runs", "resume", "pvn_runs", "learning")
 TABLE = RESULTS / "planted-bugs.csv"
 
 
-def first_failure(script: str, project: Path) -> str:
-    """Among the script's own tests, and then among the shared ones that run it."""
+def first_failure(script: str, project: Path, former: str) -> str:
+    """The test that caught it before, or else among the script's own, and then the shared ones that run it."""
     own = "pvn_phases" if script in ("pvn_dagger", "pvn_bidomain", "pvn_sureal") else script
     shared = [f"tests/test_{name}.py" for name in SHARED]
-    for selection in ([f"tests/test_{own}.py"], [*shared, "-k", script]):
+    selections = [[f"tests/{former}"]] * bool(former) + [[f"tests/test_{own}.py"], [*shared, "-k", script]]
+    for selection in selections:
         command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-m", "not slow", *selection]
         output = subprocess.run(command, cwd=project, capture_output=True, text=True).stdout
         if failure := re.search(r"^FAILED tests/(\S+?::\w+)", output, re.MULTILINE):
@@ -35,12 +36,12 @@ def first_failure(script: str, project: Path) -> str:
     return ""
 
 
-def plant(script: str, correct: str, faulty: str) -> str:
+def plant(script: str, correct: str, faulty: str, former: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(shutil.copytree(ROOT, Path(scratch, "project"), ignore=shutil.ignore_patterns(".*", "runs")))
         path = project / f"{script}.py"
         path.write_text(path.read_text().replace(correct, faulty))
-        return first_failure(script, project)
+        return first_failure(script, project, former)
 
 
 def main(scripts: tuple[str, ...] = (), /, survivors: bool = False) -> None:
@@ -55,7 +56,7 @@ def main(scripts: tuple[str, ...] = (), /, survivors: bool = False) -> None:
     for script in scripts or FAULTS:
         for fault, (correct, faulty) in FAULTS[script].items():
             if not (survivors and caught.get((script, fault))):
-                caught[script, fault] = plant(script, correct, faulty)
+                caught[script, fault] = plant(script, correct, faulty, caught.get((script, fault), ""))
                 print(f"{script}: {fault}: {caught[script, fault] or 'SURVIVED'}", flush=True)
 
     listed = [(script, fault) for script in FAULTS for fault in FAULTS[script] if (script, fault) in caught]

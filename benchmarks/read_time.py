@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -38,7 +39,7 @@ class Data:
         self.obs, self.action = random.random((rows, 11), np.float32), random.random((rows, 3), np.float32)
         self.reward, (self.episode, self.step) = random.random(rows), np.divmod(np.arange(rows), LENGTH)
         self.episodes = list(enumerate(np.arange(rows).reshape(-1, LENGTH)))
-        self.arrays = {"observations": self.obs, "actions": self.action, "rewards": self.reward}
+        self.arrays: dict[str, Any] = {"observations": self.obs, "actions": self.action, "rewards": self.reward}
 
     def hdf5(self, path: Path) -> None:
         with h5py.File(path, "w") as file:
@@ -51,9 +52,8 @@ class Data:
             np.savez(file, allow_pickle=False, timeouts=self.step == LENGTH - 1, **self.arrays)
 
     def log(self) -> pa.Table:
-        columns = {f"obs_{i}": x for i, x in enumerate(self.obs.T)} | {
-            f"action_{i}": x for i, x in enumerate(self.action.T)
-        }
+        columns = {f"obs_{i}": x for i, x in enumerate(self.obs.T)}
+        columns |= {f"action_{i}": x for i, x in enumerate(self.action.T)}
         return pa.table({"episode": self.episode, "reward": self.reward} | columns)
 
     def csv(self, path: Path) -> None:
@@ -87,7 +87,8 @@ class Data:
 
     def zarr(self, path: Path) -> None:
         group, ends = zarr.open_group(path, mode="w", zarr_format=2), LENGTH * (1 + np.arange(len(self.episodes)))
-        for name, array in {"data/state": self.obs, "data/action": self.action, "meta/episode_ends": ends}.items():
+        arrays: dict[str, Any] = {"data/state": self.obs, "data/action": self.action, "meta/episode_ends": ends}
+        for name, array in arrays.items():
             group.create_array(name, data=array, chunks=(LENGTH, *array.shape[1:]))
 
     def imitation_folder(self, path: Path) -> None:
@@ -140,7 +141,18 @@ def seconds(write: Callable[[Data, Path], None], rows: int) -> float:
 
 def main() -> None:
     rows = []
-    for name in ["hdf5", "npz", "csv", "parquet", "d3rlpy2", "robomimic", "minari", "zarr", "imitation_folder", "lerobot_with_video"]:
+    for name in [
+        "hdf5",
+        "npz",
+        "csv",
+        "parquet",
+        "d3rlpy2",
+        "robomimic",
+        "minari",
+        "zarr",
+        "imitation_folder",
+        "lerobot_with_video",
+    ]:
         size = 4000 if "video" in name else 100_000 if name in ("hdf5", "npz", "parquet") else 20_000
         small, large = (seconds(getattr(Data, name), count) for count in (size, 10 * size))
         times = {"cpu_seconds": round(small, 3), "cpu_seconds_10x": round(large, 3), "ratio": round(large / small, 1)}

@@ -242,3 +242,17 @@ def test_deepmind_control_resumes_exactly():
     for more in ("--total-timesteps 25", "", "--run-dir whole"):
         DREAMER_V3.train(f"{flags} {more}", max_episode_steps=20)
     assert_same_run("run", "whole")
+
+
+@pytest.mark.parametrize("count", [900, 1500])
+def test_rewarded_windows_hold_the_rare_reward_in_their_later_half(count):
+    torch.manual_seed(0)
+    replay = dreamer_v3.Replay(
+        1000, {"row": torch.tensor(0), "reward": torch.tensor(0.0), "first": torch.tensor(False)}
+    )
+    for row in range(count):
+        replay.add({"row": row, "reward": -1.0 * (row == 800), "first": False})
+
+    batch = replay.sample(12, 8, rewarded=3)
+    assert (batch["row"].diff(dim=0) == 1).all()
+    assert batch["reward"][4:].sum(0).tolist() == [-1] * 3 + [0] * 9
