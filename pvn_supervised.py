@@ -579,6 +579,8 @@ def schedule(args: Args) -> list[tuple[Stage, range]]:
 
 
 def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
+    flies = "control" in args.stages or agent.controller.trained or not args.render_modes()
+    require(flies, "With no stage 2 there is no flight to show. Add control to --stages, or drop --video and --render.")
     for name in args.freeze:
         agent.get_submodule(name).requires_grad_(False)
     optimizer = torch.optim.Adam(agent.parameters(), args.lr, weight_decay=1e-7, fused=True)
@@ -738,8 +740,6 @@ def check_stages(args: Args) -> None:
     trains = {"control": {"controller"}, "overhead": SHARED | {"overhead"}, "visitation": SHARED | {"image"}}
     for stage in args.stages:
         require(trains[stage] - set(args.freeze), f"--freeze leaves {stage} nothing to train. Drop it from --stages.")
-    flies = "control" in args.stages or args.init or not args.render_modes()
-    require(flies, "With no stage 2 there is no flight to show. Add control to --stages, or drop --video and --render.")
 
 
 def train(args: Args) -> dict[str, float]:

@@ -303,7 +303,8 @@ class Supervisor:
 def learn(agent: PVN, value: nn.Module, data: Data, before: Before, run: common.Run, args: Args) -> None:
     require(agent.image.trained and agent.controller.trained, f"{args.init} lacks a trained stage. Train both first.")
     needs_common = args.common_only or (args.rounds and agent.real_image.trained)
-    require(len(data.common) or not needs_common, "No training layout has a second domain. Raise --layouts.")
+    remedy = "Use more layouts, or drop --common-only and pass --rounds 0."
+    require(len(data.common) or not needs_common, f"No training layout in use has a second domain. {remedy}")
 
     supervisor, best = Supervisor(agent, data, args), Best(run)
     take_over(args, critic=supervisor.critic, value=value)
@@ -358,7 +359,7 @@ def exchange(pipe: Connection, supervisor: Supervisor, lr_share: float, run: com
         run.logger.flush()
         run.save()
         problem = f"The supervised process has ended, so the run is saved at step {run.step}."
-        raise common.UserError(f"{problem} The same command continues it.") from None
+        raise common.UserError(f"{problem} The same command, without --overwrite, continues it.") from None
     supervisor.load_state_dict(state | {"rollouts": supervisor.rollouts})
     return metrics
 
@@ -401,7 +402,7 @@ def second_process(supervisor: Supervisor, run: common.Run) -> Iterator[Connecti
 
 def train(args: Args) -> dict[str, float]:
     require(args.rounds or not args.parallel, "--parallel needs a supervised loop. Raise --rounds above 0.")
-    common.run.pick_device(args.supervised_device or args.device)
+    common.run.pick_device(args.supervised_device or "cpu", "--supervised-device")
     args = pvn.with_start(args)
     with common.Run(args, args.total_timesteps) as run:
         agent, data = pvn.build(args, run.device)

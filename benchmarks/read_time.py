@@ -1,4 +1,4 @@
-"""Time the reading of each format at two sizes, in CPU seconds, and write benchmarks/results/read-seconds.csv.
+"""Time the reading of each format at two sizes, in CPU seconds, and write benchmarks/results/read-time.csv.
 
 python benchmarks/read_time.py    # needs the extras lerobot, zarr and minari
 """
@@ -157,7 +157,7 @@ def main() -> None:
         small, large = (seconds(getattr(Data, name), count) for count in (size, 10 * size))
         times = {"cpu_seconds": round(small, 3), "cpu_seconds_10x": round(large, 3), "ratio": round(large / small, 1)}
         rows.append({"format": name, "rows": size} | times)
-    write_rows(rows, RESULTS / "read-seconds.csv")
+    write_rows(rows, RESULTS / "read-time.csv")
 
 
 if __name__ == "__main__":

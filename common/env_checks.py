@@ -131,7 +131,7 @@ def misfit(root: str, value: Any, space: gym.Space, exactly: bool = False) -> st
             return f"{name} has shape {array.shape}, unlike its space. Make them agree."
         if exactly and array.dtype.kind == "f" and not np.isfinite(array).all():
             remedy = "Check the environment" if np.isnan(array).any() else "Clip inf to the sensor's range"
-            return f"{name} is not finite. {remedy}; the checkpoint is intact."
+            return f"{name} is not finite. {remedy}."
         if isinstance(part, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
             counts = part.n if isinstance(part, gym.spaces.Discrete) else part.nvec
             if array.shape == part.shape and ((array < part.start) | (array - part.start >= counts)).any():
@@ -169,6 +169,6 @@ def require_rendering(env: gym.Env, env_id: str, render_mode: str | None) -> Non
 
 def cannot_render(env_id: str) -> UserError:
     return UserError(
-        f"{env_id} cannot render. Drop --video, --render and --pixels, or have it keep a render_mode argument,\n"
+        f"{env_id} cannot render. Drop any --video, --render or --pixels, or have it keep a render_mode argument,\n"
         'list "rgb_array" in metadata["render_modes"], and return a frame from render().'
     )

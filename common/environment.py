@@ -6,6 +6,7 @@ import importlib
 import inspect
 import json
 import random
+import re
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from .env_checks import CheckAPI, is_module_name, layers_of, opening_env, requir
 from .errors import UserError, require
 from .flags import RunArgs
 from .recorder import SUCCESS, Recorder, seed_globals
+from .spaces import NUMERIC, parts_of
 
 EVENTS = ("collision", *SUCCESS)  # flags in `info` that count for a decision if they are raised on any of its steps
 RESERVED = {"return", "return_mean", "return_std", "steps", "seconds", "episodes_cut", "episodic_return", "SPS"}
@@ -41,19 +43,26 @@ class ActionRepeat(gym.Wrapper):
         return obs, sum(rewards), terminated, truncated, info | events | {"repeated_steps": len(rewards)}
 
 
-class Pixels(gym.wrappers.AddRenderObservation):
-    """The rendered frame takes the place of the observation, which an expert may still read as `replaced_obs`."""
+class Original(gym.ObservationWrapper):
+    """Keeps the observation that rendered or stacked frames replace, since an expert still reads it."""
+
+    replaced_obs: Any = None
+    replaced_space = gym.Wrapper.observation_space
 
     def observation(self, observation: Any) -> Any:
-        self.replaced_obs, self.replaced_space = observation, self.env.observation_space
-        return super().observation(observation)
+        self.replaced_obs = observation
+        return observation
 
 
 def env_spec(name: str) -> str | EnvSpec:
-    """The id itself, unless it is module:Class and no such id is registered."""
+    """The id itself, unless it is module:Class and that package has registered no such id."""
     module, _, attribute = name.rpartition(":")
     found: Any = getattr(importlib.import_module(module), attribute, None) if module else None
-    if not inspect.isclass(found) or any(attribute in (spec.id, spec.name) for spec in gym.registry.values()):
+    if not inspect.isclass(found):
+        return name
+    makers = [spec.entry_point for spec in gym.registry.values() if attribute in (spec.id, spec.name)]
+    packages = {re.split("[.:]", getattr(maker, "__module__", str(maker)))[0] for maker in makers}
+    if packages & {module.partition(".")[0], found.__module__.partition(".")[0]}:
         return name
     remedy = "If it is written for the old gym package, port it to Gymnasium or wrap it with shimmy."
     require(issubclass(found, gym.Env), f"--env {name} is not a subclass of gymnasium.Env.\n{remedy}")
@@ -118,7 +127,11 @@ def make_env(args: RunArgs, render_mode: str | None = None) -> Recorder:
     env = ActionRepeat(env, repeat) if repeat else env
     with opening_env(args.env, kwargs):
         require_rendering(env, args.env, mode)
-    env = Pixels(env) if pixels else env
+    env = Original(env) if pixels or stack > 1 else env
+    env = gym.wrappers.AddRenderObservation(env) if pixels else env
+    stackable = all(isinstance(part, NUMERIC) for part in parts_of(env.observation_space).values())
+    remedy = "Drop the flag, or the other parts with --wrappers gymnasium.wrappers:FilterObservation(...)."
+    require(stack < 2 or stackable, f"--stack-frames cannot stack text, a Graph or a Sequence.\n{remedy}")
     recorder = Recorder(gym.wrappers.FrameStackObservation(env, stack) if stack > 1 else env, args)
     recorder.found_globals = found_globals
     return recorder

@@ -28,7 +28,7 @@ def require(condition: object, message: str) -> None:
 def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:
     for tag, value in metrics.items():
         problem = f"Stopped at training step {step}: {tag} is not finite."
-        require(value.isfinite(), f"{problem} Try lower learning rates; the checkpoint is intact.")
+        require(value.isfinite(), f"{problem} Try a new run with lower learning rates; the checkpoint is intact.")
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

@@ -49,7 +49,9 @@ def write_atomically(path: Path) -> Iterator[Path]:
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot write {path}: {error.strerror}.\nEarlier files are intact. Mend that, and rerun.")
+    return UserError(
+        f"Cannot write {path}: {error.strerror}.\nEarlier files are intact. Mend that, and rerun without --overwrite."
+    )
 
 
 def save(contents: dict[str, Any], path: Path) -> None:

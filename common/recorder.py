@@ -38,10 +38,8 @@ class Recorder(gym.Wrapper):
         self.args, self.own_space = args or RunArgs(eval_max_steps=0), env.observation_space
         self.observations = self.own_actions = None
         if args:
-            self.observations, self.own_actions = (
-                Observations(self.own_space, args.rules > 1),
-                Actions(env.action_space),
-            )
+            self.observations = Observations(self.own_space, stacks=args.rules > 1)
+            self.own_actions = Actions(env.action_space)
             self.observation_space = labelled(self.observations, self.own_actions)
             self.action_space = self.own_actions.space
 
@@ -95,7 +93,7 @@ class Recorder(gym.Wrapper):
         if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
             action = np.array(np.minimum(np.maximum(action, space.low), space.high), dtype=space.dtype)
             if np.isnan(action).any():
-                self.stop("the policy's action is not finite. Try lower learning rates.")
+                self.stop("the policy's action is not finite. Try a new run with lower learning rates.")
 
         own_action = self.own_actions.to_env(action) if self.own_actions else action
         obs, reward, terminated, truncated, info = self.env.step(own_action)
@@ -107,7 +105,7 @@ class Recorder(gym.Wrapper):
 
         self.observe(obs, info)
         if not math.isfinite(self.reward):
-            self.stop("reward is not finite. Check the environment; the checkpoint is intact.")
+            self.stop("reward is not finite. Check the environment.")
         limit = self.args.eval_max_steps or LONG_EPISODE
         too_long = self.episode_length >= limit and self.playing
         if too_long and (self.args.eval_max_steps or not (self.env.spec and self.env.spec.max_episode_steps)):
@@ -131,12 +129,9 @@ class Recorder(gym.Wrapper):
 
         for key in () if self.playing else self.args.log_info:
             value = np.asarray(info.get(key), dtype=object)
-            if (
-                value.size == 1
-                and isinstance(value.item(), int | float | np.number | np.bool_)
-                and np.isfinite(value.item())
-            ):
-                self.scores[key] = float(value.item())
+            number = value.item() if value.size == 1 else None
+            if isinstance(number, int | float | np.number | np.bool_) and np.isfinite(number):
+                self.scores[key] = float(number)
             else:
                 problem = f"--log-info {key}: an episode's last info has no such number, so it is left out."
                 warnings.warn(f"{problem} The keys are: {', '.join(map(str, info))}.", stacklevel=1)
@@ -146,7 +141,8 @@ class Recorder(gym.Wrapper):
             self.stop(problem)
 
     def stop(self, problem: str) -> None:
-        raise UserError(f"Stopped at {self.role} step {self.total_steps}: {problem}")
+        intact = " The checkpoint is intact." * (self.role == "training")
+        raise UserError(f"Stopped at {self.role} step {self.total_steps}: {problem}{intact}")
 
     def episode_metrics(self) -> dict[str, float]:
         scores = {"episodic_return": self.episode_return, "episodic_length": self.episode_length} | self.scores

@@ -28,19 +28,19 @@ from .logger import Logger
 from .outputs import write_json
 from .recorder import Recorder
 from .replay_files import Chunk, Ring, chunk_path, load_rows, save_new_rows
-from .run_dir import REPLACED, claim, default_dir, digest_of, run_files, unfinished_twins
+from .run_dir import REPLACED, check_outputs, claim, default_dir, digest_of, run_files, unfinished_twins
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_PARAMETERS, MAX_TENSORS = 2 * 10**9, 10_000  # of a run's networks
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, option: str = "--device") -> torch.device:
     present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
     if name != "cpu" and torch.cuda.is_available():  # with an outdated driver, devices are counted but not available
         present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if name == "auto":
         name = "cuda" if "cuda" in present else "cpu"
-    require(name in present, f"--device {name} is not available here. Choose from: {', '.join(present)}.")
+    require(name in present, f"{option} {name} is not available here. Choose from: {', '.join(present)}.")
     return torch.device(name)
 
 
@@ -70,7 +70,8 @@ class Run:
         self.result: dict[str, float] = {}
         self.started = self.saved_at = time.monotonic()
         self.stop_signal = 0
-        self.cleanup, self.sizing, self.replacing = ExitStack(), ExitStack(), True
+        self.caveats: list[str] = []  # about what the result is of, or work that is left behind
+        self.cleanup, self.sizing = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
         self.tensors = self.parameters = 0
@@ -115,6 +116,7 @@ class Run:
         self.step, self.trained_seconds = saved["step"], saved["seconds"]
         self.dir = Path(self.args.run_dir or Path(path).parent)
         require(not self.dir.is_file(), f"--run-dir {self.dir} is a file. Name a folder.")
+        check_outputs(self.dir, self.args)
 
     def start(
         self,
@@ -138,6 +140,7 @@ class Run:
         optional = {r"video\..*": args.video, r"policy\..*": args.export, r"step-.*": args.keep_every}
         spared = "|".join(name for name, written in optional.items() if not written)
         self.cleanup.enter_context(claim(self.dir, args.overwrite, files, spared))
+        check_outputs(self.dir, args, files)
 
         if (self.dir / "last.pt").exists():
             self.restore()
@@ -145,17 +148,19 @@ class Run:
             self.save()
             say(f"Starting from step 0 in {self.dir}")
             for twin in () if args.run_dir else unfinished_twins(self.dir, args):
-                say(f"An unfinished run has these settings and other code or data. To continue it: --run-dir {twin}")
-        for notice in env.notices:
+                problem = "An unfinished run has these settings and other code or data."
+                self.caveats.append(f"{problem} If the data are the same, --run-dir {twin} continues it.")
+        for notice in [*self.caveats, *env.notices]:
             say(notice)
         self.logger = Logger(self.dir, self.logged_rows)
         self.cleanup.callback(self.logger.close)
 
-        if not self.result:
+        if not (self.result and (self.dir / "result.json").exists()):
             (self.dir / "result.json").unlink(missing_ok=True)
+            flags = read_checkpoint(self.dir / "last.pt", self.script)["args"] if self.result else plain(args)
             versions = {name: version(name) for name in ("torch", "numpy", "gymnasium", "tyro")}
             versions["python"] = platform.python_version()
-            write_json(plain(self.args) | {"script": self.script, "versions": versions}, self.dir / "args.json")
+            write_json(flags | {"script": self.script, "versions": versions}, self.dir / "args.json")
 
         pause = 0.2 if sys.stderr.isatty() else 10
         self.bar = tqdm(total=self.budget, initial=self.step, unit="step", mininterval=pause, disable=bool(self.result))
@@ -201,11 +206,14 @@ class Run:
         else:
             say(f"Continuing from step {self.step} in {self.dir}")
         if self.step > self.budget and then.get("total_timesteps") != now.get("total_timesteps"):
-            say(f"That is past the budget of {self.budget}: the result is that of step {self.step}.")
+            self.caveats.append(f"It is past the budget of {self.budget}: the result is that of step {self.step}.")
+            vars(self.args)["total_timesteps"] = self.step  # under which a report files it
         if self.result:
             scoring = [name for name in SCORING if then.get(name) != now.get(name)]
             if asked := ", ".join(f"{flag(name)} {then[name]} (now {now[name]})" for name in scoring):
-                say(f"The result is the stored one, scored with {asked}. To score anew, add --evaluate {path}.")
+                self.caveats.append(
+                    f"The result is the stored one, scored with {asked}. --evaluate {path} scores anew."
+                )
             return
 
         former = [name for name, value in self.args.FORMER.items() if now[name] == value]
@@ -247,14 +255,13 @@ class Run:
         for path in run_files(self.dir):
             if path.parent == self.dir / "replay" and path not in needed:
                 path.unlink()
+        if self.step or self.stop_signal:
+            shutil.rmtree(self.dir / REPLACED, ignore_errors=True)
         self.saved_at = time.monotonic()
 
     def checkpoint(self) -> None:
         """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
         self.bar.update(self.step - self.bar.n)
-        if self.replacing and self.step:
-            self.replacing = False
-            shutil.rmtree(self.dir / REPLACED, ignore_errors=True)
         if self.due("keep", self.args.keep_every):
             self.keep(f"step-{self.step}.pt")
         stopping = self.stop_signal

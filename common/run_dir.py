@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 import gymnasium as gym
@@ -21,7 +22,8 @@ RUN_FILE = re.compile(
     r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
     r"|policy\.pt2|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
-REPLACED = ".replaced"  # holds the run that --overwrite replaces, until the new one has taken a step
+REPLACED = ".replaced"  # holds the run that --overwrite replaces, until the new one has saved some progress
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def digest_of(path: Path) -> str:
@@ -50,11 +52,15 @@ def run_files(folder: Path) -> list[Path]:
 
 def unfinished_twins(folder: Path, args: RunArgs) -> Iterator[Path]:
     """The runs beside a default directory that have its settings, and so other code or data."""
-    mine = settings(plain(args))
+
+    def unhashed(flags: dict[str, Any]) -> dict[str, Any]:  # an input may lie in a default directory itself
+        return json.loads(re.sub(r"-[0-9a-f]{8}(?=[/\\]+seed-)", "", json.dumps(settings(flags))))
+
+    mine = unhashed(plain(args))
     for path in sorted(folder.parents[1].glob(f"{folder.parent.name[:-8]}*/{folder.name}/args.json")):
         if path.parent != folder and path.with_name("last.pt").exists() and not path.with_name("result.json").exists():
             with suppress(OSError, ValueError, TypeError):
-                theirs = settings(stored_flags({"args": json.loads(path.read_bytes())}, args))
+                theirs = unhashed(stored_flags({"args": json.loads(path.read_bytes())}, args))
                 if all(theirs[name] in (value, args.FORMER.get(name, value)) for name, value in mine.items()):
                     yield path.parent
 
@@ -84,8 +90,7 @@ def locked(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise UserError(f"Another process is using {folder}. Wait, or change --seed or --run-dir.") from None
     except OSError as error:
-        no_flock = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-        require(no_flock, f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.")
+        require(error.errno in NO_FLOCK, f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.")
         say(f"The file system of {folder} has no locks, so nothing keeps a second process out of this run.")
     try:
         yield
@@ -95,12 +100,14 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: str = "") -> Iterator[None]:
-    """Lock the directory. Under --overwrite, its run is set aside, and is put back if the new one fails at once.
+    """Lock the directory. Under --overwrite, its run is set aside, and is put back if the new one saves nothing.
 
     The new run will not write files whose names match `spared`, so the user's own may stay.
     """
     aside = folder / REPLACED
     with locked(folder):
+        if not (folder / "last.pt").exists():  # a kill may have come while it was being moved
+            put_back(folder)
         shutil.rmtree(aside, ignore_errors=True)
         for partial in [*folder.glob(".partial.*"), *folder.glob("*/.partial.*")]:  # a kill leaves them
             if RUN_FILE.fullmatch(partial.relative_to(folder).as_posix().replace(".partial.", "", 1)):
@@ -121,14 +128,27 @@ def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: st
             (folder / WRITTEN).touch()
         try:
             yield
-        except Exception:
+        except BaseException:
             if aside.exists():
                 for path in [*own_files(folder), folder / WRITTEN]:
                     path.unlink(missing_ok=True)
-                move(aside, folder, list(aside.rglob("*")))
+                put_back(folder)
+                say(f"The new run saved nothing, so the one that was in {folder} is put back.")
             raise
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def put_back(folder: Path) -> None:
+    move(folder / REPLACED, folder, sorted((folder / REPLACED).rglob("*"), key=lambda path: path.name == "last.pt"))
+    shutil.rmtree(folder / REPLACED, ignore_errors=True)
+
+
+def check_outputs(folder: Path, args: RunArgs, inputs: Iterable[Path] = ()) -> None:
+    """--video and --export replace no input, and in a run's directory only what that run wrote."""
+    outputs = [folder / name for name in ["video.mp4"] * args.video + ["policy.pt2", "policy.json"] * args.export]
+    for path in filter(Path.exists, outputs):
+        ours = path in own_files(folder) or not (folder / WRITTEN).exists()
+        require(ours and not any(map(path.samefile, inputs)), f"{path} is not this run's to replace. Move it first.")
 
 
 def move(source: Path, target: Path, paths: list[Path]) -> None:

@@ -14,6 +14,7 @@ per Dict entry; `action` (T, ...) as executed; `reward` (T,); `terminated`; and 
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -188,4 +189,6 @@ if __name__ == "__main__":
     roles = {"robot": robot, "trainer": trainer}
     common.require(sys.argv[1:2] and sys.argv[1] in roles, __doc__)
     args = common.resolve(common.parse_args(dreamer.Args, sys.argv[2:], paper=dreamer.PAPER))
-    roles[sys.argv[1]](args, args.run_dir or Path("runs/robot"))
+    common.require(not args.evaluate, "Score the trainer's checkpoints with dreamer.py --evaluate.")
+    folder = args.run_dir or Path("runs/robot")
+    roles[sys.argv[1]](replace(args, run_dir=folder, export=True), folder)

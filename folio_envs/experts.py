@@ -56,7 +56,7 @@ class Expert:
 
     def __init__(self, name: str, env: common.Recorder, flags: str = EXPERT_FLAGS, trial: bool = True) -> None:
         self.env, self.name = env, f"--expert {name}" if name else 'info["expert_action"]'
-        self.flags = flags
+        self.flags, self.sees_frames = flags, False
         self.files: list[Path] = []
         self.memory: dict[str, Tensor] = {}
         if name.endswith(".pt2"):
@@ -94,9 +94,9 @@ class Expert:
         return torch.from_numpy(label).reshape(space.shape or ())
 
     def seen(self) -> tuple[Any, Any]:
-        """The environment's own observation and its space. Under --pixels, the one that the frame replaced."""
+        """The environment's own observation and its space. Under --pixels or --stack-frames, the one before those."""
         env = self.env
-        if env.has_wrapper_attr("replaced_obs"):
+        if env.has_wrapper_attr("replaced_obs") and not self.sees_frames:
             return env.get_wrapper_attr("replaced_obs"), env.get_wrapper_attr("replaced_space")
         return getattr(env, "own_obs", None), env.own_space
 
@@ -121,7 +121,13 @@ class Expert:
         self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
 
     def load_program(self, path: Path) -> None:
-        self.program, self.facts = common.load_policy(path, self.seen()[1])
+        try:
+            self.program, self.facts = common.load_policy(path, self.seen()[1])
+        except common.UserError:
+            if not self.env.has_wrapper_attr("replaced_obs"):
+                raise
+            self.sees_frames = True  # it may have learned from frames itself
+            self.program, self.facts = common.load_policy(path, self.env.own_space)
         self.ask, self.files = self.ask_program, [path, path.with_suffix(".json")]
 
     def ask_program(self) -> Tensor:

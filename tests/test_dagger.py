@@ -305,3 +305,15 @@ def test_under_pixels_the_expert_sees_the_state_and_the_data_set_holds_small_fra
     assert rows["observation"].dtype == torch.uint8 and rows["observation"].shape == (5, 6, 4, 4)
     assert rows["observation"][:, ::3, 0, 0].tolist() == [[0, 0], [0, 30], [30, 60], [60, 90], [90, 120]]
     assert rows["label"][:, 0].tolist() == [step / 8 - 0.5 for step in range(5)]
+
+
+@pytest.mark.parametrize("flags", ["--pixels --image-size 4", "--stack-frames 2"])
+def test_an_exported_expert_is_given_the_state_or_the_frames_that_it_learned_from(flags):
+    DAGGER.train("--total-timesteps 5 --export --run-dir state")
+    DAGGER.train(f"{flags} --total-timesteps 5 --expert state/policy.pt2 --export --run-dir frames")
+    assert DAGGER.train(f"{flags} --total-timesteps 5 --expert frames/policy.pt2")["steps"] == 5
+
+
+def test_a_graph_cannot_be_stacked():
+    with refused("--stack-frames", "Graph"):
+        DAGGER.train("--env folio_envs:Flocking-v0 --stack-frames 2", n_agents=10)

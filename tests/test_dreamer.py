@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 import torch
 from maths import BY_HAND, build_agent, close, gradient_size, make_constant, model_loss_by_hand
-from scripts import DREAMER, assert_same_run
+from scripts import DREAMER, DREAMER_V3, assert_same_run
 from torch import distributions
 
 import common
 import dreamer
+import dreamer_v3
 from dreamer import Gaussian
 
 build = partial(build_agent, DREAMER, dreamer.Dreamer)
@@ -28,8 +29,9 @@ def dream_losses(agent, terminal=False):
 # ---- Replay ----
 
 
-def test_windows_are_uniform_and_never_cross_the_write_head():
-    replay = dreamer.Replay(10, {"t": torch.tensor(0), "first": torch.tensor(False)})
+@pytest.mark.parametrize("module", [dreamer, dreamer_v3])
+def test_windows_are_uniform_and_never_cross_the_write_head(module):
+    replay = module.Replay(10, {"t": torch.tensor(0), "first": torch.tensor(False)})
     for t in range(23):
         replay.add({"t": torch.tensor(t), "first": torch.tensor(False)})
     t = replay.sample(7000, 4)["t"]
@@ -49,10 +51,11 @@ def test_action_repeat_sums_rewards_and_stops_at_the_end():
     ]
 
 
-def test_the_budget_and_the_updates_count_environment_steps(monkeypatch):
+@pytest.mark.parametrize("script", [DREAMER, DREAMER_V3], ids=lambda script: script.name)
+def test_the_budget_and_the_updates_count_environment_steps(script, monkeypatch):
     updates = []
-    monkeypatch.setattr(dreamer.Dreamer, "update", lambda _, batch: updates.append(batch) or {})
-    assert DREAMER.train("--action-repeat 3 --total-timesteps 63 --update-every 0.5")["steps"] == 63
+    monkeypatch.setattr(script.module.Dreamer, "update", lambda _, batch: updates.append(batch) or {})
+    assert script.train("--action-repeat 3 --total-timesteps 63 --update-every 0.5")["steps"] == 63
     assert len(updates) == 2 * (63 - 12)
 
 

@@ -25,6 +25,12 @@ def test_a_class_needs_no_registration_and_an_id_comes_first():
         TOY.module.train(TOY.module.Args(env=probe_envs.Probe))
 
 
+def test_a_class_is_not_taken_for_gymnasiums_task_of_the_same_name():
+    Path("namesake.py").write_text("import probe_envs\n\nclass Pendulum(probe_envs.Probe):\n    pass")
+    with common.make_env(common.RunArgs("namesake:Pendulum")) as env:
+        assert type(env.unwrapped).__module__ == "namesake"
+
+
 def test_wrappers_apply_in_order_and_are_stored():
     wrappers = (
         "--wrappers 'gymnasium.wrappers:ClipReward(0, max_reward=0)' 'space_envs:Pay(plus=1)' 'space_envs:Pay(times=3)'"

@@ -223,6 +223,11 @@ def test_where_no_reason_is_recorded_an_episode_under_the_time_limit_terminated(
     assert read("data.npz", env_with(limit=limit)).terminal.nonzero()[0].tolist() == terminals
 
 
+def test_an_array_under_nearly_the_right_name_is_pointed_out():
+    np.savez("data.npz", observations=np.ones((4, 2)), actions=np.ones(4), reward=np.ones(4), terminal=np.ones(4))
+    assert "Not used: reward, terminal." in " ".join(read("data.npz").notes)
+
+
 def test_surplus_observations_must_be_one_for_each_episode():
     write_both("data", D4RL | {"observations": np.zeros((12, 2))})
     with refused("12 observations for 10 actions in 3 episodes"):

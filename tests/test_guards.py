@@ -80,6 +80,41 @@ def test_a_mistake_that_shows_at_the_first_step_costs_no_run():
         PLANET.train("--overwrite --env Pendulum-v1 --collision-head")
 
 
+def test_an_overwritten_run_is_put_back_until_the_new_one_has_saved_progress(spy):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    TOY.train()
+    with nothing_lost("out of memory"):  # at the first update, after the prefill
+        SAC_RNN.train("--overwrite --batch-size 1000000000000000")
+    before, spy.at_step[len(spy.actions) + 9] = contents(), interrupt
+    with pytest.raises(SystemExit):
+        TOY.train("--overwrite --lr 0.5")
+    assert contents() == before
+
+    spy.at_step[len(spy.actions) + 9] = die
+    with pytest.raises(Killed):
+        TOY.train("--overwrite --lr 0.5 --checkpoint-every 0")
+    assert checkpoint()["step"] == 8 and not Path("run/.replaced").exists()
+
+
+def test_a_kill_while_a_run_is_set_aside_does_not_lose_it():
+    result = TOY.train()
+    Path("run/.replaced").mkdir()
+    Path("run/last.pt").rename("run/.replaced/last.pt")
+    assert TOY.train() == result and not Path("run/.replaced").exists()
+
+
+@pytest.mark.parametrize("flag, name", [("--video", "video.mp4"), ("--export", "policy.json")])
+def test_continuing_and_evaluating_replace_no_file_of_the_users(flag, name):
+    TOY.train()
+    Path("run", name).write_text("mine")
+    with nothing_lost(name, "Move it"):
+        TOY.train(flag)
+    with nothing_lost(name, "Move it"):
+        TOY.cli(f"--evaluate run/last.pt {flag}")
+
+
 @contextmanager
 def full_disk(room):
     """No file grows past `room` bytes, in this process or a child."""
@@ -164,6 +199,30 @@ def test_a_stored_result_says_what_it_is_of(capsys):
     TOY.train("--total-timesteps 10 --eval-episodes 5")
     said = capsys.readouterr().err
     assert "past the budget of 10: the result is that of step 60" in said and "--eval-episodes 2 (now 5)" in said
+
+
+def test_args_json_describes_the_result_beside_it(spy):
+    def filed():
+        flags = json.loads(Path("run/args.json").read_text())
+        return flags["total_timesteps"], flags["eval_sampled"]
+
+    TOY.train("--total-timesteps 10")
+    spy.at_step[len(spy.actions) + 9] = die
+    with pytest.raises(Killed):
+        TOY.train("--eval-sampled")
+    assert TOY.train("--total-timesteps 10")["steps"] == 10 and filed() == (10, False)
+
+    spy.at_step[len(spy.actions) + 9] = die
+    with pytest.raises(Killed):
+        TOY.train("--checkpoint-every 0")
+    steps = TOY.train("--total-timesteps 12")["steps"]
+    assert steps > 12 and filed() == (steps, False)
+
+
+def test_where_evaluation_cuts_an_episode_does_not_change_the_demonstrations():
+    with pytest.warns(UserWarning, match="evaluation cuts"):
+        cut = GAIL.train("--eval-max-steps 3 --run-dir cut")
+    assert cut["demo_return_mean"] == GAIL.train()["demo_return_mean"]
 
 
 @pytest.mark.parametrize("script", [GAIL, SFBC], ids=lambda script: script.name)

@@ -11,9 +11,9 @@ REPEATED = {
         make_actions Replay make_replay
         export train Gaussian.sample WorldModel.track WorldModel.reward_units
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide""",
-    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn update_from_replay
-        evaluate Moments RewardMoments Observations BoxActions DiscreteActions make_actions Replay make_replay
-        make_row Player export RSSM.observe RSSM.observe_step
+    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn
+        evaluate Moments RewardMoments Observations BoxActions DiscreteActions make_actions Replay.add make_replay
+        Replay.__init__ make_row Player export RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
     ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate BoxActions Replay
         Player.reset Player.step Player.play""",

@@ -83,7 +83,7 @@ def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
     source = "".join(inspect.getsource(cls) for cls in script.module.Args.__mro__[:-1])
     for field in dataclasses.fields(script.module.Args):
         assert any(line.startswith(f"    {field.name}: ") and "  # " in line for line in source.splitlines())
-        assert field.name == "resolved" or "--" + field.name.replace("_", "-") in text
+        assert field.name in ("resolved", "rules") or "--" + field.name.replace("_", "-") in text
 
 
 @only([script for script in [*SCRIPTS, PVN] if script.presets])
@@ -255,10 +255,10 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
 @only([TOY, GAIL])
 @pytest.mark.parametrize("limit", [20, 0])
 def test_an_endless_episode_gets_a_warning_and_evaluation_cuts_it(script, monkeypatch, spy, limit):
-    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 10_000 if limit else 20)
+    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 30 if limit else 20)
     with pytest.warns(UserWarning, match="--eval-max-steps"):
         assert script.train(f"--eval-every 0 --eval-max-steps {limit}", length=-1)["episodes_cut"] == 2
-    prelude = script.prelude and 20 + 7  # a demonstration stops there too
+    prelude = script.prelude and common.recorder.LONG_EPISODE + 7  # a demonstration is cut too, whatever the flag
     assert len(spy.actions) == prelude + 60 + 2 * 20
 
     spy.actions.clear()

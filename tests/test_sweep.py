@@ -204,6 +204,20 @@ def test_a_retry_overwrites_unless_the_run_itself_had_begun(monkeypatch):
     assert sweeps.failure("Pass --overwrite.", [new_job(argv=["--seed=2"])], False).endswith("--seed=2 --overwrite")
 
 
+def test_a_grid_keeps_a_wrappers_call_whole():
+    runs = sweeps.expand("dagger", ["wrappers=a:B(low=0, high=1) a:C,a:D"], [1], [])
+    assert [flags[1:-1] for _, flags in runs] == [["a:B(low=0, high=1)", "a:C"], ["a:D"]]
+
+
+def test_a_sweep_says_what_a_stored_result_is_of(monkeypatch):
+    common = loader.load("common")
+    monkeypatch.setattr(common, "Run", common.Run)  # job.train replaces it
+    flags = ["--env=Pendulum-v1", "--expert=folio_envs.experts:pendulum", "--total-timesteps=2", "--updates=1"]
+    for episodes in "12":
+        job.train(one := new_job(argv=[*flags, "--eval-episodes", episodes]))
+    assert "--eval-episodes 1 (now 2)" in sweeps.headline(one.status())
+
+
 def test_the_size_of_a_sweep_costs_nothing_before_its_runs_start(monkeypatch):
     values = ",".join(map(str, range(1000)))
     with pytest.raises(SystemExit, match="3,000,000,000 runs.*at most 10,000"):

@@ -18,15 +18,19 @@ NOT_IN_A_SWEEP = {
 
 
 def split_values(text: str) -> list[str]:
-    """At the commas outside brackets and double quotes, so that a value may be JSON."""
+    return list(dict.fromkeys(split_outside_brackets(text, ",")))
+
+
+def split_outside_brackets(text: str, marks: str) -> list[str]:
+    """And outside double quotes, so that a value may be JSON or a wrapper's call."""
     values, depth = [""], 0
     for token in re.findall(r'"(?:\\.|[^"\\])*"|.', text, re.DOTALL):
-        depth += (token in ("{", "[")) - (token in ("}", "]"))
-        if token == "," and depth == 0:
+        depth += (token in ("{", "[", "(")) - (token in ("}", "]", ")"))
+        if token in marks and depth == 0:
             values.append("")
         else:
             values[-1] += token
-    return list(dict.fromkeys(values))
+    return values
 
 
 def as_flags(name: str, value: str, default: Any) -> list[str]:
@@ -34,7 +38,9 @@ def as_flags(name: str, value: str, default: Any) -> list[str]:
         if value.lower() not in ("true", "false"):
             sys.exit(f"--grid {name} takes true and false, not {value}.")
         return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
-    return [f"--{name}", *value.split()] if isinstance(default, tuple) else [f"--{name}={value}"]
+    if isinstance(default, tuple):
+        return [f"--{name}", *filter(None, split_outside_brackets(value, " \t\n"))]
+    return [f"--{name}={value}"]
 
 
 def expand(script: str, grids: list[str], seeds: list[int], flags: list[str]) -> list[tuple[str, list[str]]]:

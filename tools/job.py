@@ -165,8 +165,14 @@ def train(job: Job) -> None:
         def start(self, *args: Any, **parts: Any) -> None:
             super().start(*args, **parts)
             job.tell(dir=str(self.dir), step=self.step, budget=self.budget)
+            job.tell(caveats=job.status().get("caveats", []) + self.caveats)
             if self.script == name:  # not a run that this one trains first, as PVN's later phases do
                 job.tell(begun=True)
+
+        def save(self) -> None:
+            super().save()
+            if self.step and self.script == name:
+                job.tell(saved=True)
 
         def checkpoint(self) -> None:
             if time.monotonic() - self.told > 1:

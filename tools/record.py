@@ -73,6 +73,11 @@ def collect(env: common.Recorder, expert: Expert, options: argparse.Namespace) -
                     return episodes, False
     except KeyboardInterrupt:
         return episodes, False
+    except common.UserError as error:
+        if not episodes:
+            raise
+        common.say(str(error))
+        return episodes, False
     return episodes, True
 
 

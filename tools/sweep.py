@@ -121,7 +121,8 @@ def headline(status: dict[str, Any]) -> str:
     if "error" in status:
         return "failed"
     score = status["result"].get("return_mean")
-    return ("finished" if score is None else f"return {score:.4g}") + f" in {status['dir']}"
+    line = ("finished" if score is None else f"return {score:.4g}") + f" in {status['dir']}"
+    return "\n  ".join([line, *status.get("caveats", ())])
 
 
 def wait_until_stopped(jobs: list[Job]) -> None:
@@ -133,8 +134,8 @@ def wait_until_stopped(jobs: list[Job]) -> None:
 
 
 def has_replaced(status: dict[str, Any]) -> bool:
-    """A run that fails before its first step puts back the one that it was to overwrite."""
-    return "begun" in status and not ("error" in status and status["step"] == 0)
+    """A run that fails before it saves any progress puts back the one that it was to overwrite."""
+    return "begun" in status and ("saved" in status or "error" not in status)
 
 
 def how_to_resume(jobs: list[Job], overwrite: bool) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import urllib.request
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -92,7 +93,9 @@ def download(file: str) -> Path:
     path = Path(os.environ.get("D4RL_DATASET_DIR", "~/.d4rl/datasets")).expanduser() / Path(file).name
     try:
         if not path.exists():
-            with filelock.FileLock(f"{path}.lock"):
+            with ExitStack() as lock:
+                with suppress(OSError):  # a file system may have no locks, and a marker would outlive a kill
+                    lock.enter_context(filelock.FileLock(f"{path}.lock", fallback_to_soft=False))
                 if not path.exists():
                     fetch(D4RL_URL + file, path)
     except (OSError, http.client.HTTPException) as error:

@@ -56,14 +56,20 @@ class Demonstrations:
     def terminations(self) -> int:
         return int(self.rows["terminal"].sum()) if self.rows else 0
 
+    def is_over(self) -> bool:
+        """An episode with no time limit is cut at a fixed length: --eval-max-steps must not change what is learned."""
+        env = self.env
+        is_limited = env.spec and env.spec.max_episode_steps
+        return env.ended or (not is_limited and env.episode_length >= common.recorder.LONG_EPISODE)
+
     def play_episode(self) -> None:
         assert self.expert is not None
         env, steps = self.env, []
         env.reset(seed=int(torch.randint(2**31, ())))
-        while env.playing:
+        while not self.is_over():
             obs, action = common.flat(env.obs).numpy(), self.expert.label()
             _, reward, terminated, _, _ = env.step(action.tolist())
-            steps.append((obs, action.numpy(), reward, terminated, env.ended or env.endless))
+            steps.append((obs, action.numpy(), reward, terminated, self.is_over()))
         env.ended = True
 
         episode = dict(zip(COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))

@@ -35,6 +35,8 @@ def fell_short(source: Source, end: np.ndarray) -> np.ndarray:
     limit = source.limit if source.limit and not cut else sizes.max()
     if (sizes < limit).any():
         source.note(f"It does not say why episodes ended, so those under {limit:,} steps count as terminated.")
+    elif source.limit and limit < source.limit:
+        source.note(f"It does not say why episodes ended. All last {limit:,} steps, which counts as a time limit.")
     return end & np.repeat(sizes < limit, sizes)
 
 

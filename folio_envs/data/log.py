@@ -72,6 +72,8 @@ def as_recording(source: Source, kind: str, table: dict[str, np.ndarray], where:
     final = end & ~np.roll(end, 1) & np.all([empty[name] for name in table if name.startswith("action")], 0)
     if final.any():
         source.note("Where an episode's last row has no action, it is the final observation, and is left out.")
+        if "reward" in table and np.nan_to_num(table["reward"][rows[final]]).any():
+            source.note("So is the reward in that row. A reward belongs in the row of the action that earned it.")
         end = (end | np.roll(final, -1))[~final]
         flags = {name: (flag | np.roll(flag & final, -1))[~final] for name, flag in flags.items()}
     for name in (name for name in table if name not in flags):

@@ -1,5 +1,7 @@
 """Flat arrays in an HDF5 or .npz file, under the names of D4RL, Gymnasium or d3rlpy 1."""
 
+import re
+
 import numpy as np
 
 from .._common import require
@@ -7,11 +9,14 @@ from .ends import marked_timeouts, timeouts, without_finals
 from .source import Recording, Source, rows_of
 
 TERMINALS = ("terminals", "terminations", "terminated")
+NEAR_MISS = re.compile(r"reward|rews?|terminal|termination|is_terminal|timeout|truncation|episode_end|is_last")
 
 
 def read_plain(source: Source) -> Recording:
     obs, action = source.entries("observations"), source.entries("actions")
     rows = rows_of(action)
+    if unread := ", ".join(filter(NEAR_MISS.fullmatch, source.file)):
+        source.note(f"Not used: {unread}. The names that are read are rewards, terminals and timeouts.")
     terminal = terminals(source, rows)
     end = source.optional("episode_terminals", rows, 0) != 0
 
