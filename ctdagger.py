@@ -269,13 +269,17 @@ class Player:
         """The open episode's scores, beside its return."""
         return self.env.scores
 
+    @flock.setter
+    def flock(self, scores: dict[str, float]) -> None:
+        self.env.scores = scores
+
     def reset(self, seed: int) -> None:
         self.inputs = torch.zeros_like(self.inputs)
         self.observe(*self.env.reset(seed=seed))
 
     def step(self, action: Tensor) -> None:
-        obs, *_ = self.env.step(action.tolist())
-        self.observe(obs)
+        obs, *_, info = self.env.step(action.tolist())
+        self.observe(obs, info)
 
     def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
         require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
@@ -389,7 +393,7 @@ def export(agent: DAgger, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:

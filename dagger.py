@@ -268,13 +268,17 @@ class Player:
         """The open episode's scores, beside its return."""
         return self.env.scores
 
+    @flock.setter
+    def flock(self, scores: dict[str, float]) -> None:
+        self.env.scores = scores
+
     def reset(self, seed: int) -> None:
         self.inputs = torch.zeros_like(self.inputs)
         self.observe(*self.env.reset(seed=seed))
 
     def step(self, action: Tensor) -> None:
-        obs, *_ = self.env.step(action.tolist())
-        self.observe(obs)
+        obs, *_, info = self.env.step(action.tolist())
+        self.observe(obs, info)
 
     def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
         if self.agent.on_graph:
@@ -301,8 +305,7 @@ class Player:
         return self.row
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.images = dict(saved)
-        self.inputs = self.images.pop("inputs")
+        self.inputs, self.images = saved["inputs"], {name: saved[name] for name in self.agent.policy.image_names}
 
 
 # ---- Observations and actions: between the environment's units and the network's ----
@@ -424,7 +427,7 @@ def export(agent: DAgger, space: gym.Space, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:

@@ -25,7 +25,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -55,7 +55,7 @@ class Args(common.RunArgs):
 
     # The behaviour model
     behavior: str = ""  # take it from this checkpoint, and train the critic alone
-    behavior_updates: Whole = 5000  # the length of its stage; 0 is 2,400 epochs, as in --preset paper
+    behavior_updates: Count = 5000  # the length of its stage
     behavior_lr: Positive = 3e-3  # Adam's rate for it
     anneal_lr: bool = True  # lower that rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
@@ -68,7 +68,7 @@ class Args(common.RunArgs):
 
     # The critic
     rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
-    critic_updates: Whole = 10_000  # the length of a round; 0 is 100 epochs, as in --preset paper
+    critic_updates: Count = 10_000  # the length of a round
     critic_lr: Positive = 1e-3  # Adam's rate for it
     critic_units: tuple[Size, ...] = (128, 128)  # its hidden layers
     batch_size: Count = 256  # rows per update, of both networks
@@ -87,13 +87,14 @@ class Args(common.RunArgs):
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
+    scale_updates: bool = True  # the preset's stage lengths suit a million rows; scale them with the data
 
-    FORMER: ClassVar = common.RunArgs.FORMER | {"behavior_updates": 586_000, "critic_updates": 24_400}  # the preset's
+    FORMER = common.RunArgs.FORMER | {"scale_updates": False}
 
 
 PAPER: dict[str, Any] = {
-    "network": "large", "units": 256, "standardise": False, "behavior_updates": 0, "behavior_lr": 1e-4,
-    "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 0, "batch_size": 4096,
+    "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
+    "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
     "min_return_std": 0.1, "planning_candidates": 16,
 }  # fmt: skip
 EPOCHS = {"behavior_updates": 2400, "critic_updates": 100}  # the authors' passes over a million rows
@@ -349,10 +350,10 @@ class SfBC(nn.Module):
 
 
 def count_updates(args: Args, rows: int) -> Args:
-    """A stage of length 0 makes EPOCHS passes over the data. A run of release 0.1.0 keeps that one's fixed counts."""
-    scaled = {name: math.ceil(epochs * rows / args.batch_size) for name, epochs in EPOCHS.items()}
-    counts: dict[str, Any] = scaled if args.rules > 1 else args.FORMER
-    return replace(args, **{name: getattr(args, name) or counts[name] for name in EPOCHS})
+    """A stage whose length is the preset's makes EPOCHS passes over the data."""
+    stages = [name for name in EPOCHS if args.scale_updates and getattr(args, name) == PAPER[name]]
+    counts: dict[str, Any] = {name: math.ceil(EPOCHS[name] * rows / args.batch_size) for name in stages}
+    return replace(args, **counts)
 
 
 def behavior_updates(args: Args) -> int:
@@ -596,7 +597,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, args.total_timesteps) as run:
         env, data = open_task(args)
-        run.args = args = count_updates(args, len(data.obs) if data else 1)
+        run.args = args = count_updates(args, len(data.obs)) if data else args
         run.budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
 
         agent = SfBC(env, args, run.device)

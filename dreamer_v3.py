@@ -930,7 +930,7 @@ def export(agent: Dreamer, args: Args, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:

@@ -676,7 +676,7 @@ def export(agent: GAIL, space: gym.Space, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=cloning_epochs(args) if args.algo == "bc" else args.total_timesteps) as run:
         with make_env(args) as env:

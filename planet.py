@@ -883,7 +883,7 @@ def export(agent: PlaNet, args: Args, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:

@@ -722,7 +722,7 @@ def export(agent: SAC, space: gym.Space, folder: Path, step: int) -> None:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args)
+    common.check_rendering(args, make_env)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:

@@ -35,11 +35,11 @@ def classes_of(part: Any) -> list[range]:
 class Observations:
     """A Box, a Dict of Boxes and a Graph stay. Otherwise each image is an entry, and the rest one vector.
 
-    Without `stacks`, stacked frames are a vector too.
+    Under the `former` rules, stacked frames are a vector too, and nested parts are joined in sorted order.
     """
 
-    def __init__(self, own: gym.Space, stacks: bool = True) -> None:
-        self.own, parts = own, parts_of(own)
+    def __init__(self, own: gym.Space, former: bool = False) -> None:
+        self.own, self.former, parts = own, former, parts_of(own)
         for keys, part in parts.items():
             varies = isinstance(part, Sequence) or (isinstance(part, Graph) and keys)
             require(not varies, f"{name_of(keys)} is a {type(part).__name__}, of no fixed size. Pad it into a Box.")
@@ -51,8 +51,8 @@ class Observations:
         simple = len(boxes) == len(parts) and not isinstance(own, gym.spaces.Tuple)
         self.entries: dict[Any, list[Keys]] = {}
         self.whole: set[Keys] = set()  # the parts that keep their shape
-        for keys, part in self.parts.items():
-            if (simple or (isinstance(part, Box) and is_image(part))) and (stacks or len(part.shape or ()) < 4):
+        for keys, part in sorted(self.parts.items()) if former and not simple else self.parts.items():
+            if (simple or (isinstance(part, Box) and is_image(part))) and not (former and len(part.shape or ()) > 3):
                 self.whole.add(keys)
             name = keys[0] if simple and keys else name_of(keys, "image") if keys in self.whole else "vector"
             self.entries.setdefault(name, []).append(keys)

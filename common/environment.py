@@ -5,7 +5,6 @@ import copy
 import importlib
 import inspect
 import json
-import random
 import re
 from collections.abc import Callable
 from typing import Any, cast
@@ -17,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from .env_checks import CheckAPI, is_module_name, layers_of, opening_env, require_rendering
 from .errors import UserError, require
 from .flags import RunArgs
-from .recorder import SUCCESS, Recorder, seed_globals
+from .recorder import SUCCESS, Recorder, globals_kept, seed_globals
 from .spaces import NUMERIC, parts_of
 
 EVENTS = ("collision", *SUCCESS)  # flags in `info` that count for a decision if they are raised on any of its steps
@@ -60,7 +59,8 @@ def env_spec(name: str) -> str | EnvSpec:
     found: Any = getattr(importlib.import_module(module), attribute, None) if module else None
     if not inspect.isclass(found):
         return name
-    makers = [spec.entry_point for spec in gym.registry.values() if attribute in (spec.id, spec.name)]
+    entries = [spec.entry_point for spec in gym.registry.values() if attribute in (spec.id, spec.name)]
+    makers = [getattr(entry, "func", entry) for entry in entries]  # inside a functools.partial
     packages = {re.split("[.:]", getattr(maker, "__module__", str(maker)))[0] for maker in makers}
     if packages & {module.partition(".")[0], found.__module__.partition(".")[0]}:
         return name
@@ -101,7 +101,7 @@ def wrap(env: gym.Env, text: str) -> gym.Env:
 
 def make_env(args: RunArgs, render_mode: str | None = None) -> Recorder:
     """With --action-repeat, --pixels and --stack-frames, in the scripts that have those flags."""
-    pixels, repeat, stack = (getattr(args, name, 0) for name in ("pixels", "action_repeat", "stack_frames"))
+    pixels = getattr(args, "pixels", False)
     clashes = ", ".join(RESERVED.intersection(args.log_info))
     require(not clashes, f"--log-info {clashes} would replace the run's own figure. Rename that key of info.")
     if render_mode == "human":
@@ -112,10 +112,14 @@ def make_env(args: RunArgs, render_mode: str | None = None) -> Recorder:
             recorder.env = gym.wrappers.HumanRendering(recorder.env)
             return recorder
 
-    mode = "rgb_array" if pixels else render_mode
+    with globals_kept():
+        seed_globals(args.seed)  # what a constructor draws is then the same in training and in evaluation
+        return Recorder(wrapped_env(args, "rgb_array" if pixels else render_mode), args)
+
+
+def wrapped_env(args: RunArgs, mode: str | None) -> gym.Env:
+    pixels, repeat, stack = (getattr(args, name, 0) for name in ("pixels", "action_repeat", "stack_frames"))
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    found_globals = np.random.get_state(), random.getstate()
-    seed_globals(args.seed)  # what a constructor draws is then the same in training and in evaluation
     with opening_env(args.env, kwargs):
         env = gym.make(env_spec(args.env), **kwargs)
     for layer in layers_of(env):
@@ -132,9 +136,7 @@ def make_env(args: RunArgs, render_mode: str | None = None) -> Recorder:
     stackable = all(isinstance(part, NUMERIC) for part in parts_of(env.observation_space).values())
     remedy = "Drop the flag, or the other parts with --wrappers gymnasium.wrappers:FilterObservation(...)."
     require(stack < 2 or stackable, f"--stack-frames cannot stack text, a Graph or a Sequence.\n{remedy}")
-    recorder = Recorder(gym.wrappers.FrameStackObservation(env, stack) if stack > 1 else env, args)
-    recorder.found_globals = found_globals
-    return recorder
+    return gym.wrappers.FrameStackObservation(env, stack) if stack > 1 else env
 
 
 def check_rendering(args: RunArgs, make: Callable[[Any, str], Recorder] = make_env) -> None:

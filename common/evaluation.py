@@ -17,7 +17,7 @@ Play = Callable[[int], Iterable[Any]]  # resets the environment with a seed and 
 def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
     """The returns' mean and deviation, and the mean of each entry of `env.scores` over the episodes that have it."""
     returns, cut, columns = [], 0, dict[str, list[float]]()
-    with own_random_state(0):
+    with own_random_state(0), env.seeding_globals():
         for episode in range(episodes):
             for _ in play(FIRST_SEED + episode):
                 pass
@@ -38,6 +38,6 @@ def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
 
 def record_video(env: Recorder, play: Play, episodes: int, folder: Path) -> None:
     """Of the last evaluation episode."""
-    with own_random_state(0):
+    with own_random_state(0), env.seeding_globals():
         frames = (env.render() for _ in play(FIRST_SEED + episodes - 1))
-        write_video(frames, env.metadata["render_fps"], folder)
+        write_video(frames, env.metadata.get("render_fps") or 30, folder)

@@ -49,9 +49,8 @@ def write_atomically(path: Path) -> Iterator[Path]:
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Cannot write {path}: {error.strerror}.\nEarlier files are intact. Mend that, and rerun without --overwrite."
-    )
+    remedy = "Earlier files are intact. Mend that and rerun; --overwrite would start afresh."
+    return UserError(f"Cannot write {path}: {error.strerror}.\n{remedy}")
 
 
 def save(contents: dict[str, Any], path: Path) -> None:

@@ -176,13 +176,14 @@ def checked(value: Any, hint: Any, name: str) -> Any:
         for limit in (limit for limit in inner if isinstance(limit, Range)):
             require(limit.low <= value <= limit.high, f"{flag(name)} must be {limit.text}, not {value}.")
     elif kind in (Union, UnionType) and len(inner) == 2 and inner[1] is NoneType:
-        return None if value is None else checked(value, inner[0], name)
+        return None if value is None or value == "" else checked(value, inner[0], name)
     elif kind is Literal:
         require(value in inner, f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}.")
     elif kind is tuple and inner[-1] is ...:
         require(isinstance(value, list | tuple | range), f"{flag(name)} takes a tuple, not {value!r}.")
         return tuple(checked(entry, inner[0], name) for entry in value)
     elif hint in (str, Path):
+        value = "" if value is None else value
         require(isinstance(value, str | Path), f"{flag(name)} must be text, not {value!r}.")
         return hint(value)
     elif hint in (bool, int, float):

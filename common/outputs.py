@@ -33,7 +33,10 @@ def export(policy: nn.Module, space: gym.Space, folder: Path, step: int, **facts
     if adapters := getattr(space, "adapters", None):
         policy = adapted = InOwnSpaces(policy, adapters[0], adapters[1], facts)
         space, facts = adapted.observations.own, adapted.facts
-    export_policy(policy, as_tensors(blank_obs(space), space), facts, folder)
+    obs = as_tensors(blank_obs(space), space)
+    if adapters and adapters[0].former:  # stacked frames were a vector of floats
+        obs = tree_map(lambda x: x.float() if x.ndim > 3 else x, obs)
+    export_policy(policy, obs, facts, folder)
 
 
 def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Path) -> None:

@@ -3,6 +3,8 @@
 import math
 import random
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -24,6 +26,16 @@ def seed_globals(seed: int) -> None:
     random.seed(int(seed))
 
 
+@contextmanager
+def globals_kept() -> Iterator[None]:
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
+
+
 class Recorder(gym.Wrapper):
     """An environment cannot be saved, so its checkpoint is the reset's seed and the actions since.
 
@@ -38,7 +50,7 @@ class Recorder(gym.Wrapper):
         self.args, self.own_space = args or RunArgs(eval_max_steps=0), env.observation_space
         self.observations = self.own_actions = None
         if args:
-            self.observations = Observations(self.own_space, stacks=args.rules > 1)
+            self.observations = Observations(self.own_space, former=args.rules == 1)
             self.own_actions = Actions(env.action_space)
             self.observation_space = labelled(self.observations, self.own_actions)
             self.action_space = self.own_actions.space
@@ -47,7 +59,7 @@ class Recorder(gym.Wrapper):
         self.total_steps, self.ended, self.reports_success = 0, True, False
         self.scores: dict[str, float] = {}
         self.notices = notices_about(env, self.observations) if self.observations else []
-        self.found_globals: Any = np.random.get_state(), random.getstate()
+        self.seeds_globals = False
 
     @property
     def playing(self) -> bool:
@@ -61,20 +73,22 @@ class Recorder(gym.Wrapper):
         self.close()
         return False  # as Gymnasium's, but it tells a type checker that no exception is swallowed
 
-    def close(self) -> None:
-        """The global generators go back to how it found them, so an evaluation leaves training's as they were."""
-        self.env.close()
-        if self.found_globals:
-            np.random.set_state(self.found_globals[0])
-            random.setstate(self.found_globals[1])
-        self.found_globals = None
+    @contextmanager
+    def seeding_globals(self) -> Iterator[None]:
+        """Inside, each reset seeds np.random and random too. So an evaluation leaves training's as they were."""
+        before, self.seeds_globals = self.seeds_globals, self.observations is not None
+        with globals_kept():
+            try:
+                yield
+            finally:
+                self.seeds_globals = before
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.episode_seed, self.ended, self.endless = seed, False, False
         self.episode_return, self.episode_length = 0.0, 0
         self.actions: list[Any] = []
         self.scores = {"success_rate": 0.0} if self.reports_success else {}
-        if seed is not None:
+        if self.seeds_globals and seed is not None:
             seed_globals(seed)
 
         try:
@@ -121,9 +135,10 @@ class Recorder(gym.Wrapper):
         self.obs = self.observations.convert(obs) if self.observations else obs
 
     def keep_scores(self, info: dict[str, Any]) -> None:
-        self.scores |= info.get("episode_scores", {})
+        if isinstance(info.get("episode_scores"), Mapping):
+            self.scores |= info["episode_scores"]
         for key in SUCCESS:
-            if key in info:
+            if key in info and not isinstance(info[key], str):
                 self.reports_success = True
                 self.scores["success_rate"] = float(self.scores.get("success_rate") or np.any(info[key]))
 

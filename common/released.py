@@ -29,7 +29,11 @@ def find(script: str, module: str, name: str) -> Any:
 
 @functools.cache
 def moved(script: str, module: str) -> Names:
-    return SCRIPTS[script](sys.modules[module])
+    names = SCRIPTS[script](sys.modules[module])
+    for name, value in names.items():
+        if "<locals>" in getattr(value, "__qualname__", ""):  # so that pickle finds it
+            value.__module__, value.__qualname__ = module, name
+    return names
 
 
 def taken_from(module: str, names: str) -> Names:
@@ -91,7 +95,11 @@ def gail(script: Any) -> Names:
             return ends.fell_short(self, end)
 
     def as_arrays(read: Callable[[Any], Any]) -> Callable[[Source], dict[str, np.ndarray]]:
-        return lambda source: fit.episodes_of(source, read(source)).columns()
+        def arrays(source: Source) -> dict[str, np.ndarray]:
+            found = fit.episodes_of(source, read(source))
+            return found.columns() | ({} if isinstance(found.obs, dict) else {"obs": found.obs})
+
+        return arrays
 
     class Demonstrations(data.Demonstrations):
         def __init__(self, args: Any, env: Any) -> None:
@@ -169,7 +177,9 @@ def diffusion_critic(script: Any) -> Names:
             super().__init__(reader.episodes_in(source.source, dataset=dataset))
 
     def read_dataset(name: str, env: gym.Env | None) -> Any:
-        return script.Transitions(reader.read_offline(name, env))
+        data = Dataset.__new__(Dataset)
+        script.Transitions.__init__(data, reader.read_offline(name, env))
+        return data
 
     def read_minari(folder: Path) -> Names:
         return under_d4rls_keys(reader.read(str(folder)))

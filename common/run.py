@@ -133,6 +133,7 @@ class Run:
         """
         self.agent, self.replay, self.parts = agent, replay, parts | {"env": env}
         env.role = "training"
+        self.cleanup.enter_context(env.seeding_globals())
         self.sizing.close()
         args, files = self.args, [path for source in sources if (path := Path(source).expanduser()).is_file()]
         self.inputs = {str(path): digest_of(path) for path in files if path.suffix != ".py"}  # code may change

@@ -104,16 +104,17 @@ def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: st
 
     The new run will not write files whose names match `spared`, so the user's own may stay.
     """
-    aside = folder / REPLACED
+    aside, last = folder / REPLACED, folder / "last.pt"
     with locked(folder):
-        if not (folder / "last.pt").exists():  # a kill may have come while it was being moved
+        if aside.exists() and last.exists() and load(last)["step"]:  # a kill has left it there
+            shutil.rmtree(aside, ignore_errors=True)
+        elif aside.exists() and (overwrite or not last.exists()):
             put_back(folder)
-        shutil.rmtree(aside, ignore_errors=True)
         for partial in [*folder.glob(".partial.*"), *folder.glob("*/.partial.*")]:  # a kill leaves them
             if RUN_FILE.fullmatch(partial.relative_to(folder).as_posix().replace(".partial.", "", 1)):
                 partial.unlink()
 
-        if overwrite or not (folder / "last.pt").exists():
+        if overwrite or not last.exists():
             ours, remedy = own_files(folder), "Move it, or choose another --run-dir."
             for path in run_files(folder):
                 harmless = path in ours or re.fullmatch(spared, path.name)
@@ -130,8 +131,6 @@ def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: st
             yield
         except BaseException:
             if aside.exists():
-                for path in [*own_files(folder), folder / WRITTEN]:
-                    path.unlink(missing_ok=True)
                 put_back(folder)
                 say(f"The new run saved nothing, so the one that was in {folder} is put back.")
             raise
@@ -139,14 +138,19 @@ def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: st
 
 
 def put_back(folder: Path) -> None:
+    """With no last.pt, the new run never began, and the files here are the rest of the old one."""
+    new, listing = own_files(folder) if (folder / "last.pt").exists() else [], folder / WRITTEN
+    for path in [*new, listing] if new or (listing.exists() and not listing.stat().st_size) else []:
+        path.unlink(missing_ok=True)
     move(folder / REPLACED, folder, sorted((folder / REPLACED).rglob("*"), key=lambda path: path.name == "last.pt"))
     shutil.rmtree(folder / REPLACED, ignore_errors=True)
 
 
 def check_outputs(folder: Path, args: RunArgs, inputs: Iterable[Path] = ()) -> None:
     """--video and --export replace no input, and in a run's directory only what that run wrote."""
-    outputs = [folder / name for name in ["video.mp4"] * args.video + ["policy.pt2", "policy.json"] * args.export]
-    for path in filter(Path.exists, outputs):
+    films = args.video or bool(getattr(args, "instruction", ""))
+    names = ["video.mp4"] * films + ["policy.pt2", "policy.json"] * args.export
+    for path in filter(Path.exists, (folder / name for name in names)):
         ours = path in own_files(folder) or not (folder / WRITTEN).exists()
         require(ours and not any(map(path.samefile, inputs)), f"{path} is not this run's to replace. Move it first.")
 

@@ -28,6 +28,7 @@ class Flocking(gym.Env):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
+    closest = np.inf  # the least distance between two robots in this episode
     gain = 10.0
 
     def __init__(

@@ -317,3 +317,15 @@ def test_an_exported_expert_is_given_the_state_or_the_frames_that_it_learned_fro
 def test_a_graph_cannot_be_stacked():
     with refused("--stack-frames", "Graph"):
         DAGGER.train("--env folio_envs:Flocking-v0 --stack-frames 2", n_agents=10)
+
+
+@only([DAGGER, CTDAGGER])
+def test_a_released_checkpoint_of_a_swarm_continues(script):
+    """Its player kept the flock's scores too."""
+    flags = "--env probe_envs:GraphProbe-v0 --expert-decay 0 --min-expert-share 0"
+    script.train(f"{flags} --total-timesteps 25")
+    saved = checkpoint()
+    saved["parts"]["player"]["flock"] = {}
+    torch.save(saved, "run/last.pt")
+    script.train(flags), script.train(f"{flags} --run-dir whole")
+    assert_same_run("run", "whole")

@@ -132,6 +132,24 @@ def test_draws_from_the_global_generators_repeat_and_resume():
     assert_same_run("run", "whole")
 
 
+def test_a_programs_own_draws_are_left_alone_outside_a_run():
+    def draws():
+        with common.make_env(TOY.args()) as env:
+            env.reset(seed=0)
+            return np.random.rand(), random.random()
+
+    assert all(first != second for first, second in zip(draws(), draws(), strict=True))
+
+
+def test_an_id_that_the_class_is_registered_under_keeps_its_settings():
+    lines = ["import functools, gymnasium, probe_envs", "class Twin(probe_envs.Probe): pass"]
+    lines += ["gymnasium.register('Twin-v0', functools.partial(Twin), max_episode_steps=3)"]
+    Path("registered.py").write_text("\n".join(lines))
+    with common.make_env(common.RunArgs("registered:Twin")) as env:
+        assert env.spec.max_episode_steps == 3
+    del gym.registry["Twin-v0"]
+
+
 class Homemade(gym.Env):
     observation_space, action_space, obs = Box(-1, 1, (1,)), Box(-1, 1, (1,)), np.zeros(1, np.float32)
 

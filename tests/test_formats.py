@@ -290,3 +290,11 @@ def test_both_scripts_learn_from_the_entries_that_are_named(script, capsys):
     result = script.train(f"--dataset {path} --obs-keys arm --total-timesteps 5")
     expected = REWARDS[:4].sum() if script is GAIL else REWARDS.sum() / 3  # it takes one episode
     assert result["demo_return_mean" if script is GAIL else "data_return_mean"] == expected
+
+
+def test_demonstrations_need_no_whole_next_observations_and_may_have_whole_continuous_actions():
+    rows = {"actions": np.full((4, 2), 2), "next_observations": np.full((4, 2), np.nan)}
+    np.savez("a.npz", **rows, observations=np.ones((4, 2)))
+    np.savez("b.npz", **rows, obs=np.ones((4, 2)), episode_starts=np.arange(4) == 0)
+    for name in ("a.npz", "b.npz"):
+        assert read(name, env_with()).action.tolist() == [[2, 2]] * 4

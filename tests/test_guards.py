@@ -105,6 +105,28 @@ def test_a_kill_while_a_run_is_set_aside_does_not_lose_it():
     assert TOY.train() == result and not Path("run/.replaced").exists()
 
 
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_killed_overwrite_that_had_no_progress_loses_nothing(listed, saved, spy):
+    result = TOY.train()
+    if not listed:
+        Path("run/.written").unlink()
+    shutil.move("run", "old")
+    spy.at_step[len(spy.actions) + 3] = die
+    with pytest.raises(Killed):
+        TOY.train("--lr 0.5")
+    if not saved:
+        shutil.rmtree("run")
+        Path("run").mkdir()
+        Path("run/.written").touch()
+    shutil.move("old", "run/.replaced")
+
+    if saved:
+        with refused("--lr 0.5"):
+            TOY.train()
+    assert TOY.train() == result and TOY.train("--overwrite --total-timesteps 5")["steps"] == 5
+
+
 @pytest.mark.parametrize("flag, name", [("--video", "video.mp4"), ("--export", "policy.json")])
 def test_continuing_and_evaluating_replace_no_file_of_the_users(flag, name):
     TOY.train()

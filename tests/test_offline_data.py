@@ -163,7 +163,7 @@ def test_a_released_run_keeps_its_presets_stages_and_its_episodes(capsys):
     write_both("data", LAYOUTS["d3rlpy with two terminals"])
     flags = "--dataset data.npz --preset paper --units 2 --batch-size 2 --device cpu"
     released = SFBC.parse(f"{flags} --behavior-updates 586000 --critic-updates 24400 --run-dir run".split())
-    sfbc.train(replace(released, rules=1, total_timesteps=1))
+    sfbc.train(replace(released, rules=1, scale_updates=False, total_timesteps=1))
 
     assert SFBC.cli(f"{flags} --run-dir run --total-timesteps 2")["data_episodes"] == 4
     assert "Continuing from step 1" in capsys.readouterr().err and checkpoint()["args"]["critic_updates"] == 24_400

@@ -211,3 +211,9 @@ def test_sampled_and_greedy_scores_are_not_pooled(undrawn):
     write_run("greedy", 1, 5)
     write_run("sampled", 2, 3, eval_sampled=True)
     assert [row["eval_sampled"] for row in reported()] == ["false", "true"]
+
+
+def test_a_flag_that_was_added_since_does_not_split_a_group(undrawn):
+    write_run("released", 1, 5, script="gail")
+    write_run("continued", 2, 3, script="gail", obs_keys=[], wrappers=[])
+    assert len(reported()) == 1

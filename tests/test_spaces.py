@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from maths import close
@@ -196,3 +197,12 @@ def test_real_suites(env_id):
     pytest.importorskip(env_id.rpartition(":")[0] or "gymnasium")
     assert DREAMER.train(f"--env {env_id} --total-timesteps 20 --eval-episodes 1")["steps"] == 20
     assert isinstance(common.make_env(DREAMER.args(f"--env {env_id}")).action_space, gym.spaces.Discrete)
+
+
+def test_under_the_released_rules_nested_boxes_are_joined_in_sorted_order():
+    one = gym.spaces.Box(0, 9, (1,))
+    space = gym.spaces.Dict([("robot", gym.spaces.Dict([("pos", one), ("arm", one)])), ("goal", one)])
+    obs = {"robot": {"pos": np.float32([3]), "arm": np.float32([2])}, "goal": np.float32([1])}
+    former = common.adapter.Observations(space, former=True)
+    assert former.convert(obs).tolist() == former.convert_tensors(list(torch.tensor([[3], [2], [1]]))).tolist()
+    assert former.convert(obs).tolist() == [1, 2, 3]

@@ -129,7 +129,7 @@ def main(argv: list[str]) -> None:
     writer.require_writable(options.out)
     torch.set_num_threads(1)
 
-    with open_env(options, options.seed) as env:
+    with open_env(options, options.seed) as env, env.seeding_globals():
         torch.manual_seed(options.seed)  # for a policy that samples
         env.role = "recording"
         check_noise(options, env.action_space)

@@ -1,6 +1,7 @@
 """Reading run folders for a report, and grouping them by their settings."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .loader import load
+from .loader import SCRIPTS, load
 
 
 class Unusable(Exception):
@@ -108,6 +109,11 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(plain, sort_keys=True, ensure_ascii=False)
 
 
+@functools.cache
+def former_defaults(script: str) -> dict[str, Any]:
+    return load("common").flags.stored_flags({"args": {}}, load(script).Args())
+
+
 def read_run(folder: Path, score: str, tag: str) -> Run:
     if not (folder / "result.json").exists():
         raise Unusable("unfinished")
@@ -117,6 +123,8 @@ def read_run(folder: Path, score: str, tag: str) -> Run:
         if not isinstance(result.get(key), int | float) or not math.isfinite(result[key]):
             raise Unusable(f"result.json has no finite {key}; it has {', '.join(result)}")
     try:
+        if args.get("script") in SCRIPTS:  # a flag that was added since has the value that gives the old behaviour
+            args = former_defaults(args["script"]) | args
         learning = load("common").flags.settings(args) | {"total_timesteps": args.get("total_timesteps")}
         learning["eval_sampled"] = args.get("eval_sampled", False)  # it is another policy that is scored
         log_every = int(args.get("log_every", 0))

@@ -11,5 +11,5 @@ def read_baselines(source: Source) -> Recording:
     rows = rows_of(obs)
     action, reward = source.entries("actions", rows), source.optional("rewards", rows, np.nan)
     end = np.append(source.take("episode_starts", rows)[1:] != 0, True)
-    discrete = all(column.dtype.kind in "iu" for column in action.values())
+    discrete = source.looks_discrete(action)
     return Recording("Stable-Baselines 2", obs, action, reward, fell_short(source, end), end, discrete)

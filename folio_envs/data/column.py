@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,9 @@ class Column:
             stored = stored if isinstance(getattr(stored, "dtype", None), np.dtype) else np.asarray(stored)
         except (ValueError, TypeError, RuntimeError):
             raise common.UserError(f"{name} {NOT_NUMBERS}") from None
+        if isinstance(stored, np.ndarray) and stored.dtype == object:  # already in memory, so nothing is unpickled
+            with suppress(ValueError, TypeError):
+                stored = stored.astype(float)
         if not stored.shape:
             return cls(name, (1,), stored.dtype, lambda: [np.ravel(stored[()])])
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._common import require
+from .._common import common, require
 from .column import BLOCK, Column
 from .episodes import lengths
 from .source import Source, require_shape
@@ -54,7 +54,13 @@ def timeouts(source: Source, terminal: np.ndarray) -> np.ndarray:
     timeout = marked_timeouts(source, len(terminal))
     has_marks = any(key in source.file for key in (*TIMEOUTS, "episode_terminals"))
     if source.has("next_observations") and (source.rules > 1 or source.offline):
-        unmarked = jumps(source, terminal | timeout)
+        try:
+            unmarked = jumps(source, terminal | timeout)
+        except common.UserError:
+            if source.offline:
+                raise
+            source.note("next_observations is incomplete, so it is not used to find the episodes' ends.")
+            unmarked = np.zeros_like(terminal)
         if unmarked.any() and (source.rules > 1 or not timeout.any()):
             source.note(
                 f"An episode also ends where next_observations is not the next row: {unmarked.sum():,} of them."

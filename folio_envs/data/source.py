@@ -117,6 +117,14 @@ class Source:
         wanted = (column.rows if rows is None else rows, *(column.shape[1:] if shape is None else shape))
         return require_shape(column, wanted).load(float if shape == () else np.float32)
 
+    def looks_discrete(self, action: Entries) -> bool:
+        """For a format that does not say. Whole numbers may be continuous actions too, if the environment's are."""
+        whole = all(column.dtype.kind in "iu" for column in action.values())
+        if whole and self.env and isinstance(self.env.action_space, gym.spaces.Box):
+            self.note("Its actions are whole numbers, but count as continuous, as the environment's are.")
+            return False
+        return whole
+
     def optional(self, key: str, rows: int, default: float) -> np.ndarray:
         return self.take(key, rows) if key in self.file else np.full(rows, float(default))
 
