@@ -18,7 +18,8 @@ ENDLESS = """--env Pendulum-v1 --env-kwargs '{"max_episode_steps": -1}' --eval-m
 PVN = "--channels 2 --image-layers 2 --units 2 --map-cells 8 --levels 2 --frames 2 --batch-size 1 --dev-episodes 2"
 PHASE = f"{PVN} --init runs/benchmarks/pvn_supervised/scaling-300/seed-1/last.pt"
 
-# The script, the smaller budget, and flags, in which {n} is the budget. Apart from PVN's and SfBC's, it is the default.
+# The script, the smaller budget, and flags, in which {n} is the budget. It is the default, apart from PVN's and SfBC's.
+# SfBC's data grow with it, from the default 100,000 rows.
 TASKS = {
     "dreamer": ("dreamer", 6000, "--update-every 200"),
     "dreamer_v3": ("dreamer_v3", 6000, "--update-every 200"),
@@ -30,8 +31,8 @@ TASKS = {
     "diayn": ("diayn", 20_000, "--update-every 200"),
     "diffusion_critic": (
         "diffusion_critic",
-        2500,
-        """--behavior-updates 500 --critic-updates 1000 --solver-calls 2 --env-kwargs '{"dataset_rows": {n}0}'""",
+        1000,
+        """--behavior-updates 200 --critic-updates 400 --solver-calls 2 --env-kwargs '{"dataset_rows": {n}00}'""",
     ),
     "pvn_supervised": ("pvn_supervised", 300, f"{PVN} --control-updates 100 --visitation-updates {{n}}"),
     "pvn_dagger": ("pvn_dagger", 2000, PHASE),
