@@ -70,13 +70,10 @@ class Any(gym.Env):
         return obs, float(spaces.flatten(self.action_space, action)[0]), False, self.steps == 5, info
 
     def get_dataset(self):
-        width = spaces.flatdim(common.adapter.Observations(self.observation_space).space)
+        parts = common.adapter.Observations(self.observation_space).parts
+        observations = [np.concatenate([np.ravel(parts[path].sample()) for path in sorted(parts)]) for _ in range(10)]
         actions = [spaces.flatten(self.action_space, self.action_space.sample()) for _ in range(10)]
-        columns = {
-            "observations": np.arange(10.0 * width).reshape(10, -1),
-            "actions": np.array(actions),
-            "rewards": np.ones(10),
-        }
+        columns = {"observations": np.array(observations), "actions": np.array(actions), "rewards": np.ones(10)}
         return columns | {"terminals": np.zeros(10), "timeouts": np.arange(10) % 5 == 4}
 
 

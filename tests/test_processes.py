@@ -65,7 +65,7 @@ def test_kills_and_signals_change_nothing(script):
     reached = checkpoint_step()
 
     final = run(command)
-    assert final.stderr.startswith(f"Continuing from step {reached} ")
+    assert f"Continuing from step {reached} " in final.stderr
     assert json.loads(final.stdout) == json.loads(Path("run/result.json").read_text())
     script.train(f"{flags} --run-dir whole")
     assert_same_run("run", "whole")

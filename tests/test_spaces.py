@@ -56,7 +56,7 @@ def assert_the_export_repeats_the_evaluation(script, spy, flags, **spaces):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script, spaces, cell", table())
+@pytest.mark.parametrize("script, spaces, cell", list(table()))
 def test_the_table_in_the_docs_is_true(script, spy, spaces, cell):
     graph = spaces.get("observations") == "Graph"
     if cell == "no":
