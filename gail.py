@@ -60,7 +60,7 @@ class Args(common.RunArgs):
     random_steps: Count = 1000  # steps of random actions, whose states join the expert's in standardising
 
     # Cloning them first
-    bc_epochs: int | None = None  # passes of behaviour cloning; None is 100 for bc, and for rl with demonstrations
+    bc_epochs: int | None = None  # passes of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
     bc_lr: Positive = 1e-3  # Adam's rate for cloning
     warmup_iterations: Whole = 5  # after cloning, the policy waits this long for the critic and the discriminator
 
@@ -590,7 +590,7 @@ def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -
 def cloning_epochs(args: Args) -> int:
     if args.bc_epochs is not None:
         return args.bc_epochs
-    return 100 if args.algo == "bc" or (args.algo == "rl" and (args.demos or args.expert)) else 0
+    return 200 if args.algo == "bc" else 100 if args.algo == "rl" and (args.demos or args.expert) else 0
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
