@@ -390,6 +390,20 @@ def test_the_discrete_losses_take_exact_expectations():
     assert metrics["losses/temperature"] == pytest.approx(math.log(2) * (entropy - 0.5 * math.log(3)), rel=1e-5)
 
 
+def test_the_discrete_target_takes_its_expectation_under_the_next_steps_policy():
+    agent, batch = constant_discrete_agent()
+    agent.actor.head.net[-1].weight.data.normal_(0, 10)
+    probs, now = agent.actor.head.net(features(agent, batch, "actor")).softmax(-1), slice(agent.args.burn_in + 1, None)
+    value = (probs * (torch.tensor([11.0, 12, 14]) - 2 * probs.log())).sum(-1)
+
+    target = batch["reward"][now] / 2 + 0.5 * ~batch["terminal"][now] * value[1:]
+    q = batch["action"][now] @ torch.tensor([[1.0, 2], [3, 2], [4, 5]])
+    errors = 0.5 * (q - target[..., None]).square().sum(-1)
+    assert agent.update(batch)[0]["losses/critic"] == pytest.approx(
+        errors[batch["mask"].bool()].mean().item(), rel=1e-5
+    )
+
+
 def test_the_discrete_actor_tends_to_the_softmax_of_q_over_alpha():
     agent, batch = constant_discrete_agent("--critic-lr 1e-12 --rnn-lr 1e-12 --alpha-lr 1e-12 --actor-lr 0.03")
     for _ in range(120):
