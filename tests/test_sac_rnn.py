@@ -392,8 +392,9 @@ def test_the_discrete_losses_take_exact_expectations():
 
 def test_the_discrete_target_takes_its_expectation_under_the_next_steps_policy():
     agent, batch = constant_discrete_agent()
-    agent.actor.head.net[-1].weight.data.normal_(0, 10)
-    probs, now = agent.actor.head.net(features(agent, batch, "actor")).softmax(-1), slice(agent.args.burn_in + 1, None)
+    logits = torch.randn(agent.args.window + 1, len(batch["weight"]), 3)  # another policy at every step
+    agent.actor.head.net.register_forward_hook(lambda net, inputs, output: 0 * output + logits)
+    probs, now = logits.softmax(-1), slice(agent.args.burn_in + 1, None)
     value = (probs * (torch.tensor([11.0, 12, 14]) - 2 * probs.log())).sum(-1)
 
     target = batch["reward"][now] / 2 + 0.5 * ~batch["terminal"][now] * value[1:]
