@@ -590,7 +590,9 @@ def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -
 def cloning_epochs(args: Args) -> int:
     if args.bc_epochs is not None:
         return args.bc_epochs
-    return 200 if args.algo == "bc" else 100 if args.algo == "rl" and (args.demos or args.expert) else 0
+    if args.algo == "bc":
+        return 200
+    return 100 if args.algo == "rl" and (args.demos or args.expert) else 0
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
