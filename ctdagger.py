@@ -15,11 +15,10 @@ Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -43,7 +42,7 @@ class Args(common.RunArgs):
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id, with Graph observations and info["expert_action"]
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
     total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
-    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
     # Collecting
     round_steps: Count = 200  # steps between fits
@@ -212,26 +211,33 @@ def online_step(
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    expert, player, replay = Expert("", env, flags=""), Player(agent, env), make_replay(agent, args)
-    run.start(env, agent, replay, player=player, optimizer=agent.optimizer)
+    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    experts = [Expert("", each, flags="", trial=each is env) for each in envs]
+    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    run.start(envs, agent, replay, player=seen, optimizer=agent.optimizer)
+    if not run.result and envs.reset():
+        seen |= observe(agent, envs, seen["inputs"])
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())))
-
         # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
-        label = expert.label()
-        replay.add({"inputs": player.inputs, "label": agent.policy.actions.from_env(label)})
-        expert_acts = torch.rand(()) < expert_share(run.step, args)
-        player.step(label if expert_acts else player.decide())
-        run.step = env.total_steps
+        labels = torch.stack([expert.label() for expert in experts])
+        for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
+            replay.add(row)
+        expert_acts = torch.rand(len(envs)) < expert_share(run.step, args)
+        actions = decide(agent, seen).to(labels)
+        actions[expert_acts] = labels[expert_acts]
+        envs.step(actions)
 
-        if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
+        rounds = run.step // args.round_steps - previous // args.round_steps
+        for _ in range(max(rounds, run.step >= args.total_timesteps)):
             fit(agent, replay, run)
-        if env.ended:
-            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
+
+        envs.reset()
+        seen |= observe(agent, envs, seen["inputs"])
         run.checkpoint()
 
 
@@ -246,78 +252,59 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
         run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
 
 
+def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
+    """Each swarm's taps after its latest graph. Nothing crosses a reset. (environments, N, K F), before and after"""
+    heard = []
+    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
+        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
+        heard.append(aggregate(torch.zeros_like(taps) if env.first else taps, env.obs))
+    return torch.stack(heard).flatten(-2)
+
+
+def observe(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensors:
+    return {"inputs": hear(agent, envs, inputs)}
+
+
+@torch.no_grad()
+def decide(agent: DAgger, seen: Tensors) -> Tensor:
+    return agent.policy.actions.to_env(agent.policy.predict(seen["inputs"].to(agent.device)))
+
+
+def make_player(agent: DAgger) -> common.Player:
+    def act(envs: common.Batch, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        seen = observe(agent, envs, inputs)
+        return decide(agent, seen), seen["inputs"]
+
+    return common.Player(act, torch.zeros(agent.input_shape))
+
+
 def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
+
+
+def adapt(agent: DAgger, env: common.Recorder, inputs: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
+    """The online step of one swarm, with its actions in the environment's units."""
+    push = env.get_wrapper_attr("gain") * env.get_wrapper_attr("dt")
+    links = torch.tensor(env.obs.edge_links, device=agent.device)
+    actions, copies = online_step(agent.policy, copies, inputs.to(agent.device), links, push, agent.args)
+    return agent.policy.actions.to_env(actions), copies
+
+
+def make_online_player(agent: DAgger) -> common.Player:
+    """At each reset every robot takes a fresh copy of A. The trained A is never written to."""
+
+    def act(envs: common.Batch, state: Tensors) -> tuple[Tensor, Tensors]:
+        inputs = hear(agent, envs, state["inputs"])
+        actions, copies = zip(*map(partial(adapt, agent), envs, inputs, state["copies"]), strict=True)
+        return torch.stack(actions), {"inputs": inputs, "copies": torch.stack(copies)}
+
+    copies = agent.policy.matrix.detach().expand(agent.input_shape[0], -1, -1)
+    return common.Player(act, {"inputs": torch.zeros(agent.input_shape), "copies": copies})
 
 
 def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
-    with make_env(args) as env:
-        scores = common.evaluate(env, OnlinePlayer(agent, env).play, args.eval_episodes)
+    scores = common.evaluate(make_online_player(agent), args, None, make_env)
     return {f"online_{name}": value for name, value in scores.items()}
-
-
-class Player:
-    """Plays episodes one step at a time. `inputs` is what the policy sees now: the taps, (N, K F)."""
-
-    def __init__(self, agent: DAgger, env: common.Recorder) -> None:
-        self.agent, self.env = agent, env
-        self.inputs = torch.zeros(agent.input_shape)
-
-    @property
-    def flock(self) -> dict[str, float]:
-        """The open episode's scores, beside its return."""
-        return self.env.scores
-
-    @flock.setter
-    def flock(self, scores: dict[str, float]) -> None:
-        self.env.scores = scores
-
-    def reset(self, seed: int) -> None:
-        self.inputs = torch.zeros_like(self.inputs)
-        self.observe(*self.env.reset(seed=seed))
-
-    def step(self, action: Tensor) -> None:
-        obs, *_, info = self.env.step(action.tolist())
-        self.observe(obs, info)
-
-    def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
-        require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
-        self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
-
-    @torch.no_grad()
-    def decide(self) -> Tensor:
-        policy = self.agent.policy
-        return policy.actions.to_env(policy.predict(self.inputs.to(self.agent.device)))
-
-    def play(self, seed: int) -> Iterator[None]:
-        """One episode of the learner's, pausing at each state."""
-        self.reset(seed)
-        yield
-        while self.env.playing:
-            self.step(self.decide())
-            yield
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"inputs": self.inputs}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.inputs = saved["inputs"]
-
-
-class OnlinePlayer(Player):
-    """At each reset every robot takes a fresh copy of A. The trained A is never written to."""
-
-    def reset(self, seed: int) -> None:
-        super().reset(seed)
-        self.copies = self.agent.policy.matrix.detach().repeat(len(self.inputs), 1, 1)
-
-    @torch.no_grad()
-    def decide(self) -> Tensor:
-        agent, push = self.agent, self.env.get_wrapper_attr("gain") * self.env.get_wrapper_attr("dt")
-        inputs, links = self.inputs.to(agent.device), torch.tensor(self.env.obs.edge_links, device=agent.device)
-        actions, self.copies = online_step(agent.policy, self.copies, inputs, links, push, agent.args)
-        return agent.policy.actions.to_env(actions)
 
 
 # ---- Observations and actions: between the environment's units and the model's ----
@@ -378,9 +365,13 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
 
+def blank_row(agent: DAgger) -> Tensors:
+    return {"inputs": torch.zeros(agent.input_shape)}
+
+
 def make_replay(agent: DAgger, args: Args) -> Replay:
-    inputs, label = torch.zeros(agent.input_shape), torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(min(args.buffer_size, args.total_timesteps), {"inputs": inputs, "label": label})
+    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(min(args.buffer_size, args.total_timesteps + args.num_envs - 1), blank_row(agent) | {"label": label})
 
 
 # ---- The command line ----
@@ -407,8 +398,7 @@ def train(args: Args) -> dict[str, float]:
             scores = evaluate(agent, args, "human" if args.render else None)
             run.finish(scores | (evaluate_online(agent, args) if args.online else {}))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, run.dir, run.step)
         return run.report()

@@ -19,7 +19,7 @@ Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -49,7 +49,7 @@ class Args(common.RunArgs):
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
     total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
-    eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
 
     # Collecting
@@ -209,26 +209,33 @@ class DAgger(nn.Module):
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    expert, player, replay = Expert(args.expert, env), Player(agent, env), make_replay(agent, args)
-    run.start(env, agent, replay, expert.files, expert=expert, player=player, optimizer=agent.optimizer)
+    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    experts = [Expert(args.expert, each, trial=each is env) for each in envs]
+    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    run.start(envs, agent, replay, experts[0].files, expert=experts, player=seen, optimizer=agent.optimizer)
+    if not run.result and envs.reset():
+        seen |= observe(agent, envs, seen["inputs"])
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())))
-
         # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
-        label = expert.label()
-        replay.add(player.row | {"label": agent.policy.actions.from_env(label)})
-        expert_acts = torch.rand(()) < expert_share(run.step, args)
-        player.step(label if expert_acts else player.decide())
-        run.step = env.total_steps
+        labels = torch.stack([expert.label() for expert in experts])
+        for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
+            replay.add(row)
+        expert_acts = torch.rand(len(envs)) < expert_share(run.step, args)
+        actions = decide(agent, seen).to(labels)
+        actions[expert_acts] = labels[expert_acts]
+        envs.step(actions)
 
-        if run.step % args.round_steps == 0 or run.step == args.total_timesteps:
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
+        rounds = run.step // args.round_steps - previous // args.round_steps
+        for _ in range(max(rounds, run.step >= args.total_timesteps)):
             fit(agent, replay, run)
-        if env.ended:
-            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
+
+        envs.reset()
+        seen |= observe(agent, envs, seen["inputs"])
         run.checkpoint()
 
 
@@ -247,65 +254,36 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
         run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
 
 
+def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
+    """Each swarm's taps after its latest graph. Nothing crosses a reset. (environments, N, K F), before and after"""
+    heard = []
+    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
+        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
+        heard.append(aggregate(torch.zeros_like(taps) if env.first else taps, env.obs))
+    return torch.stack(heard).flatten(-2)
+
+
+def observe(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensors:
+    """What the policy sees now: `inputs`, which are taps or a vector, and any images."""
+    return {"inputs": hear(agent, envs, inputs)} if agent.on_graph else torch.vmap(agent.policy.prepare)(envs.obs())
+
+
+@torch.no_grad()
+def decide(agent: DAgger, seen: Tensors) -> Tensor:
+    rows = {name: value.to(agent.device) for name, value in seen.items()}
+    return agent.policy.actions.to_env(agent.policy.predict(rows["inputs"], rows))
+
+
+def make_player(agent: DAgger) -> common.Player:
+    def act(envs: common.Batch, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        seen = observe(agent, envs, inputs)
+        return decide(agent, seen), seen["inputs"]
+
+    return common.Player(act, torch.zeros(agent.input_shape))
+
+
 def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
-
-
-class Player:
-    """Plays episodes one step at a time. The policy now sees `inputs`, (N, K F) taps or a vector, and `images`."""
-
-    def __init__(self, agent: DAgger, env: common.Recorder) -> None:
-        self.agent, self.env = agent, env
-        self.inputs, self.images = torch.zeros(agent.input_shape), Tensors()
-
-    @property
-    def row(self) -> Tensors:
-        return self.images | {"inputs": self.inputs}
-
-    @property
-    def flock(self) -> dict[str, float]:
-        """The open episode's scores, beside its return."""
-        return self.env.scores
-
-    @flock.setter
-    def flock(self, scores: dict[str, float]) -> None:
-        self.env.scores = scores
-
-    def reset(self, seed: int) -> None:
-        self.inputs = torch.zeros_like(self.inputs)
-        self.observe(*self.env.reset(seed=seed))
-
-    def step(self, action: Tensor) -> None:
-        obs, *_, info = self.env.step(action.tolist())
-        self.observe(obs, info)
-
-    def observe(self, obs: Any, info: dict[str, Any] | None = None) -> None:
-        if self.agent.on_graph:
-            require(len(obs.nodes) == len(self.inputs), "The graph must have one node for each row of the action.")
-            self.inputs = aggregate(self.inputs.unflatten(1, (self.agent.args.taps, -1)), obs).flatten(1)
-        else:
-            self.images = self.agent.policy.prepare(common.as_tensors(obs, self.agent.space))
-            self.inputs = self.images.pop("inputs")
-
-    @torch.no_grad()
-    def decide(self) -> Tensor:
-        policy, row = self.agent.policy, {name: value.to(self.agent.device) for name, value in self.row.items()}
-        return policy.actions.to_env(policy.predict(row["inputs"], row))
-
-    def play(self, seed: int) -> Iterator[None]:
-        """One episode of the learner's, pausing at each state."""
-        self.reset(seed)
-        yield
-        while self.env.playing:
-            self.step(self.decide())
-            yield
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.row
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.inputs, self.images = saved["inputs"], {name: saved[name] for name in self.agent.policy.image_names}
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Observations and actions: between the environment's units and the network's ----
@@ -408,12 +386,15 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
 
+def blank_row(agent: DAgger) -> Tensors:
+    if agent.on_graph:
+        return {"inputs": torch.zeros(agent.input_shape)}
+    return agent.policy.prepare(common.as_tensors(common.blank_obs(agent.space), agent.space))
+
+
 def make_replay(agent: DAgger, args: Args) -> Replay:
-    inputs, label = torch.zeros(agent.input_shape), torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    images = (
-        {} if agent.on_graph else agent.policy.prepare(common.as_tensors(common.blank_obs(agent.space), agent.space))
-    )
-    return Replay(min(args.buffer_size, args.total_timesteps), images | {"inputs": inputs, "label": label})
+    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
+    return Replay(min(args.buffer_size, args.total_timesteps + args.num_envs - 1), blank_row(agent) | {"label": label})
 
 
 # ---- The command line ----
@@ -440,8 +421,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

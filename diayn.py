@@ -17,8 +17,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -43,7 +43,7 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 20_000  # the budget, in environment steps
-    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
 
     # Skills
@@ -217,11 +217,10 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
         slow.lerp_(fast, tau)
 
 
-def updates_due(step: int, args: Args) -> int:
-    """How many updates follow this environment step."""
-    if step <= args.prefill:
-        return 0
-    return math.floor(step / args.update_every) - math.floor((step - 1) / args.update_every)
+def updates_due(step: int, args: Args, since: int | None = None) -> int:
+    """How many updates follow the environment steps up to this one: those after `since`, or else this one alone."""
+    since = max(step - 1 if since is None else since, args.prefill)
+    return max(0, math.floor(step / args.update_every) - math.floor(since / args.update_every))
 
 
 # ---- One update ----
@@ -299,71 +298,43 @@ class DIAYN(nn.Module):
 
 
 def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> None:
-    player, replay = Player(agent, env), make_replay(agent, args)
+    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    memory = common.Memory(skill=torch.zeros(len(envs), dtype=torch.long))
     run.best = math.inf  # the environment's reward is no measure of skills, so there is no best.pt
-    run.start(env, agent, replay, player=player, **agent.optimizers)
+    run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())), skill=int(torch.randint(args.skills, ())))
-        row = player.step(player.decide("random" if run.step < args.prefill else "sample"))
-        replay.add(row)
-        agent.inputs.moments.track(row["next_obs"])
-        run.step = env.total_steps
+        if envs.reset():  # an episode keeps one skill
+            memory["skill"][envs.first] = torch.randint(args.skills, (int(envs.first.sum()),))
+        obs, skills = envs.vectors(), memory["skill"]
+        actions = decide(agent, obs, skills, "random" if run.step < args.prefill else "sample")
+        envs.step(agent.actions.to_env(actions))
 
-        for _ in range(updates_due(run.step, args)):
+        rows = {"obs": obs, "skill": skills, "action": actions, "next_obs": envs.vectors(), "terminal": envs.terminated}
+        for env, row in zip(envs, common.each_row(rows), strict=True):  # the environment's reward is not kept
+            replay.add(row)
+            agent.inputs.moments.track(row["next_obs"])
+            env.scores[f"skill_{row['skill']}_return"] = env.episode_return
+
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
+        for _ in range(updates_due(run.step, args, since=previous)):
             metrics = agent.update(replay.sample(args.batch_size, agent.device))
             common.require_finite(metrics, run.step)
             if run.due("losses", args.log_every):
                 run.log(metrics)
-        if env.ended:
-            run.log(env.episode_metrics() | {f"charts/skill_{player.skill}_return": env.episode_return})
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args), also=SKILL_SCORES)
         run.checkpoint()
 
 
-class Player:
-    """Plays one step at a time, keeping one skill for a whole episode."""
-
-    def __init__(self, agent: DIAYN, env: common.Recorder) -> None:
-        self.agent, self.env, self.skill = agent, env, 0
-
-    def reset(self, seed: int, skill: int) -> None:
-        self.env.reset(seed=seed)
-        self.skill = skill
-
-    @torch.no_grad()
-    def decide(self, how: Literal["random", "sample", "mode"]) -> Tensor:
-        agent = self.agent
-        if how == "random":
-            action = 2 * torch.rand(agent.actions.size, device=agent.device) - 1
-            return one_hot_max(action) if agent.discrete else action
-        features = agent.inputs(flat(self.env.obs).to(agent.device), torch.tensor(self.skill, device=agent.device))
-        return agent.actor.mode(features) if how == "mode" else agent.actor.sample(features)[0][0]
-
-    def step(self, action: Tensor) -> Tensors:
-        """Returns the transition, without the environment's reward."""
-        row = {"obs": flat(self.env.obs), "skill": torch.tensor(self.skill), "action": action}
-        obs, _, terminated, _, _ = self.env.step(self.agent.actions.to_env(action).tolist())
-        return row | {"next_obs": flat(obs), "terminal": torch.tensor(terminated)}
-
-    def play(self, seed: int, skill: int, how: Literal["sample", "mode"] = "mode") -> Iterator[Tensor]:
-        """One episode, yielding each observation."""
-        self.reset(seed, skill)
-        yield flat(self.env.obs)
-        while self.env.playing:
-            yield self.step(self.decide("sample" if self.agent.args.eval_sampled else how))["next_obs"]
-
-    def play_each(self, seed: int) -> Iterator[Tensor]:
-        for skill in chosen_skills(self.agent.args):
-            yield from self.play(seed, skill)
-
-    def state_dict(self) -> dict[str, int]:
-        return {"skill": self.skill}
-
-    def load_state_dict(self, saved: dict[str, int]) -> None:
-        self.skill = saved["skill"]
+@torch.no_grad()
+def decide(agent: DIAYN, obs: Tensor, skills: Tensor, how: Literal["random", "sample", "mode"]) -> Tensor:
+    if how == "random":
+        actions = 2 * torch.rand(len(obs), agent.actions.size, device=agent.device) - 1
+        return one_hot_max(actions) if agent.discrete else actions
+    features = agent.inputs(obs.to(agent.device), skills.to(agent.device))
+    return agent.actor.mode(features) if how == "mode" else agent.actor.sample(features)[0][0]
 
 
 SKILL_SCORES = ("skill_accuracy", "skill_reward")
@@ -373,24 +344,38 @@ def chosen_skills(args: Args) -> list[int]:
     return list(range(args.skills)) if args.skill is None else [args.skill]
 
 
+def make_player(agent: DIAYN, skills: Sequence[int], sampled: bool = False) -> common.Player:
+    """The skills take turns. They start alike, so they are judged on each episode's last third."""
+    sampled, paths = sampled or agent.args.eval_sampled, dict[common.Recorder, list[Tensor]]()
+
+    def skill_of(env: common.Recorder) -> int:
+        return skills[((env.episode_seed or 0) - common.FIRST_SEED) % len(skills)]
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = torch.tensor([skill_of(env) for env in envs])
+        return agent.actions.to_env(decide(agent, envs.vectors(), chosen, "sample" if sampled else "mode")), state
+
+    def watch(env: common.Recorder) -> None:
+        paths[env] = [] if env.first else paths[env]
+        paths[env].append(flat(env.obs))
+        if not env.playing:
+            late = torch.stack(paths[env][-math.ceil(env.episode_length / 3) :])
+            env.scores |= judge(agent, late, skill_of(env)) | {f"skill_{skill_of(env)}_return": env.episode_return}
+
+    return common.Player(act, torch.zeros(0), alone=sampled, watch=watch)
+
+
 @torch.no_grad()
+def judge(agent: DIAYN, obs: Tensor, skill: int) -> dict[str, float]:
+    logits = agent.classifier(agent.inputs.standardise(obs.to(agent.device))).cpu()
+    accuracy, reward = (logits.argmax(-1) == skill).float(), skill_reward(logits, torch.full((len(obs),), skill))
+    return {"skill_accuracy": accuracy.mean().item(), "skill_reward": reward.mean().item()}
+
+
 def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    """The skills take turns, each at least once. They start alike, so they are judged on each episode's last third."""
-    chosen = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
-
-    def play_and_judge(seed: int) -> Tensor:
-        skill = chosen[(seed - common.FIRST_SEED) % len(chosen)]
-        path = torch.stack(list(Player(agent, env).play(seed, skill)))
-        late = path[-math.ceil(env.episode_length / 3) :].to(agent.device)
-
-        logits = agent.classifier(agent.inputs.standardise(late)).cpu()
-        env.scores["skill_accuracy"] = (logits.argmax(-1) == skill).float().mean().item()
-        env.scores["skill_reward"] = skill_reward(logits, torch.full((len(late),), skill)).mean().item()
-        env.scores[f"skill_{skill}_return"] = env.episode_return
-        return path
-
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, play_and_judge, max(args.eval_episodes, len(chosen)))
+    skills = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
+    each_once = replace(args, eval_episodes=max(args.eval_episodes, len(skills)))
+    return common.evaluate(make_player(agent, skills), each_once, render_mode, make_env)
 
 
 # ---- The replay ----
@@ -536,8 +521,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None), also=SKILL_SCORES)
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play_each, args.eval_episodes, run.dir)
+            common.record_video([make_player(agent, [skill]) for skill in chosen_skills(args)], args, run.dir, make_env)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report(plot="eval/skill_accuracy")

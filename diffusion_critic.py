@@ -19,10 +19,9 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -293,7 +292,7 @@ def planned_returns(reward: Tensor, end: Tensor, value: Tensor, gamma: float, re
 
 def select(candidates: Tensor, q: Tensor, sharpness: float, picks: int) -> Tensor:
     """The mean of k candidates, drawn without replacement with P ∝ exp(sharpness · q). (..., M, A), (..., M)"""
-    gumbel = -(-torch.rand_like(q).log()).log()
+    gumbel = -(-common.noise(torch.rand, q).log()).log()
     picked = (sharpness * q + gumbel).topk(min(picks, q.shape[-1])).indices
     return candidates.take_along_dim(picked[..., None], -2).mean(-2)
 
@@ -320,15 +319,18 @@ class SfBC(nn.Module):
 
     def propose(self, state: Tensor, count: int) -> Tensor:
         """Candidates from the behaviour model. (..., 1, S) -> (..., count, A)"""
-        noise = torch.randn(*state.shape[:-2], count, len(self.units.low), device=state.device)
+        noise = common.noise(torch.randn, state.new_empty(*state.shape[:-2], count, len(self.units.low)))
         return solve(lambda x, t: self.behavior(x, state, state.new_full((1,), t)), noise, self.grid).clamp(-1, 1)
 
-    def forward(self, obs: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One observation to an action, in the environment's units. This is evaluated, and --export writes it."""
-        state = self.units.standardise(as_vector(obs).to(memory.device))[None]
+    def act(self, obs: Tensor) -> Tensor:
+        """Flattened observations to actions, in the environment's units. (..., S) -> (..., A)"""
+        state = self.units.standardise(obs)[..., None, :]
         candidates = self.propose(state, self.args.candidates if self.fitted else 1)
-        action = select(candidates, self.critic(state, candidates), self.args.sharpness, self.picks)
-        return self.units.to_env(action), memory
+        return self.units.to_env(select(candidates, self.critic(state, candidates), self.args.sharpness, self.picks))
+
+    def forward(self, obs: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """What --export writes."""
+        return self.act(as_vector(obs).to(memory.device)), memory
 
     # ---- One update ----
 
@@ -480,21 +482,13 @@ def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
     require(fits, f"{path} was trained with narrower actions than this data's. Drop --behavior.")
 
 
-def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
-
-
-@torch.inference_mode()
-def play(agent: SfBC, env: common.Recorder, seed: int) -> Iterator[None]:
-    """One episode, pausing at each state. The seed decides the policy's noise too, and the first is torch's seed 0."""
+def make_player(agent: SfBC) -> common.Player:
     agent.fitted = bool(agent.critic.round)
-    with common.own_random_state(seed - common.FIRST_SEED):
-        env.reset(seed=seed)
-        yield
-        while env.playing:
-            env.step(agent(env.obs, torch.zeros(0, device=agent.device))[0].tolist())
-            yield
+    return common.Player(lambda envs, state: (agent.act(envs.vectors(agent.device)), state), torch.zeros(0))
+
+
+def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- The data ----
@@ -544,7 +538,7 @@ class Units(nn.Module):
         return (obs - self.mean) / self.std
 
     def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(self.shape)
+        return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(action.shape[:-1] + self.shape)
 
     def share_beyond(self, action: Tensor) -> float:
         return (action.clamp(self.low.cpu(), self.high.cpu()) != action).float().mean().item()
@@ -610,8 +604,7 @@ def train(args: Args) -> dict[str, float]:
             scores = evaluate(agent, args, "human" if args.render else None) if args.env else {}
             run.finish(scores | (normalised(scores, args) if scores else {}) | (data.scores if data else {}))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report(plot="" if args.env else "losses/critic")

@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -581,35 +580,40 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.observations.prepare(obs), state, explore=self.sampled)
 
+    @torch.no_grad()
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        """Filter one observation, then act. Without `explore`, both take the mean and nothing is random."""
-        latent, last_action, started = state.split(self.sizes)
+        """Filter an observation, or a batch of them, then act. Without `explore`, both take the mean."""
+        latent, last_action, started = state.split(self.sizes, -1)
         last_action, embed = self.actions.from_env(last_action), self.observations.encode(row)
-        latent = self.rssm.observe_step(latent, last_action, embed, first=started[0] == 0, sample=explore)
+        latent = self.rssm.observe_step(latent, last_action, embed, first=started[..., 0] == 0, sample=explore)
 
         action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
-        return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
+        return action, torch.cat([latent, action.reshape(*state.shape[:-1], -1).float(), torch.ones_like(started)], -1)
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    player, replay = Player(agent, env), make_replay(agent, args)
-    run.start(env, agent, replay, player=player, **agent.optimizers)
+    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), make_replay(agent, args)
+    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
+    run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())))
+        if envs.ended.all():
+            envs.reset()
         elif run.step < args.prefill:
-            player.step(agent.actions.random())
+            envs.step(agent.actions.random() for _ in envs)
         else:
-            player.step(player.decide(explore=True))
-        replay.add(player.row)
-        agent.model.track(player.row)
+            actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
+            envs.step(actions)
+        memory["state"][envs.first] = 0
 
-        previous, run.step = run.step, env.total_steps
+        for env in envs:
+            row = make_row(agent, env.obs, env.action, env.reward, env.terminated)  # a time limit is not terminal
+            replay.add(row)
+            agent.model.track(row)
+
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
-
-        if env.ended:
-            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
@@ -618,7 +622,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
     """One update for every `update_every` steps after the prefill, once the replay holds a window."""
     args = agent.args
-    if replay.count < args.batch_length:
+    if replay.count < args.batch_length * replay.streams:
         return
 
     done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
@@ -630,9 +634,17 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
+def make_player(agent: Dreamer) -> common.Player:
+    policy, prepare = Policy(agent), torch.vmap(agent.model.observations.prepare)
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        return policy.act(prepare(envs.obs(agent.device)), state, explore=agent.args.eval_sampled)
+
+    return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device), alone=agent.args.eval_sampled)
+
+
 def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -794,8 +806,8 @@ class BoxActions(nn.Module):
         self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
 
     def to_env(self, action: Tensor) -> Tensor:
-        share = torch.zeros_like(self.low).index_copy(0, self.free, (action + 1) / 2)
-        return torch.lerp(self.low, self.high, share).reshape(self.shape)
+        share = action.new_zeros(*action.shape[:-1], self.env_size).index_copy(-1, self.free, (action + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
 
     def from_env(self, action: Tensor) -> Tensor:
         return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
@@ -833,29 +845,36 @@ def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
 
 
 class Replay:
-    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t)."""
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t).
 
-    def __init__(self, capacity: int, example: Tensors) -> None:
+    The environments add a row each in turn, so the rows of one lie `streams` apart.
+    """
+
+    def __init__(self, capacity: int, example: Tensors, streams: int = 1) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count = capacity, 0
+        self.capacity, self.count, self.streams = capacity, 0, streams
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
             column[self.count % self.capacity] = row[name]
         self.count += 1
 
+    def newest(self, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.arange(self.count - self.streams, self.count) % self.capacity
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu", rewarded: int = 0) -> Tensors:
-        """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
-        oldest = max(0, self.count - self.capacity)
-        starts = torch.randint(oldest, self.count - length + 1, (windows,))
+        """Windows (L, B, ...) of one environment each. They may span episodes, so the shortest is used too."""
+        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+        starts = torch.randint(oldest, stop, (windows,))
         if rewarded:  # move that many to hold a reward in their later half, if a search of fixed cost finds enough
             rows = torch.randint(oldest, self.count, (2**14,))
             rows = rows[self.columns["reward"][rows % self.capacity] != 0][: min(rewarded, windows)]
             before = torch.randint(length // 2, length, rows.shape)
-            starts[: len(rows)] = (rows - before).clamp(oldest, self.count - length)
-        index = (starts + torch.arange(length)[:, None]) % self.capacity
+            starts[: len(rows)] = (rows - before * self.streams).clamp(oldest, stop - 1)
+        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}
         batch["first"][0] = True  # a window knows nothing of its past
@@ -863,8 +882,9 @@ class Replay:
 
 
 def make_replay(agent: Dreamer, args: Args) -> Replay:
-    require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
-    return Replay(args.buffer_size, example=make_row(agent, common.blank_obs(agent.observation_space)))
+    fits = 2 <= args.batch_length <= args.buffer_size // args.num_envs
+    require(fits, "--batch-length must lie between 2 and --buffer-size over --num-envs.")
+    return Replay(args.buffer_size, make_row(agent, common.blank_obs(agent.observation_space)), args.num_envs)
 
 
 def make_row(
@@ -879,43 +899,6 @@ def make_row(
     row["first"] = torch.tensor(action is None)
     row["terminal"] = torch.tensor(terminal)
     return {name: value.to(agent.device) for name, value in row.items()}
-
-
-class Player:
-    """Plays episodes one decision at a time. `row` is the latest arrival, and `state` the policy's memory."""
-
-    def __init__(self, agent: Dreamer, env: common.Recorder) -> None:
-        self.agent, self.policy, self.env = agent, Policy(agent), env
-        self.row: Tensors = {}
-        self.state = torch.zeros(sum(self.policy.sizes), device=agent.device)
-
-    def reset(self, seed: int) -> None:
-        obs, _ = self.env.reset(seed=seed)
-        self.row, self.state = make_row(self.agent, obs), torch.zeros_like(self.state)
-
-    @torch.no_grad()
-    def decide(self, explore: bool) -> Tensor:
-        action, self.state = self.policy.act(self.row, self.state, explore)
-        return action
-
-    def step(self, action: Tensor) -> None:
-        obs, reward, terminated, _, _ = self.env.step(action.tolist())
-        self.row = make_row(self.agent, obs, action, reward, terminated)  # a time limit is not terminal
-
-    def play(self, seed: int) -> Iterator[Tensors]:
-        """The rows of one evaluation episode."""
-        self.reset(seed)
-        yield self.row
-        while self.env.playing:
-            self.step(self.decide(explore=self.agent.args.eval_sampled))
-            yield self.row
-
-    def state_dict(self) -> Tensors:
-        return self.row | {"state": self.state}
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.row = {name: value.to(self.agent.device) for name, value in saved.items()}
-        self.state = self.row.pop("state")
 
 
 # ---- The command line ----
@@ -943,8 +926,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, args, run.dir, run.step)
         return run.report()

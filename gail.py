@@ -12,16 +12,16 @@ Departures from the first (docs/gail.md has the reasons):
 - The discriminator takes several steps a round, with a gradient penalty. A terminated episode is absorbed.
 
 The file reads: networks, discriminator, generator, update, loop, cloning. Scaling follows.
-Shapes: R rows, one per step; O observation, A action, S recurrent state (0 without --rnn).
+Shapes: N environments, R rows, one per step; O observation, A action, S recurrent state (0 without --rnn).
 """
 
 from __future__ import annotations
 
 import copy
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -31,7 +31,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Discrete
-from scipy.special import expit
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
@@ -49,7 +48,7 @@ class Args(common.RunArgs):
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 100_000  # the budget, in environment steps
-    eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     algo: Literal["gail", "rl", "bc"] = "gail"  # rl learns from the environment's reward; bc is cloning alone
 
     # Demonstrations
@@ -120,6 +119,13 @@ class Network(nn.Module):
         memory, (h, c) = self.lstm(obs, state[None].chunk(2, -1))
         return self.mlp(torch.cat([obs, memory], -1)), torch.cat([h[0], c[0]])
 
+    def step(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """One step of each of N episodes. (N, O), (N, S) -> (N, outputs), (N, S)"""
+        if self.lstm is None:
+            return self.mlp(obs), states
+        memory, (h, c) = self.lstm(obs[None], [part.contiguous() for part in states[None].chunk(2, -1)])
+        return self.mlp(torch.cat([obs, memory[0]], -1)), torch.cat([h[0], c[0]], -1)
+
     def unroll(self, obs: Tensor, first: Tensor, states: Tensor) -> Tensor:
         """Several sequences end to end, each begun from the state of its `first` row. (R, O), (R,), (R, S)"""
         if self.lstm is None:
@@ -157,11 +163,16 @@ class Policy(nn.Module):
             return -(-torch.rand(steps, self.actions.size).log()).log()
         return torch.randn(steps, self.actions.size) * self.log_std.exp().cpu()
 
+    def act(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The likeliest actions, or draws, in the environment's units. (N, O), (N, S)"""
+        outputs, states = self.net.step(self.moments.standardise(obs), states)
+        outputs = outputs + self.noise(len(obs)).to(outputs) if self.sampled else outputs
+        return self.actions.to_env(outputs), states
+
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The likeliest action, or a draw, in the environment's units. This is evaluated, and --export writes it."""
-        outputs, state = self.net(self.moments.standardise(common.flat(obs)[None]), state)
-        outputs = outputs + self.noise(1).to(outputs) if self.sampled else outputs
-        return self.actions.to_env(outputs[0]), state
+        """What --export writes."""
+        actions, states = self.act(common.flat(obs)[None], state[None])
+        return actions[0], states[0]
 
 
 def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
@@ -209,20 +220,28 @@ def learned_reward(logits: Tensor, form: str) -> Tensor:
 
 @torch.no_grad()
 def estimate_values(critic: Network, rollout: Tensors, state: Tensor) -> tuple[Tensors, Tensor]:
-    """V(s_t), V(the true next observation), and the critic's state at each sequence's start; then its last state."""
-    values, next_values, states = [], [], []
-    for rows in torch.arange(len(rollout["obs"])).split(lengths(rollout["first"])):
-        if rollout["start"][rows[0]]:
-            state = torch.zeros_like(state)
-        states.append(state.expand(len(rows), -1))
+    """V(s_t), V(the true next observation), and the critic's state at each sequence's start; then its last state.
 
-        value, state = critic(rollout["obs"][rows], state)
-        beyond, _ = critic(rollout["next_obs"][rows[-1:]], state)  # the state does not keep this look ahead
+    `state` is (N, S) for a rollout of N environments end to end, or (S,) for one.
+    """
+    count, carried = len(rollout["obs"]), list(torch.atleast_2d(state))
+    if critic.lstm is None:
+        value, next_value = (critic.mlp(rollout[name])[:, 0] for name in ("obs", "next_obs"))
+        return {"value": value, "next_value": next_value, "critic_state": value.new_zeros(count, 0)}, state
+
+    values, next_values, states = [], [], []
+    for rows in torch.arange(count).split(lengths(rollout["first"])):
+        env = int(rows[0]) * len(carried) // count
+        before = carried[env] * ~rollout["start"][rows[0]]
+        states.append(before.expand(len(rows), -1))
+
+        value, carried[env] = critic(rollout["obs"][rows], before)
+        beyond, _ = critic(rollout["next_obs"][rows[-1:]], carried[env])  # the state does not keep this look ahead
         values.append(value[:, 0])
         next_values += [value[1:, 0], beyond[0]]
 
     columns = {"value": values, "next_value": next_values, "critic_state": states}
-    return {name: torch.cat(parts) for name, parts in columns.items()}, state
+    return {name: torch.cat(parts) for name, parts in columns.items()}, torch.stack(carried).view_as(state)
 
 
 def advantages(rollout: Tensors, absorbing_reward: Tensor | float, gamma: float, lam: float) -> Tensor:
@@ -283,7 +302,7 @@ class Progress:
     cloning_epochs: int = 0
     iterations: int = 0
     beta: float = 1.0
-    surrogate_return: float = 0.0  # of the open episode
+    surrogate_return: Any = 0.0  # of each environment's open episode
     scores: dict[str, float] = field(default_factory=dict)  # of the demonstrations and the clone, for the result
 
     def state_dict(self) -> dict[str, Any]:
@@ -381,30 +400,32 @@ class GAIL(nn.Module):
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
     demos = data.Demonstrations(env, args, needed=args.algo == "gail" or cloning_epochs(args) > 0)
-    player, progress = Player(agent, env), agent.progress
-    run.start(env, agent, None, demos.files, demos=demos, player=player, progress=progress, **agent.optimizers)
+    envs, progress = common.Envs(env, args, make_env), agent.progress
+    zeros = torch.zeros(len(envs), agent.critic.state_size, device=agent.device)
+    memory = common.Memory(state=zeros, critic_state=zeros)
+    run.start(envs, agent, None, demos.files, demos=demos, player=memory, progress=progress, **agent.optimizers)
     if run.result:
         return
 
     with run.preparing():
         demos.gather(after_each=run.checkpoint)
-        standardise(agent, demos, env, run)
+        standardise(agent, demos, envs, run)
         expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}
-        clone(agent, expert, env, run)
+        clone(agent, expert, envs, run)
     absorbed = demos.terminations() * args.absorbing
     expert_inputs = discriminator_inputs(expert, absorbed) if expert else torch.empty(0)
 
     while run.step < run.budget:
         if args.anneal_lr:
             agent.optimizers["policy"].param_groups[0]["lr"] = args.policy_lr * (1 - run.step / args.total_timesteps)
-        rollout = player.collect(min(args.rollout_steps, args.total_timesteps - run.step), run)
+        rollout = collect(agent, envs, memory, min(args.rollout_steps, args.total_timesteps - run.step), run)
 
         metrics = agent.update_discriminator(expert_inputs, rollout) if args.algo == "gail" else {}
         rewards, absorbing_reward = agent.rewards(rollout)
         agent.reward_moments.track(rewards)
         rollout["reward"] = agent.in_critic_units(rewards)
 
-        values, player.critic_state = estimate_values(agent.critic, rollout, player.critic_state)
+        values, memory["critic_state"] = estimate_values(agent.critic, rollout, memory["critic_state"])
         rollout |= values
         advantage = advantages(rollout, agent.in_critic_units(absorbing_reward), args.gamma, args.lam)
         warming_up = cloning_epochs(args) > 0 and progress.iterations < args.warmup_iterations
@@ -414,7 +435,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         if not demos.rows:  # nothing showed where a good policy goes, so the statistics follow the learner
             agent.policy.moments.track(rollout["raw_obs"])
         if args.algo == "gail":
-            metrics |= surrogate_return(rewards, rollout["end"], progress)
+            metrics |= surrogate_return(rewards, rollout["ended"], progress, len(envs))
             if not args.absorbing and rollout["terminal"].any():
                 warnings.warn(
                     "With --no-absorbing, the reward's sign alone favours long or short episodes.", stacklevel=1
@@ -428,113 +449,70 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         run.checkpoint()
 
 
-def surrogate_return(rewards: Tensor, ends: Tensor, progress: Progress) -> Tensors:
+@torch.no_grad()
+def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, steps: int, run: common.Run) -> Tensors:
+    """A rollout, with each environment's rows after the last one's. An episode that it cuts goes on in the next.
+
+    `start` and `ended` mark an episode's first and last rows. `first` and `end` mark those and the cuts.
+    """
+    policy, device, rows = agent.policy, agent.device, []
+    for noise in policy.noise(steps + -steps % len(envs)).to(device).split(len(envs)):
+        if envs.reset():
+            memory["state"] = memory["state"] * ~envs.first[:, None].to(device)
+        start, obs, state = envs.first, envs.vectors(device), memory["state"]
+        outputs, memory["state"] = policy.net.step(policy.moments.standardise(obs), state)
+        action = outputs + noise
+        envs.step(policy.actions.to_env(action))
+        rows.append((obs, state, outputs, action, envs.reward, envs.vectors(), start, envs.terminated, envs.ended))
+
+        run.step += len(envs)
+        run.log_episodes(envs)
+
+    names = ("raw_obs", "state", "outputs", "action", "reward", "next_obs", "start", "terminal", "ended")
+    columns = (torch.stack(column, 1).flatten(0, 1).to(device) for column in zip(*rows, strict=True))
+    rollout = dict(zip(names, columns, strict=True))
+    if policy.log_std is None:
+        rollout["action"] = F.one_hot(rollout["action"].argmax(-1), policy.actions.size).float()
+    rollout["obs"] = policy.moments.standardise(rollout["raw_obs"])
+    rollout["next_obs"] = policy.moments.standardise(rollout["next_obs"])
+
+    rollout["first"] = rollout["start"].clone()
+    rollout["first"][:: len(rows)] = True
+    return rollout | {"end": rollout["first"].roll(-1)}
+
+
+def surrogate_return(rewards: Tensor, ends: Tensor, progress: Progress, envs: int = 1) -> Tensors:
     """The learned reward's sum, averaged over the episodes that ended in this rollout."""
-    returns = []
-    for reward, end in zip(rewards.tolist(), ends.tolist(), strict=True):
-        progress.surrogate_return += reward
+    returns, sums = [], np.broadcast_to(progress.surrogate_return, envs).tolist()
+    for row, (reward, end) in enumerate(zip(rewards.tolist(), ends.tolist(), strict=True)):
+        env = row * envs // len(rewards)
+        sums[env] += reward
         if end:
-            returns.append(progress.surrogate_return)
-            progress.surrogate_return = 0.0
+            returns.append(sums[env])
+            sums[env] = 0.0
+    progress.surrogate_return = sums if envs > 1 else sums[0]
     return {"charts/surrogate_return": torch.tensor(returns).mean()} if returns else {}
 
 
-class Player:
-    """Collects rollouts from one environment. An episode that a rollout cuts goes on in the next."""
+def make_player(agent: GAIL) -> common.Player:
+    def act(envs: common.Batch, states: Tensor) -> tuple[Tensor, Tensor]:
+        return agent.policy.act(envs.vectors(agent.device), states)
 
-    def __init__(self, agent: GAIL, env: common.Recorder) -> None:
-        self.agent, self.env = agent, env
-        self.state = np.zeros(agent.policy.net.state_size, np.float32)
-        self.critic_state = torch.zeros(agent.critic.state_size, device=agent.device)
-
-    @torch.no_grad()
-    def collect(self, steps: int, run: common.Run) -> Tensors:
-        """`start` marks an episode's first row; `first` marks those and the rollout's."""
-        env, policy = self.env, self.agent.policy
-        network, to_env = in_numpy(policy)
-        rows = []
-        for noise in policy.noise(steps).numpy():
-            start = env.ended
-            if start:
-                env.reset(seed=int(torch.randint(2**31, ())))
-                self.state = np.zeros_like(self.state)
-
-            obs, state = flat(env.obs), self.state
-            outputs, self.state = network(obs, state)
-            action = outputs + noise
-            next_obs, reward, terminated, _, _ = env.step(to_env(action))
-            rows.append((obs, state, outputs, action, np.float32(reward), flat(next_obs), start, terminated, env.ended))
-
-            run.step += 1
-            if env.ended:
-                run.log(env.episode_metrics())
-
-        names = ("raw_obs", "state", "outputs", "action", "reward", "next_obs", "start", "terminal", "end")
-        columns = (torch.from_numpy(np.array(column)).to(self.agent.device) for column in zip(*rows, strict=True))
-        rollout = dict(zip(names, columns, strict=True))
-        if policy.log_std is None:
-            rollout["action"] = F.one_hot(rollout["action"].argmax(-1), policy.actions.size).float()
-        rollout["obs"] = policy.moments.standardise(rollout["raw_obs"])
-        rollout["next_obs"] = policy.moments.standardise(rollout["next_obs"])
-        rollout["first"] = rollout["start"].clone()
-        rollout["first"][0] = True
-        return rollout
-
-    def state_dict(self) -> Tensors:
-        return {"state": torch.from_numpy(self.state), "critic_state": self.critic_state}
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.state, self.critic_state = saved["state"].numpy(), saved["critic_state"].to(self.agent.device)
-
-
-def in_numpy(policy: Policy) -> tuple[Callable, Callable]:
-    """The policy's network and `to_env`, for collecting: on one observation, NumPy is several times quicker."""
-    mean, std = policy.moments.mean.numpy(force=True), policy.moments.std.numpy(force=True)
-    parameters = [parameter.numpy(force=True) for parameter in policy.net.parameters()]
-    *lstm, w1, b1, w2, b2, w3, b3 = parameters
-
-    def network(obs: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = np.minimum(np.maximum((obs - mean) / std, -10), 10)
-        if lstm:
-            h, c = state.reshape(2, -1)
-            i, f, g, o = (lstm[0] @ x + lstm[1] @ h + lstm[2] + lstm[3]).reshape(4, -1)
-            c = expit(f) * c + expit(i) * np.tanh(g)
-            h = expit(o) * np.tanh(c)
-            x, state = np.concatenate([x, h]), np.concatenate([h, c])
-        return w3 @ np.tanh(w2 @ np.tanh(w1 @ x + b1) + b2) + b3, state
-
-    actions = policy.actions
-    if isinstance(actions, DiscreteActions):
-        return network, lambda scores: actions.start + int(scores.argmax())
-    middle, half = ((actions.high + sign * actions.low).numpy(force=True) / 2 for sign in (1, -1))
-    return network, lambda action: (middle + half * action).reshape(actions.shape).tolist()  # the Recorder clips it
+    return common.Player(act, torch.zeros(agent.policy.net.state_size, device=agent.device), alone=agent.policy.sampled)
 
 
 def evaluate(agent: GAIL, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
-
-
-@torch.no_grad()
-def play(agent: GAIL, env: common.Recorder, seed: int) -> Iterator[None]:
-    """One evaluation episode, pausing at each state."""
-    env.reset(seed=seed)
-    state = torch.zeros(agent.policy.net.state_size, device=agent.device)
-    yield
-    while env.playing:
-        action, state = agent.policy(torch.from_numpy(flat(env.obs)).to(agent.device), state)
-        env.step(action.tolist())
-        yield
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Before step 1: the statistics, the expert's rows, and behaviour cloning ----
 
 
-def standardise(agent: GAIL, demos: data.Demonstrations, env: common.Recorder, run: common.Run) -> None:
+def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run: common.Run) -> None:
     """The expert's states and a random policy's count equally."""
     if agent.progress.standardised:
         return
-    agent.policy.moments.track(random_observations(agent, env))
+    agent.policy.moments.track(random_states(agent, envs))
     if demos.rows:
         agent.policy.moments.track(demos.rows["obs"])
         agent.progress.scores = demos.summary()
@@ -542,17 +520,15 @@ def standardise(agent: GAIL, demos: data.Demonstrations, env: common.Recorder, r
     agent.progress.standardised = True
 
 
-def random_observations(agent: GAIL, env: common.Recorder) -> Tensor:
-    actions = agent.policy.actions
-    draws = 2 * torch.rand(agent.args.random_steps, actions.size, device=agent.device) - 1
-    seen, env.ended = [], True
-    for action in actions.to_env(draws).tolist():
-        if env.ended:
-            env.reset(seed=int(torch.randint(2**31, ())))
-        seen.append(flat(env.obs))
-        env.step(action)
-    env.ended = True
-    return torch.from_numpy(np.stack(seen))
+def random_states(agent: GAIL, envs: common.Envs) -> Tensor:
+    actions, rounds, seen = agent.policy.actions, math.ceil(agent.args.random_steps / len(envs)), []
+    envs.abandon()
+    for draws in 2 * torch.rand(rounds, len(envs), actions.size, device=agent.device) - 1:
+        envs.reset()
+        seen.append(envs.vectors())
+        envs.step(actions.to_env(draws))
+    envs.abandon()
+    return torch.cat(seen)
 
 
 def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
@@ -566,7 +542,7 @@ def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: 
     return {"obs": obs[kept], "action": action[kept], "first": first[kept]}
 
 
-def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -> None:
+def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> None:
     """Behaviour cloning. The clone is scored, and kept as bc.pt."""
     args, policy, progress = agent.args, agent.policy, agent.progress
     while progress.cloning_epochs < cloning_epochs(args):
@@ -577,7 +553,7 @@ def clone(agent: GAIL, expert: Tensors, env: common.Recorder, run: common.Run) -
         run.step += args.algo == "bc"  # with nothing after it, a step is an epoch
 
         if progress.cloning_epochs == cloning_epochs(args):
-            scores = common.evaluate(env, partial(play, agent, env), args.eval_episodes)
+            scores = common.score(make_player(agent), envs, args.eval_episodes)
             progress.scores["bc_return_mean"] = scores["return_mean"]
             run.log(metrics)
             run.log_evaluation(scores)
@@ -618,11 +594,6 @@ class Moments(nn.Module):
 
     def standardise(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.std).clamp(-10, 10)
-
-
-def flat(obs: Any) -> np.ndarray:
-    """A copy of an observation, as a vector."""
-    return common.flat(obs).numpy() if isinstance(obs, dict) else np.array(obs, dtype=np.float32).ravel()
 
 
 class BoxActions(nn.Module):
@@ -691,8 +662,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None) | agent.progress.scores)
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

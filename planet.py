@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -48,7 +47,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 6000  # the budget, in environment steps
     preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
-    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
     # What the agent sees and does
     action_repeat: Count = 1  # environment steps per decision
@@ -387,7 +386,7 @@ class ContinuousSearch(NamedTuple):
     std: Tensor
 
     def sample(self, count: int) -> Tensor:
-        noise = torch.randn_like(self.mean.repeat(1, 1, count, 1))
+        noise = common.noise(torch.randn, self.mean.expand(-1, -1, count, -1), axis=1)
         return (self.mean + self.std * noise).clamp(-1, 1)
 
     def refit(self, elites: Tensor) -> ContinuousSearch:
@@ -396,7 +395,7 @@ class ContinuousSearch(NamedTuple):
 
     def first_action(self, noise: float) -> Tensor:
         action = self.mean[0, :, 0]
-        return (action + noise * torch.randn_like(action)).clamp(-1, 1)
+        return (action + noise * common.noise(torch.randn, action)).clamp(-1, 1)
 
 
 class DiscreteSearch(NamedTuple):
@@ -405,7 +404,7 @@ class DiscreteSearch(NamedTuple):
     probs: Tensor
 
     def sample(self, count: int) -> Tensor:
-        gumbel_noise = -(-torch.rand_like(self.probs.repeat(1, 1, count, 1)).log()).log()
+        gumbel_noise = -(-common.noise(torch.rand, self.probs.expand(-1, -1, count, -1), axis=1).log()).log()
         return one_hot_max(self.probs.log() + gumbel_noise)
 
     def refit(self, elites: Tensor) -> DiscreteSearch:
@@ -413,8 +412,8 @@ class DiscreteSearch(NamedTuple):
 
     def first_action(self, noise: float) -> Tensor:
         probs = self.probs[0, :, 0]
-        at_random = torch.rand_like(probs[:, :1]) < noise
-        return one_hot_max(torch.where(at_random, torch.rand_like(probs), probs))
+        at_random = common.noise(torch.rand, probs[:, :1]) < noise
+        return one_hot_max(torch.where(at_random, common.noise(torch.rand, probs), probs))
 
 
 Search = ContinuousSearch | DiscreteSearch
@@ -518,37 +517,45 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.model.observations.prepare(obs), state, explore=self.args.eval_sampled)
 
+    @torch.no_grad()
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        """Filter one observation, plan from there, and take the plan's first action."""
+        """Filter an observation, or a batch of them, plan from there, and take the plan's first action."""
         model, args = self.model, self.args
-        latent, last_action, started = state.split(self.sizes)
+        latent, last_action, started = state.split(self.sizes, -1)
         last_action, embed = self.actions.from_env(last_action), model.observations.encode(row)
-        latent = model.rssm.observe_step(latent, last_action, embed, first=started[0] == 0, sample=args.sample_states)
+        latent = model.rssm.observe_step(
+            latent, last_action, embed, first=started[..., 0] == 0, sample=args.sample_states
+        )
 
-        search = plan(model, latent[None], self.actions, args)[-1]
-        action = self.actions.to_env(search.first_action(args.action_noise if explore else 0)[0])
-        return action, torch.cat([latent, action.flatten().float(), torch.ones_like(started)])
+        search = plan(model, torch.atleast_2d(latent), self.actions, args)[-1]
+        action = search.first_action(args.action_noise if explore else 0)
+        action = self.actions.to_env(action.reshape(*state.shape[:-1], -1))
+        return action, torch.cat([latent, action.reshape(*state.shape[:-1], -1).float(), torch.ones_like(started)], -1)
 
 
 def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> None:
-    player, replay = Player(agent, env), make_replay(agent, args)
-    run.start(env, agent, replay, player=player, **agent.optimizers)
+    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), make_replay(agent, args)
+    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
+    run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())))
+        if envs.ended.all():
+            envs.reset()
         elif run.step < args.prefill:
-            player.step(agent.actions.random())
+            envs.step(agent.actions.random() for _ in envs)
         else:
-            player.step(player.decide(explore=True))
-        replay.add(player.row)
-        agent.model.track(player.row)
+            actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
+            envs.step(actions)
+        memory["state"][envs.first] = 0
 
-        previous, run.step = run.step, env.total_steps
+        for env in envs:
+            row = make_row(agent, env.obs, env.action, env.reward, env.terminated, collided(env, args))
+            replay.add(row)
+            agent.model.track(row)
+
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
-
-        if env.ended:
-            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
@@ -557,7 +564,7 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
 def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: int) -> None:
     """One update for every `update_every` steps after the prefill, once the replay holds a window."""
     args = agent.args
-    if replay.count < args.batch_length:
+    if replay.count < args.batch_length * replay.streams:
         return
 
     done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
@@ -569,9 +576,23 @@ def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: in
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
+def make_player(agent: PlaNet) -> common.Player:
+    policy, prepare = Policy(agent), torch.vmap(agent.model.observations.prepare)
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        return policy.act(prepare(envs.obs(agent.device)), state, explore=agent.args.eval_sampled)
+
+    def count_collisions(env: common.Recorder) -> None:
+        collision = collided(env, agent.args)
+        if "collision" in env.info and not env.first:
+            env.scores["collisions"] = env.scores.get("collisions", 0) + collision
+
+    state = torch.zeros(sum(policy.sizes), device=agent.device)
+    return common.Player(act, state, alone=agent.args.sample_states, watch=count_collisions)
+
+
 def evaluate(agent: PlaNet, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -740,8 +761,8 @@ class BoxActions(nn.Module):
         self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
 
     def to_env(self, action: Tensor) -> Tensor:
-        share = torch.zeros_like(self.low).index_copy(0, self.free, (action + 1) / 2)
-        return torch.lerp(self.low, self.high, share).reshape(self.shape)
+        share = action.new_zeros(*action.shape[:-1], self.env_size).index_copy(-1, self.free, (action + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
 
     def from_env(self, action: Tensor) -> Tensor:
         return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
@@ -779,24 +800,31 @@ def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
 
 
 class Replay:
-    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t)."""
+    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t).
 
-    def __init__(self, capacity: int, example: Tensors) -> None:
+    The environments add a row each in turn, so the rows of one lie `streams` apart.
+    """
+
+    def __init__(self, capacity: int, example: Tensors, streams: int = 1) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count = capacity, 0
+        self.capacity, self.count, self.streams = capacity, 0, streams
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
             column[self.count % self.capacity] = row[name]
         self.count += 1
 
+    def newest(self, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.arange(self.count - self.streams, self.count) % self.capacity
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
-        """Windows (L, B, ...) of consecutive rows. They may span episodes, so the shortest episode is used too."""
-        oldest = max(0, self.count - self.capacity)
-        starts = torch.randint(oldest, self.count - length + 1, (windows,))
-        index = (starts + torch.arange(length)[:, None]) % self.capacity
+        """Windows (L, B, ...) of one environment each. They may span episodes, so the shortest is used too."""
+        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+        starts = torch.randint(oldest, stop, (windows,))
+        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}
         batch["first"][0] = True  # a window knows nothing of its past
@@ -804,8 +832,9 @@ class Replay:
 
 
 def make_replay(agent: PlaNet, args: Args) -> Replay:
-    require(2 <= args.batch_length <= args.buffer_size, "--batch-length must lie between 2 and --buffer-size.")
-    return Replay(args.buffer_size, example=make_row(agent, common.blank_obs(agent.observation_space)))
+    fits = 2 <= args.batch_length <= args.buffer_size // args.num_envs
+    require(fits, "--batch-length must lie between 2 and --buffer-size over --num-envs.")
+    return Replay(args.buffer_size, make_row(agent, common.blank_obs(agent.observation_space)), args.num_envs)
 
 
 def make_row(
@@ -828,47 +857,10 @@ def make_row(
     return {name: value.to(agent.device) for name, value in row.items()}
 
 
-class Player:
-    """Plays episodes one decision at a time. `row` is the latest arrival, and `state` the policy's memory."""
-
-    def __init__(self, agent: PlaNet, env: common.Recorder) -> None:
-        self.agent, self.policy, self.env = agent, Policy(agent), env
-        self.row: Tensors = {}
-        self.info: dict[str, Any] = {}
-        self.state = torch.zeros(sum(self.policy.sizes), device=agent.device)
-
-    def reset(self, seed: int) -> None:
-        obs, _ = self.env.reset(seed=seed)
-        self.row, self.state = make_row(self.agent, obs), torch.zeros_like(self.state)
-
-    @torch.no_grad()
-    def decide(self, explore: bool) -> Tensor:
-        action, self.state = self.policy.act(self.row, self.state, explore)
-        return action
-
-    def step(self, action: Tensor) -> None:
-        obs, reward, terminated, _, self.info = self.env.step(action.tolist())
-        labelled = "collision" in self.info or not self.agent.args.collision_head
-        require(labelled, '--collision-head needs info["collision"], true or false, from every step.')
-        collision = self.info.get("collision", False)
-        self.row = make_row(self.agent, obs, action, reward, terminated, collision)  # a time limit is not terminal
-
-    def play(self, seed: int) -> Iterator[Tensors]:
-        """The rows of one evaluation episode."""
-        self.reset(seed)
-        yield self.row
-        while self.env.playing:
-            self.step(self.decide(explore=self.agent.args.eval_sampled))
-            if "collision" in self.info:
-                self.env.scores["collisions"] = self.env.scores.get("collisions", 0) + int(self.row["collision"])
-            yield self.row
-
-    def state_dict(self) -> Tensors:
-        return self.row | {"state": self.state}
-
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.row = {name: value.to(self.agent.device) for name, value in saved.items()}
-        self.state = self.row.pop("state")
+def collided(env: common.Recorder, args: Args) -> bool:
+    labelled = env.first or "collision" in env.info or not args.collision_head
+    require(labelled, '--collision-head needs info["collision"], true or false, from every step.')
+    return not env.first and bool(np.any(env.info.get("collision", False)))
 
 
 # ---- The command line ----
@@ -896,8 +888,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, args, run.dir, run.step)
         return run.report()

@@ -8,7 +8,7 @@ Papers: Haarnoja et al., Soft Actor-Critic Algorithms and Applications, https://
 replay, Kapturowski et al., Recurrent Experience Replay in Distributed Reinforcement Learning (R2D2), ICLR 2019.
 Discrete actions follow Christodoulou, Soft Actor-Critic for Discrete Action Settings, https://arxiv.org/abs/1910.07207.
 Departures from them (docs/sac_rnn.md has the reasons):
-- One environment, one-step targets and short windows. Observations are standardised, and rewards scaled.
+- One learner, one-step targets and short windows. Observations are standardised, and rewards scaled.
 - Small networks, high rates that fall to 0, and a target that follows quickly.
 
 The file reads: networks, losses, update, replay, loop. Scaling and the exported policy follow.
@@ -20,7 +20,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -46,7 +45,7 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 15_000  # the budget, in environment steps
-    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
     # Memory
     cell: Literal["lstm", "gru", "none"] = "lstm"  # none sees the current observation alone
@@ -312,11 +311,10 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
         slow.lerp_(fast, tau)
 
 
-def updates_due(step: int, args: Args) -> int:
-    """How many updates follow this environment step."""
-    if step <= args.prefill:
-        return 0
-    return math.floor(step / args.update_every) - math.floor((step - 1) / args.update_every)
+def updates_due(step: int, args: Args, since: int | None = None) -> int:
+    """How many updates follow the environment steps up to this one: those after `since`, or else this one alone."""
+    since = max(step - 1 if since is None else since, args.prefill)
+    return max(0, math.floor(step / args.update_every) - math.floor(since / args.update_every))
 
 
 # ---- One update ----
@@ -422,31 +420,37 @@ class SAC(nn.Module):
 class Replay:
     """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_{t-1}, terminal, t, and both states h_t).
 
+    The environments add a row each in turn, so the rows of one lie `streams` apart.
     A window is known by the row of its first trained step. It can be drawn while that row's priority is above 0.
     """
 
     def __init__(self, example: Tensors, args: Args) -> None:
-        capacity, shortest = args.buffer_size, args.burn_in + 2 * args.window + 2
+        capacity, shortest = args.buffer_size, (args.burn_in + 2 * args.window + 2) * args.num_envs
         require(args.stride <= args.window, "--stride must not exceed --window, or some steps would never be trained.")
-        require(capacity >= shortest, f"--buffer-size must be at least {shortest} with this --window and --burn-in.")
+        require(capacity >= shortest, f"--buffer-size must be at least {shortest} with these windows and --num-envs.")
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
 
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count, self.args = capacity, 0, args
+        self.capacity, self.count, self.streams, self.args = capacity, 0, args.num_envs, args
         self.tree, self.largest = SumTree(capacity), 1.0  # the tree holds p^ω
 
     def add(self, row: Tensors, ended: bool) -> None:
         args, step = self.args, int(row["step"])
         for name, column in self.columns.items():
             column[self.count % self.capacity] = row[name]
-        self.tree.set([(self.count + args.burn_in) % self.capacity], 0.0)  # its burn-in may just have been overwritten
+        spoilt = self.count + args.burn_in * self.streams  # this window's burn-in may just have been overwritten
+        self.tree.set([spoilt % self.capacity], 0.0)
 
         # A window is complete once it has L steps, or its episode has ended.
         ages = range(1, args.window + 1) if ended else [args.window]
-        complete = [self.count - age for age in ages if age <= step and (step - age) % args.stride == 0]
+        complete = [self.count - age * self.streams for age in ages if age <= step and (step - age) % args.stride == 0]
         self.tree.set([start % self.capacity for start in complete], self.largest**args.priority_exponent)
         self.count += 1
+
+    def newest(self, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.arange(self.count - self.streams, self.count) % self.capacity
+        return {name: column[index].to(device) for name, column in self.columns.items()}
 
     def sample(self, windows: int, device: torch.device | str = "cpu") -> tuple[Tensors, Tensor]:
         """Windows drawn with P ∝ p^ω, and their slots. w = (live windows · P)^-β, over the batch's largest."""
@@ -459,8 +463,9 @@ class Replay:
         args, newest = self.args, self.count - 1
         starts = newest - (newest - slots) % self.capacity
         burn_in = self.columns["step"][slots].clamp(max=args.burn_in)
-        rows = starts + torch.arange(-args.burn_in, args.window + 1)[:, None]
-        index = rows.clamp(min=starts - burn_in).clamp(max=newest) % self.capacity
+        offsets = torch.arange(-args.burn_in, args.window + 1)[:, None]
+        offsets = offsets.clamp(min=-burn_in, max=(newest - starts) // self.streams)
+        index = (starts + offsets * self.streams) % self.capacity
         batch = {name: column[index] for name, column in self.columns.items()}
 
         steps = batch["step"][args.burn_in :]
@@ -509,24 +514,25 @@ class SumTree:
 
 
 def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None:
-    player = Player(agent, env)
-    replay = Replay(player.row, args)
-    run.start(env, agent, replay, player=player, priorities=replay, **agent.optimizers)
+    envs, replay = common.Envs(env, args, make_env), Replay(blank_row(agent), args)
+    run.start(envs, agent, replay, priorities=replay, **agent.optimizers)
 
     while run.step < args.total_timesteps:
-        if env.ended:
-            player.reset(seed=int(torch.randint(2**31, ())))
+        if envs.ended.all():
+            decision = blank_row(agent)
+            envs.reset()
         else:
-            player.step(player.decide("random" if run.step < args.prefill else "sample"))
-        replay.add(player.row, env.ended)
-        agent.inputs.track(player.row)
+            decision = decide(agent, replay.newest(agent.device), "random" if run.step < args.prefill else "sample")
+            envs.step(agent.actions.to_env(decision["action"]))
 
-        stepped, run.step = env.total_steps > run.step, env.total_steps
-        if stepped and not replay.tree.empty():
-            for _ in range(updates_due(run.step, args)):
-                train_once(agent, replay, run)
-        if env.ended:
-            run.log(env.episode_metrics())
+        for row, ended in zip(common.each_row(make_rows(agent, envs, decision)), envs.ended, strict=True):
+            replay.add(row, ended)
+            agent.inputs.track(row)
+
+        previous, run.step = run.step, envs.total_steps
+        run.log_episodes(envs)
+        for _ in range(0 if replay.tree.empty() else updates_due(run.step, args, since=previous)):
+            train_once(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
@@ -535,7 +541,7 @@ def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None
 def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
     args = agent.args
     if args.anneal_lr:
-        agent.anneal(min(1, 2 * (1 - run.step / args.total_timesteps)))
+        agent.anneal(min(1, 2 * max(0, 1 - run.step / args.total_timesteps)))
 
     batch, slots = replay.sample(args.batch_size, agent.device)
     metrics, priorities = agent.update(batch)
@@ -545,70 +551,49 @@ def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
         run.log(metrics | agent.encoder_grad_norms())
 
 
-class Player:
-    """Plays one step at a time. `row` is the latest arrival, with the states from before it is read."""
+DECIDED = ("action", "actor_state", "critic_state")
 
-    def __init__(self, agent: SAC, env: common.Recorder) -> None:
-        self.agent, self.env = agent, env
-        state = torch.zeros(agent.actor.encoder.state_size)
-        self.blank = {
-            "obs": torch.zeros(agent.inputs.obs_size),
-            "action": torch.zeros(agent.actions.size),
-            "reward": torch.tensor(0.0),
-            "terminal": torch.tensor(False),
-            "step": torch.tensor(0),
-            "actor_state": state,
-            "critic_state": state,
-        }
-        self.row = self.blank
 
-    def reset(self, seed: int) -> None:
-        obs, _ = self.env.reset(seed=seed)
-        self.row = self.blank | {"obs": flat(obs)[self.agent.inputs.kept.cpu()]}
+@torch.no_grad()
+def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) -> Tensors:
+    """Each environment's action, and both states after reading its row. Random play advances them too."""
+    x = agent.inputs(rows)[None]
+    features, actor_state = agent.actor.encoder(x, rows["actor_state"])
+    _, critic_state = agent.critic.encoder(x, rows["critic_state"])
 
-    @torch.no_grad()
-    def decide(self, how: Literal["random", "sample", "mode"]) -> Tensors:
-        """The action, and both states after reading the row. Random play advances them too."""
-        agent = self.agent
-        row = {name: value.to(agent.device) for name, value in self.row.items()}
-        x = agent.inputs(row)[None, None]
-        features, actor_state = agent.actor.encoder(x, row["actor_state"][None])
-        _, critic_state = agent.critic.encoder(x, row["critic_state"][None])
+    if how == "random":
+        action = 2 * torch.rand_like(rows["action"]) - 1
+        action = one_hot_max(action) if agent.discrete else action
+    else:
+        action = agent.actor.head.mode(features) if how == "mode" else agent.actor.head.sample(features)[0]
+    return {"action": action.view_as(rows["action"]), "actor_state": actor_state, "critic_state": critic_state}
 
-        if how == "random":
-            action = 2 * torch.rand_like(row["action"]) - 1
-            action = one_hot_max(action) if agent.discrete else action
-        else:
-            action = agent.actor.head.mode(features) if how == "mode" else agent.actor.head.sample(features)[0]
-        return {"action": action.flatten(), "actor_state": actor_state[0], "critic_state": critic_state[0]}
 
-    def step(self, decision: Tensors) -> None:
-        obs, reward, terminated, _, _ = self.env.step(self.agent.actions.to_env(decision["action"]).tolist())
-        self.row = {name: value.cpu() for name, value in decision.items()} | {
-            "obs": flat(obs)[self.agent.inputs.kept.cpu()],
-            "reward": torch.tensor(reward),
-            "terminal": torch.tensor(terminated),
-            "step": self.row["step"] + 1,
-        }
+def make_rows(agent: SAC, envs: common.Batch, decision: Tensors) -> Tensors:
+    """Each environment's latest arrival, with the decision that led to it. Nothing crosses a reset."""
+    rows = {name: decision[name].cpu() * ~envs.first[:, None] for name in DECIDED}
+    rows["obs"] = envs.vectors()[:, agent.inputs.kept.cpu()]
+    rows |= {"reward": envs.reward, "terminal": envs.terminated, "step": envs.column("episode_length", int)}
+    return {name: value.to(agent.device) for name, value in rows.items()}
 
-    def play(self, seed: int) -> Iterator[None]:
-        """One evaluation episode, pausing at each state."""
-        self.reset(seed)
-        yield
-        while self.env.playing:
-            self.step(self.decide("sample" if self.agent.args.eval_sampled else "mode"))
-            yield
 
-    def state_dict(self) -> Tensors:
-        return self.row
+def blank_row(agent: SAC) -> Tensors:
+    state = torch.zeros(agent.actor.encoder.state_size)
+    row = {"obs": torch.zeros(agent.inputs.obs_size), "action": torch.zeros(agent.actions.size)}
+    row |= {"reward": torch.tensor(0.0), "terminal": torch.tensor(False), "step": torch.tensor(0)}
+    return row | {"actor_state": state, "critic_state": state}
 
-    def load_state_dict(self, saved: Tensors) -> None:
-        self.row = saved
+
+def make_player(agent: SAC) -> common.Player:
+    def act(envs: common.Batch, last: Tensors) -> tuple[Tensor, Tensors]:
+        decision = decide(agent, make_rows(agent, envs, last), "sample" if agent.args.eval_sampled else "mode")
+        return agent.actions.to_env(decision["action"]), decision
+
+    return common.Player(act, {name: blank_row(agent)[name] for name in DECIDED}, alone=agent.args.eval_sampled)
 
 
 def evaluate(agent: SAC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    with make_env(args, render_mode) as env:
-        return common.evaluate(env, Player(agent, env).play, args.eval_episodes)
+    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -735,8 +720,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            with make_env(args, "rgb_array") as camera:
-                common.record_video(camera, Player(agent, camera).play, args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir, make_env)
         if args.export:
             export(agent, env.observation_space, run.dir, run.step)
         return run.report()

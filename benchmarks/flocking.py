@@ -25,6 +25,7 @@ from run import RESULTS, write_rows
 import common
 import ctdagger
 import dagger
+from folio_envs.experts import from_info
 
 SEEDS = (1, 2, 3)
 Rows = Iterator[dict[str, Any]]
@@ -45,31 +46,31 @@ def trained(script: Any, seed: int, taps: int = 3, **env_kwargs: Any) -> tuple[A
     return agent, env
 
 
-def summary(player: Any, episodes: int) -> dict[str, float]:
-    scores = dagger.score(player, episodes)
+def summary(player: common.Player, env: common.Recorder, episodes: int) -> dict[str, float]:
+    scores = common.score(player, common.Envs(env, env.args), episodes)
     return {"cost": round(-scores["return_mean"], 1), "min_distance": round(scores["min_distance"], 3)}
 
 
-def controller(name: str, **env_kwargs: Any) -> dagger.Player:
-    """A player that takes the action in info[name]."""
-    args = dagger.Args(env_kwargs=json.dumps(env_kwargs))
-    env = dagger.make_env(args)
-    player = dagger.Player(dagger.DAgger(env, args), env)
-    player.decide = lambda: env.info[name]  # type: ignore[method-assign]
-    return player
+def controller(name: str, **env_kwargs: Any) -> tuple[common.Player, common.Recorder]:
+    return from_info(name), dagger.make_env(dagger.Args(env_kwargs=json.dumps(env_kwargs)))
+
+
+def learned(seed: int, taps: int = 3, **env_kwargs: Any) -> tuple[common.Player, common.Recorder]:
+    agent, env = trained(dagger, seed, taps, **env_kwargs)
+    return dagger.make_player(agent), env
 
 
 def order() -> Rows:
     """20 episodes of each controller, and a figure of their costs."""
     players = {"expert": [controller("expert_action")]}
     for name, taps in [("3 taps", 3), ("1 tap", 1)]:
-        players[name] = [dagger.Player(*trained(dagger, seed, taps)) for seed in SEEDS]
+        players[name] = [learned(seed, taps) for seed in SEEDS]
     players["local"] = [controller("local_action")]
 
     figure = Figure(figsize=(6, 2.6), layout="constrained")
     axes = figure.subplots()
     for name, group in players.items():
-        rows = [summary(player, 20) for player in group]
+        rows = [summary(*player, 20) for player in group]
         yield from ({"controller": name, "seed": seed} | row for seed, row in zip(SEEDS, rows, strict=False))
         costs = [row["cost"] for row in rows]
         axes.barh(name, np.median(costs), color="C0" if "tap" in name else "silver")
@@ -85,25 +86,25 @@ def links() -> Rows:
     """10 episodes at each chance of failure. No policy saw a failure in training."""
     for chance in (0, 0.25, 0.5, 0.75, 0.9):
         for seed in SEEDS:
-            gnn, convex = (trained(script, seed, link_failure=chance) for script in (dagger, ctdagger))
+            convex, env = trained(ctdagger, seed, link_failure=chance)
             players = {
-                "gnn": dagger.Player(*gnn),
-                "frozen": ctdagger.Player(*convex),
-                "online": ctdagger.OnlinePlayer(*convex),
+                "gnn": learned(seed, link_failure=chance),
+                "frozen": (ctdagger.make_player(convex), env),
+                "online": (ctdagger.make_online_player(convex), env),
             }
             for name, player in players.items():
-                yield {"link_failure": chance, "policy": name, "seed": seed} | summary(player, 10)
+                yield {"link_failure": chance, "policy": name, "seed": seed} | summary(*player, 10)
 
 
 def size() -> Rows:
     """3 episodes at each size. A step's time covers the environment, the aggregation and the policy."""
     for robots in (100, 1000):
         players = [("expert", 1, controller("expert_action", n_agents=robots))]
-        players += [("gnn", seed, dagger.Player(*trained(dagger, seed, n_agents=robots))) for seed in SEEDS]
-        for name, seed, player in players:
+        players += [("gnn", seed, learned(seed, n_agents=robots)) for seed in SEEDS]
+        for name, seed, (player, env) in players:
             began = time.perf_counter()
-            row = {"robots": robots, "policy": name, "seed": seed} | summary(player, 3)
-            yield row | {"ms_per_step": round(1e3 * (time.perf_counter() - began) / player.env.total_steps, 2)}
+            row = {"robots": robots, "policy": name, "seed": seed} | summary(player, env, 3)
+            yield row | {"ms_per_step": round(1e3 * (time.perf_counter() - began) / env.total_steps, 2)}
 
 
 def main(part: Literal["order", "links", "size"], /) -> None:

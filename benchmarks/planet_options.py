@@ -55,13 +55,11 @@ def open_loop() -> Iterator[dict[str, Any]]:
     agents = {task: load(RUNS / task / "seed-1") for task in ("pendulum", "pendulum-overshooting")}
     agent, windows = agents["pendulum"], []
     with planet.make_env(agent.args) as env:
-        player = planet.Player(agent, env)
         for episode in range(200):
-            player.reset(seed=1000 + episode)
-            rows = [player.row]
+            rows = [planet.make_row(agent, env.reset(seed=1000 + episode)[0])]
             for _ in range(16):
-                player.step(agent.actions.random())
-                rows.append(player.row)
+                env.step(agent.actions.random().tolist())
+                rows.append(planet.make_row(agent, env.obs, env.action, env.reward, env.terminated))
             windows.append({name: torch.stack([row[name] for row in rows]) for name in rows[0]})
     batch = {name: torch.stack([window[name] for window in windows], 1) for name in windows[0]}
 

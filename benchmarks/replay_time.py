@@ -16,7 +16,7 @@ def main() -> None:
     torch.set_num_threads(1)
     args = sac_rnn.Args(buffer_size=1_000_000)
     env = sac_rnn.make_env(args)
-    blank = sac_rnn.Player(sac_rnn.SAC(env, args), env).row
+    blank = sac_rnn.blank_row(sac_rnn.SAC(env, args))
     replay, episode = sac_rnn.Replay(blank, args), [blank | {"step": torch.tensor(step)} for step in range(200)]
 
     def sample_and_prioritise() -> None:

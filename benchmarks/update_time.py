@@ -30,37 +30,38 @@ def seconds(work: Callable[[], Any], repeats: int) -> float:
     return statistics.median(times)
 
 
-def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], torch.Tensor], Any]:
-    """A function that makes one update from four random episodes, and the agent's player."""
+def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]:
+    """A function that makes one update from four random episodes, and one that makes a decision."""
     script = importlib.import_module(name)
     with script.make_env(args) as env:
         agent = getattr(script, AGENTS[name])(env, args, device)
-        player, replay = script.Player(agent, env), script.make_replay(agent, args)
+        policy, replay = script.Policy(agent), script.make_replay(agent, args)
         for seed in range(4):
-            player.reset(seed)
+            env.reset(seed=seed)
             while not env.ended:
-                player.step(agent.actions.random())
-                replay.add(player.row)
-                agent.model.track(player.row)
+                env.step(agent.actions.random().tolist())
+                row = script.make_row(agent, env.obs, env.action, env.reward, env.terminated)
+                replay.add(row)
+                agent.model.track(row)
 
     def update() -> torch.Tensor:
         return agent.update(replay.sample(args.batch_size, args.batch_length, device))["losses/model"]
 
-    return update, player
+    return update, lambda: policy.act(row, torch.zeros(sum(policy.sizes), device=device), explore=True)[0]
 
 
 def measure(name: str, compiled: bool, precision: str, device: str, all_warm: Any, turn: Any) -> None:
     script = importlib.import_module(name)
     args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled, precision=precision)
     torch.set_num_threads(args.threads)
-    update, player = ready_to_update(name, args, device)
+    update, decide = ready_to_update(name, args, device)
 
     first = seconds(update, 1)
     seconds(update, 3)
     print(f"{name} {compiled} {precision} is warm after {first:.0f} s", file=sys.stderr, flush=True)
     all_warm.wait()  # the processes compile side by side, and are then timed one at a time
     with turn:
-        update_ms, decision_ms = 1e3 * seconds(update, 30), 1e3 * seconds(lambda: player.decide(explore=True), 30)
+        update_ms, decision_ms = 1e3 * seconds(update, 30), 1e3 * seconds(decide, 30)
         print(f"{name},{compiled},{precision},{first:.0f},{update_ms:.1f},{decision_ms:.1f}", flush=True)
 
 

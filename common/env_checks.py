@@ -1,5 +1,6 @@
 """Telling a mistake in naming or setting up an environment from a bug inside it."""
 
+import math
 import os
 import re
 import sys
@@ -110,6 +111,12 @@ class CheckAPI(gym.Wrapper):
         problem = misfit("observation", outcome[0], self.observation_space)
         require(not problem, f"The environment's {problem}")
         return outcome
+
+
+def plainly_fits(value: Any, space: gym.Space) -> bool:
+    """A quick test that spares the usual observation, a short vector of floats, the search for a misfit."""
+    usual = type(value) is np.ndarray and value.ndim == 1 and value.size <= 128 and value.dtype.kind == "f"
+    return usual and type(space) is gym.spaces.Box and value.shape == space.shape and math.isfinite(sum(value.tolist()))
 
 
 def misfit(root: str, value: Any, space: gym.Space, exactly: bool = False) -> str:

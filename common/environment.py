@@ -42,15 +42,18 @@ class ActionRepeat(gym.Wrapper):
         return obs, sum(rewards), terminated, truncated, info | events | {"repeated_steps": len(rewards)}
 
 
-class Original(gym.ObservationWrapper):
-    """Keeps the observation that rendered or stacked frames replace, since an expert still reads it."""
+class Original(gym.Wrapper):
+    """Keeps in `info` the observation that rendered or stacked frames replace, since an expert still reads it."""
 
-    replaced_obs: Any = None
     replaced_space = gym.Wrapper.observation_space
 
-    def observation(self, observation: Any) -> Any:
-        self.replaced_obs = observation
-        return observation
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs, info | {"replaced_obs": obs}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, info | {"replaced_obs": obs}
 
 
 def env_spec(name: str) -> str | EnvSpec:
@@ -128,7 +131,7 @@ def wrapped_env(args: RunArgs, mode: str | None) -> gym.Env:
 
     for text in args.wrappers:
         env = wrap(env, text)
-    env = ActionRepeat(env, repeat) if repeat else env
+    env = ActionRepeat(env, repeat) if repeat > 1 else env
     with opening_env(args.env, kwargs):
         require_rendering(env, args.env, mode)
     env = Original(env) if pixels or stack > 1 else env

@@ -1,34 +1,94 @@
-"""Playing a policy's evaluation episodes, for their scores or for a video."""
+"""Playing a policy's evaluation episodes as a batch, for their scores or for a video."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
+from .environment import make_env
+from .envs import Batch, Envs
+from .flags import RunArgs
 from .outputs import write_video
-from .recorder import Recorder
+from .recorder import Recorder, globals_kept
 from .run import own_random_state
 
 FIRST_SEED = 1000  # episode i resets with this + i
-Play = Callable[[int], Iterable[Any]]  # resets the environment with a seed and plays an episode, pausing at each state
+MOST_AT_ONCE = 32  # environments that an evaluation opens in this process, unless --eval-envs says otherwise
+GENERATORS: list[torch.Generator] = []  # while a batch of episodes decides, one for each
 
 
-def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
+@dataclass
+class Player:
+    """A policy as evaluation runs it: `actions, state = act(envs, state)`, with a row for each open episode."""
+
+    act: Callable[[Batch, Any], tuple[Tensor, Any]]
+    state: Any  # of one episode at its reset: a tensor, or a dict of them
+    alone: bool = False  # it draws random numbers other than through `noise`, so its episodes take turns
+    watch: Callable[[Recorder], None] | None = None  # sees each reset and step, and may add to `env.scores`
+
+
+def noise(draw: Callable[..., Tensor], like: Tensor, axis: int = 0) -> Tensor:
+    """torch.randn or torch.rand, shaped like `like`, whose `axis` runs over episodes.
+
+    In an evaluation each episode has its own generator, so a score does not depend on how many are played at once.
+    """
+    if not GENERATORS:
+        return draw(like.shape, dtype=like.dtype, device=like.device)
+    shares = zip(like.chunk(len(GENERATORS), axis), GENERATORS, strict=True)
+    return torch.cat([draw(share.shape, generator=generator) for share, generator in shares], axis).to(like)
+
+
+def play_together(player: Player, envs: Envs, seeds: Sequence[int]) -> Iterator[tuple[Batch, Any]]:
+    """An episode for each seed. After the resets and each step, yields those that moved, and their state."""
+    playing = Batch(envs[: len(seeds)])
+    generators = {env: torch.Generator().manual_seed(seed) for env, seed in zip(playing, seeds, strict=True)}
+    state = tree_map(lambda x: x.expand(len(seeds), *x.shape).clone(), player.state)
+    envs.advance(dict(zip(playing, seeds, strict=True)), {})
+
+    while True:
+        for env in playing if player.watch else ():
+            player.watch(env)  # type: ignore[misc]
+        yield playing, state
+
+        going_on = [index for index, env in enumerate(playing) if env.playing]
+        if not going_on:
+            return
+        if len(going_on) < len(playing):
+            playing, state = Batch(playing[index] for index in going_on), tree_map(itemgetter(going_on), state)
+
+        GENERATORS[:] = [generators[env] for env in playing]
+        try:
+            with torch.no_grad():
+                actions, state = player.act(playing, state)
+        finally:
+            GENERATORS.clear()
+        envs.advance({}, dict(zip(playing, actions.tolist(), strict=True)))
+
+
+def play(player: Player, env: Recorder, seed: int) -> Iterator[Any]:
+    """One episode, pausing after the reset and each step with the player's state."""
+    for _, state in play_together(player, Envs(env, RunArgs()), [seed]):
+        yield tree_map(itemgetter(0), state)
+
+
+def summarise(finished: Iterable[Recorder]) -> dict[str, float]:
     """The returns' mean and deviation, and the mean of each entry of `env.scores` over the episodes that have it."""
     returns, cut, columns = [], 0, dict[str, list[float]]()
-    with own_random_state(0), env.seeding_globals():
-        for episode in range(episodes):
-            for _ in play(FIRST_SEED + episode):
-                pass
-            returns.append(env.episode_return)
-            cut += not env.ended
-            for name, value in env.scores.items():
-                columns.setdefault(name, []).append(value)
+    for env in finished:
+        returns.append(env.episode_return)
+        cut += not env.ended
+        for name, value in env.scores.items():
+            columns.setdefault(name, []).append(value)
 
     means = {name: float(np.mean(values)) for name, values in columns.items()}
-    if env.reports_success:  # an episode that never mentions success has failed
-        means["success_rate"] = sum(columns["success_rate"]) / episodes
+    if "success_rate" in columns:  # an episode that never mentions success has failed
+        means["success_rate"] = sum(columns["success_rate"]) / len(returns)
     if env.has_wrapper_attr("summarise_scores"):  # for a score that is no mean over episodes
         means |= env.get_wrapper_attr("summarise_scores")(means)
     return (
@@ -36,8 +96,37 @@ def evaluate(env: Recorder, play: Play, episodes: int) -> dict[str, float]:
     )
 
 
-def record_video(env: Recorder, play: Play, episodes: int, folder: Path) -> None:
-    """Of the last evaluation episode."""
-    with own_random_state(0), env.seeding_globals():
-        frames = (env.render() for _ in play(FIRST_SEED + episodes - 1))
+def score(player: Player, envs: Envs, episodes: int) -> dict[str, float]:
+    """Of the first evaluation episodes, in environments that are open already."""
+
+    def finished() -> Iterator[Recorder]:
+        at_once = 1 if player.alone else len(envs)
+        for first in range(0, episodes, at_once):
+            seeds = range(FIRST_SEED + first, FIRST_SEED + min(first + at_once, episodes))
+            with own_random_state(first):
+                for _ in play_together(player, envs, seeds):
+                    pass
+            yield from envs[: len(seeds)]
+
+    with globals_kept():
+        return summarise(finished())
+
+
+def evaluate(
+    player: Player, args: RunArgs, render_mode: str | None = None, make: Callable[..., Recorder] = make_env
+) -> dict[str, float]:
+    """Of --eval-episodes episodes, in environments of their own."""
+    at_once = args.eval_envs or (args.num_envs if args.env_processes or not args.eval_every else MOST_AT_ONCE)
+    count = 1 if player.alone or render_mode else min(at_once, args.eval_episodes)
+    with make(args, render_mode) as env:
+        return score(player, Envs(env, args, make, count), args.eval_episodes)
+
+
+def record_video(
+    players: Player | Sequence[Player], args: RunArgs, folder: Path, make: Callable[..., Recorder] = make_env
+) -> None:
+    """Of the last evaluation episode, played by each player in turn."""
+    last, players = args.eval_episodes - 1, [players] if isinstance(players, Player) else players
+    with make(args, "rgb_array") as env, own_random_state(last), globals_kept():
+        frames = (env.render() for player in players for _ in play(player, env, FIRST_SEED + last))
         write_video(frames, env.metadata.get("render_fps") or 30, folder)

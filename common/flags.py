@@ -44,7 +44,7 @@ class RunArgs:
     video: bool = False  # also write video.mp4, one evaluation episode
     export: bool = False  # also write policy.pt2, which runs with torch alone
     render: bool = False  # show the final evaluation live
-    eval_every: Whole = 2000  # steps between evaluations; 0 is only at the end, one environment at a time
+    eval_every: Whole = 2000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     eval_episodes: Count = 20  # episodes per evaluation; episode i resets with seed 1000 + i
     log_every: Count = 100  # steps between logged losses
     checkpoint_every: NonNegative = 60  # seconds between checkpoints
@@ -55,6 +55,9 @@ class RunArgs:
     resolved: tyro.conf.Suppress[bool] = False  # the preset or checkpoint has been applied
 
     _: KW_ONLY
+    num_envs: Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")] = 1  # environments that step together
+    env_processes: bool = False  # give each a process of its own, which pays if a step takes over a millisecond
+    eval_envs: Whole = 0  # evaluation episodes at once; 0 is 32, or --num-envs with --env-processes or --eval-every 0
     wrappers: tuple[str, ...] = ()  # applied in order, each module:Class or 'module:Class(key=literal, ...)'
     log_info: tuple[str, ...] = ()  # keys of an episode's last info, to log and to average into the result
     eval_max_steps: Whole = 200_000  # evaluation cuts an episode here; 0 cuts at 10,000 unless there is a time limit
@@ -69,9 +72,10 @@ class RunArgs:
 
 
 A = TypeVar("A", bound=RunArgs)
-BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "wrappers", "seed"}
+BOOKKEEPING = {field.name for field in fields(RunArgs)} - {"env", "env_kwargs", "wrappers", "num_envs", "seed"}
 BOOKKEEPING |= {"skill", "supervised_device"}  # diayn.py's choice of what to show; pvn_sureal.py's second device
 SCORING = ("eval_episodes", "eval_max_steps", "eval_sampled", "log_info")  # these decide what a result means
+OPENING = ("eval_every", "eval_envs", "env_processes")  # these decide how many copies a simulator must allow
 MAX_KWARGS, MAX_NESTING = 1_000_000, 32  # characters and levels of --env-kwargs
 
 # One idea's flags. The docs use the first, and a script that has any of them takes them all.
@@ -101,7 +105,7 @@ def plain(args: RunArgs) -> dict[str, Any]:
 def settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that decide what is learned. The others may change while a run is continued."""
     kept = {name: flags[name] for name in flags.keys() - BOOKKEEPING - {"total_timesteps", "preset"}}
-    return {"wrappers": []} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
+    return {"wrappers": [], "num_envs": 1} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
 
 
 def stored_flags(saved: dict[str, Any], args: RunArgs) -> dict[str, Any]:
@@ -120,7 +124,7 @@ def inherited(args: RunArgs, presets: dict[str, dict[str, Any]]) -> dict[str, An
         require(preset in (None, *presets), f"--preset must be one of {', '.join(presets)}, not {preset!r}.")
         return presets[preset] if preset else {}
     stored = args.FORMER | read_checkpoint(Path(args.evaluate), script_of(args).stem)["args"]
-    names = (stored.keys() & vars(args).keys()) - (BOOKKEEPING - {*SCORING, "rules"})
+    names = (stored.keys() & vars(args).keys()) - (BOOKKEEPING - {*SCORING, *OPENING, "rules"})
     return {name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name] for name in names}
 
 

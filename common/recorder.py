@@ -4,7 +4,7 @@ import math
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .adapter import Actions, Observations, labelled
-from .env_checks import MASKS_IGNORED, misfit, notices_about
+from .env_checks import MASKS_IGNORED, misfit, notices_about, plainly_fits
 from .errors import UserError, say
 from .flags import RunArgs
 
@@ -34,6 +34,16 @@ def globals_kept() -> Iterator[None]:
     finally:
         np.random.set_state(numpys)
         random.setstate(pythons)
+
+
+@contextmanager
+def valid_start(resetting: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except gym.error.InvalidBound as error:  # settings that leave no valid start
+        if not resetting:
+            raise
+        raise UserError(f"{error} Check --env-kwargs.") from None
 
 
 class Recorder(gym.Wrapper):
@@ -60,11 +70,28 @@ class Recorder(gym.Wrapper):
         self.scores: dict[str, float] = {}
         self.notices = notices_about(env, self.observations) if self.observations else []
         self.seeds_globals = False
+        self.companions = ExitStack()  # what closes with it: its copies, or their processes
+        self.actions: list[Any] = []
+        self.reward, self.terminated = 0.0, False
+
+    @property
+    def first(self) -> bool:
+        """Whether `obs` is a reset's."""
+        return not self.ended and not self.actions
+
+    @property
+    def action(self) -> Any:
+        """The one that led to `obs`, as a tensor, or None after a reset."""
+        return torch.tensor(self.actions[-1]) if self.actions else None
 
     @property
     def playing(self) -> bool:
         """Whether an evaluation episode or a demonstration goes on."""
         return not self.ended and not self.endless
+
+    def close(self) -> None:
+        with self.companions:
+            super().close()
 
     def __enter__(self) -> Self:
         return self
@@ -84,38 +111,45 @@ class Recorder(gym.Wrapper):
                 self.seeds_globals = before
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.episode_seed, self.ended, self.endless = seed, False, False
-        self.episode_return, self.episode_length = 0.0, 0
-        self.actions: list[Any] = []
-        self.scores = {"success_rate": 0.0} if self.reports_success else {}
         if self.seeds_globals and seed is not None:
             seed_globals(seed)
+        with valid_start():
+            self.record_reset(seed, *self.env.reset(seed=seed, options=options))
+        return self.obs, self.info
 
-        try:
-            self.observe(*self.env.reset(seed=seed, options=options))
-        except gym.error.InvalidBound as error:  # settings that leave no valid start
-            raise UserError(f"{error} Check --env-kwargs.") from None
+    def record_reset(self, seed: int | None, obs: Any, info: dict[str, Any]) -> None:
+        self.episode_seed, self.ended, self.endless = seed, False, False
+        self.episode_return, self.episode_length = 0.0, 0
+        self.actions, self.reward, self.terminated = [], 0.0, False
+        self.scores = {"success_rate": 0.0} if self.reports_success else {}
+
+        self.observe(obs, info)
         if "action_mask" in self.info and self.role != "evaluation" and MASKS_IGNORED not in self.notices:
             self.notices.append(MASKS_IGNORED)
             say(MASKS_IGNORED)
-        return self.obs, self.info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """`action` is a plain number or list. An inner wrapper that repeats it reports info["repeated_steps"]."""
+        obs, reward, terminated, truncated, info = self.env.step(self.take(action))
+        self.record_step(obs, reward, terminated, truncated, info)
+        return self.obs, self.reward, self.terminated, bool(truncated), info
+
+    def take(self, action: Any) -> Any:
+        """Note an action, and return it as the environment takes it."""
         self.actions.append(action)
         space = self.action_space
         if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
             action = np.array(np.minimum(np.maximum(action, space.low), space.high), dtype=space.dtype)
-            if np.isnan(action).any():
+            if math.isnan(sum(action.ravel().tolist())) and np.isnan(action).any():  # the first test is the quicker
                 self.stop("the policy's action is not finite. Try a new run with lower learning rates.")
+        return self.own_actions.to_env(action) if self.own_actions else action
 
-        own_action = self.own_actions.to_env(action) if self.own_actions else action
-        obs, reward, terminated, truncated, info = self.env.step(own_action)
+    def record_step(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]) -> None:
         self.reward = float(np.asarray(reward).item())
         self.episode_return += self.reward
         self.episode_length += info.get("repeated_steps", 1)
         self.total_steps += info.get("repeated_steps", 1)
-        self.ended = bool(terminated or truncated)
+        self.terminated, self.ended = bool(terminated), bool(terminated or truncated)
 
         self.observe(obs, info)
         if not math.isfinite(self.reward):
@@ -127,10 +161,10 @@ class Recorder(gym.Wrapper):
             remedy = """Raise --eval-max-steps, or set a time limit: --env-kwargs '{"max_episode_steps": 1000}'."""
             warnings.warn(f"An episode reached {limit:,} steps, where evaluation cuts it. {remedy}", stacklevel=1)
         self.keep_scores(info)
-        return self.obs, self.reward, bool(terminated), bool(truncated), info
 
     def observe(self, obs: Any, info: dict[str, Any]) -> None:
-        self.check("observation", obs, self.own_space)
+        if not plainly_fits(obs, self.own_space):
+            self.check("observation", obs, self.own_space)
         self.own_obs, self.info = obs, info
         self.obs = self.observations.convert(obs) if self.observations else obs
 
@@ -167,11 +201,17 @@ class Recorder(gym.Wrapper):
         episode = {} if self.ended else {"seed": self.episode_seed, "actions": torch.from_numpy(np.array(self.actions))}
         return episode | {"total_steps": self.total_steps, "reports_success": self.reports_success}
 
+    def recall(self, saved: dict[str, Any]) -> list[Any]:
+        """The actions of a checkpoint's open episode."""
+        self.reports_success, self.ended = saved.get("reports_success", False), True
+        actions = saved.get("actions", [])
+        return actions.tolist() if torch.is_tensor(actions) else actions
+
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.reports_success = saved.get("reports_success", False)
+        actions = self.recall(saved)
         if "seed" in saved:
             self.reset(seed=saved["seed"])
-            for action in saved["actions"].tolist() if torch.is_tensor(saved["actions"]) else saved["actions"]:
-                if not self.ended:  # it ends early only if it ignores its seed
-                    self.step(action)
+        for action in actions:
+            if not self.ended:  # it ends early only if it ignores its seed
+                self.step(action)
         self.total_steps = saved["total_steps"]

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 
+from .envs import Envs
 from .errors import UserError, require, require_memory, say
 from .files import FORMAT, cannot_write, load_weights, read_checkpoint, save
 from .flags import SCORING, RunArgs, flag, plain, script_of, settings, stored_flags
@@ -52,6 +53,12 @@ def own_random_state(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(range(in_use), device_type=kind):
         torch.manual_seed(seed)
         yield
+
+
+def numbered(parts: dict[str, Any]) -> dict[str, Any]:
+    """A list of parts, one for each environment, is saved as NAME, NAME_1, NAME_2 and so on."""
+    lists = {name: part if type(part) is list else [part] for name, part in parts.items()}
+    return {f"{name}_{index}" if index else name: part for name in lists for index, part in enumerate(lists[name])}
 
 
 class Run:
@@ -120,7 +127,7 @@ class Run:
 
     def start(
         self,
-        env: Recorder,
+        env: Recorder | Envs,
         agent: nn.Module,
         replay: Ring | None = None,
         sources: Iterable[Path] = (),
@@ -131,8 +138,11 @@ class Run:
 
         `sources` are input files. Their bytes, like the script's, decide the default directory, and must not change.
         """
-        self.agent, self.replay, self.parts = agent, replay, parts | {"env": env}
-        env.role = "training"
+        self.agent, self.replay, self.parts = agent, replay, numbered(parts) | {"env": env}
+        self.envs = env if isinstance(env, Envs) else [env]
+        for each in self.envs:
+            each.role = "training"
+        env = self.envs[0]
         self.cleanup.enter_context(env.seeding_globals())
         self.sizing.close()
         args, files = self.args, [path for source in sources if (path := Path(source).expanduser()).is_file()]
@@ -173,10 +183,11 @@ class Run:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """For work before step 1. Episodes played inside are no part of training, and do not count in the budget."""
-        env = self.parts["env"]
-        env.role = "preparation"
+        for env in self.envs:
+            env.role = "preparation"
         yield
-        env.role, env.total_steps, env.ended = "training", self.step, env.ended or self.step == 0
+        for env in self.envs:
+            env.role, env.total_steps, env.ended = "training", self.step, env.ended or self.step == 0
 
     def on_signal(self, number: int, _: object) -> None:
         if self.stop_signal == number == signal.SIGINT:
@@ -290,6 +301,14 @@ class Run:
         for tag, value in values.items():
             self.logger.write(self.step, self.seconds, tag, float(value))
         self.logged_rows = self.logger.rows
+
+    def log_episodes(self, envs: Envs) -> None:
+        """Each that has just ended, at the number of its last step, so that no two share one."""
+        for env in envs:
+            for tag, value in env.episode_metrics().items() if env.ended else ():
+                self.logger.write(env.total_steps, self.seconds, tag, float(value))
+        if self.logger.rows > self.logged_rows:
+            self.log({})
 
     def log_evaluation(self, scores: dict[str, float], also: Sequence[str] = ()) -> None:
         """Log and print the return, the success rate, those of --log-info, and the scores named in `also`."""

@@ -65,6 +65,13 @@ def as_tensors(obs: Any, space: gym.Space) -> Any:
     return torch.from_numpy(np.array(gym.spaces.flatten(space, obs) if isinstance(space, OneOf) else obs, dtype))
 
 
+def as_batch(observations: Sequence[Any], space: gym.Space) -> Any:
+    """The same for several, stacked. The space is a Box or a Dict of them."""
+    if isinstance(space, Dict):
+        return {key: as_batch([obs[key] for obs in observations], entry) for key, entry in space.items()}
+    return as_tensors(observations, space)
+
+
 def blank_obs(space: gym.Space) -> Any:
     def blank(part: gym.Space) -> Any:
         if isinstance(part, Box):

@@ -29,15 +29,13 @@ MOST_DIMENSIONS = 4
 def state_at(agent: planet.PlaNet, seed: int, decision: int) -> Tensor:
     """The filtered state (1, S) at one decision of an evaluation episode, or at its last."""
     with planet.make_env(agent.args) as env:
-        player = planet.Player(agent, env)
-        for _ in islice(player.play(seed), decision + 2):
-            pass
-    return player.state[None, : agent.model.state_size]
+        *_, state = islice(common.play(planet.make_player(agent), env, seed), decision + 2)
+    return state[None, : agent.model.state_size]
 
 
 def in_env_units(agent: planet.PlaNet, plans: Tensor) -> np.ndarray:
     """(H, J, A) -> (H, J, the environment's action dimensions)"""
-    actions = torch.stack([agent.actions.to_env(action).flatten() for action in plans.flatten(0, 1)]).float()
+    actions = agent.actions.to_env(plans).reshape(plans[..., 0].numel(), -1).float()
     if isinstance(agent.actions, planet.DiscreteActions):
         actions += 0.05 * torch.randn_like(actions)  # or equal plans would hide each other
     return actions.unflatten(0, plans.shape[:2]).numpy()

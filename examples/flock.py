@@ -8,7 +8,6 @@ agrees stands still.
 """
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +22,11 @@ from matplotlib.figure import Figure
 import common
 import ctdagger
 import dagger
+from folio_envs.experts import from_info
 
 
-def fly(axes: Axes, name: str, player: Any, decide: Callable[[], Any], seed: int) -> None:
-    env = player.env
-    player.reset(seed)
-    frames = [env.unwrapped.positions]
-    while not env.ended:
-        player.step(decide())
-        frames.append(env.unwrapped.positions)
+def fly(axes: Axes, name: str, player: common.Player, env: Any, seed: int) -> None:
+    frames = [env.unwrapped.positions for _ in common.play(player, env, seed)]
     paths = np.stack([frame - frame.mean(0) for frame in frames], 1)  # (N, T, 2)
 
     axes.add_collection(LineCollection(paths[:, -1][env.obs.edge_links], color="silver", lw=0.6, label="final links"))
@@ -56,15 +51,13 @@ def main(checkpoint: Path, /, seed: int = 1000) -> None:
         agent = script.DAgger(env, args)
         common.load_weights(agent, checkpoint)
 
-        player = script.Player(agent, env)
-        flights = [("Expert", player, lambda: env.info["expert_action"]), ("Learned", player, player.decide)]
+        flights = {"Expert": from_info("expert_action"), "Learned": script.make_player(agent)}
         if script is ctdagger:
-            online = ctdagger.OnlinePlayer(agent, env)
-            flights.append(("Learned, online", online, online.decide))
+            flights["Learned, online"] = ctdagger.make_online_player(agent)
 
         figure = Figure(figsize=(4 * len(flights), 4.5), layout="constrained")
         for axes, flight in zip(figure.subplots(1, len(flights), sharex=True, sharey=True), flights, strict=True):
-            fly(axes, *flight, seed)
+            fly(axes, flight, flights[flight], env, seed)
 
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(checkpoint.with_name("flock.png"), dpi=100)

@@ -26,7 +26,8 @@ MOST_TRACES, MOST_FRAMES = 8, 10
 def record(agent: dreamer.Dreamer, args: dreamer.Args, seed: int, length: int) -> dreamer.Tensors:
     """The first rows of one episode, stacked."""
     with dreamer.make_env(args) as env:
-        rows = list(islice(dreamer.Player(agent, env).play(seed), length))
+        steps = islice(common.play(dreamer.make_player(agent), env, seed), length)
+        rows = [dreamer.make_row(agent, env.obs, env.action, env.reward, env.terminated) for _ in steps]
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 

@@ -40,7 +40,7 @@ def main(checkpoint: Path, /, entry: int = 0, dimension: int = 0, steps: int = 2
     common.require(dimension in range(data.action.shape[1]), f"--dimension goes from 0 to {data.action.shape[1] - 1}.")
 
     with sfbc.make_env(args) as env:
-        path = [sfbc.as_vector(env.obs) for _ in sfbc.play(agent, env, seed=1000)]
+        path = [sfbc.as_vector(env.obs) for _ in common.play(sfbc.make_player(agent), env, seed=1000)]
     states, actions = agent.units.standardise(data.obs), agent.units.from_env(data.action)
     offsets = states - agent.units.standardise(path[min(steps, len(path) - 1)])
     offsets[:, entry] = 0

@@ -22,12 +22,13 @@ import sac_rnn
 SHOWN, SHOWN_STEPS = 4, 50
 
 
-def record(player: sac_rnn.Player, seed: int) -> dict[str, np.ndarray]:
+def record(agent: sac_rnn.SAC, env: common.Recorder, seed: int) -> dict[str, np.ndarray]:
     """For each step, the hidden number, the observation, and the actor's state after reading that."""
     rows = []
-    for _ in player.play(seed):
-        common.require("hidden" in player.env.info, 'The environment must put a number in info["hidden"].')
-        rows.append((player.env.info["hidden"], player.row["obs"], player.decide("mode")["actor_state"]))
+    for decision in common.play(sac_rnn.make_player(agent), env, seed):
+        common.require("hidden" in env.info, 'The environment must put a number in info["hidden"].')
+        arrival = sac_rnn.make_rows(agent, common.Batch([env]), decision)
+        rows.append((env.info["hidden"], arrival["obs"][0], sac_rnn.decide(agent, arrival, "mode")["actor_state"][0]))
     return dict(zip(("hidden", "observation", "memory"), map(np.stack, zip(*rows, strict=True)), strict=True))
 
 
@@ -45,7 +46,7 @@ def main(checkpoint: Path, /) -> None:
     with sac_rnn.make_env(args) as env:
         agent = sac_rnn.SAC(env, args)
         common.load_weights(agent, checkpoint)
-        episodes = [record(sac_rnn.Player(agent, env), seed) for seed in range(1000, 1020 + SHOWN)]
+        episodes = [record(agent, env, seed) for seed in range(1000, 1020 + SHOWN)]
     shown, fitted = episodes[:SHOWN], episodes[SHOWN:]
 
     figure = Figure(figsize=(9, 3.3), layout="constrained")

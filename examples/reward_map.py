@@ -57,7 +57,8 @@ def draw(axes: Axes, checkpoint: Path, entries: tuple[int, int]) -> None:
         step = common.load_weights(agent, checkpoint)["step"]
         while demos.missing():
             demos.play_episode()
-        seen = [gail.flat(env.obs) for seed in range(1000, 1010) for _ in gail.play(agent, env, seed)]
+        player = gail.make_player(agent)
+        seen = [common.flat(env.obs).numpy() for seed in range(1000, 1010) for _ in common.play(player, env, seed)]
 
     plane = Plane(args.env, entries, demos.rows["obs"].mean(0))
     expert, learner = plane.project(demos.rows["obs"][:4000]), plane.project(torch.from_numpy(np.stack(seen)))

@@ -35,15 +35,19 @@ def main(checkpoint: Path, /, paths: int = 8) -> None:
     with diayn.make_env(args) as env, common.own_random_state(0):
         agent = diayn.DIAYN(env, args)
         common.load_weights(agent, checkpoint)
-        player, entries = diayn.Player(agent, env), agent.classifier.entries[:2]
+        entries = agent.classifier.entries[:2]
+
+        def path_of(skill: int, seed: int, sampled: bool) -> torch.Tensor:
+            steps = common.play(diayn.make_player(agent, [skill], sampled), env, seed)
+            return torch.stack([common.flat(env.obs) for _ in steps])[:, entries]
 
         for skill in range(args.skills):
             colour = colormaps["turbo"]((skill + 0.5) / args.skills)
             for seed in range(paths):
-                path = torch.stack(list(player.play(1001 + seed, skill, "sample")))[:, entries]
+                path = path_of(skill, 1001 + seed, sampled=True)
                 axes.plot(*path.T, color=colour, lw=0.6, alpha=0.5)
 
-            path = torch.stack(list(player.play(1000, skill)))[:, entries]
+            path = path_of(skill, 1000, sampled=False)
             axes.plot(*path.T, "o-", color=colour, lw=2.5, markevery=[-1], label=f"skill {skill}")
             ends.append(path[-1])
             print(f"Skill {skill}: ends at {path[-1].numpy().round(2)}, with mean {path.mean(0).numpy().round(2)}")

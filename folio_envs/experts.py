@@ -44,6 +44,11 @@ def scripted(env_id: str) -> str:
     return f"{__name__}:{SCRIPTED[env_id]}" if env_id in SCRIPTED else ""
 
 
+def from_info(key: str) -> common.Player:
+    """A player that takes the action in info[key]."""
+    return common.Player(lambda envs, state: (torch.tensor(np.array([env.info[key] for env in envs])), state), {})
+
+
 def numbers(value: Any) -> np.ndarray:
     return np.array(value.tolist() if isinstance(value, Tensor) else value, dtype=float)
 
@@ -96,8 +101,8 @@ class Expert:
     def seen(self) -> tuple[Any, Any]:
         """The environment's own observation and its space. Under --pixels or --stack-frames, the one before those."""
         env = self.env
-        if env.has_wrapper_attr("replaced_obs") and not self.sees_frames:
-            return env.get_wrapper_attr("replaced_obs"), env.get_wrapper_attr("replaced_space")
+        if env.has_wrapper_attr("replaced_space") and not self.sees_frames:
+            return getattr(env, "info", {}).get("replaced_obs"), env.get_wrapper_attr("replaced_space")
         return getattr(env, "own_obs", None), env.own_space
 
     def ask_info(self) -> Any:
@@ -124,7 +129,7 @@ class Expert:
         try:
             self.program, self.facts = common.load_policy(path, self.seen()[1])
         except common.UserError:
-            if not self.env.has_wrapper_attr("replaced_obs"):
+            if not self.env.has_wrapper_attr("replaced_space"):
                 raise
             self.sees_frames = True  # it may have learned from frames itself
             self.program, self.facts = common.load_policy(path, self.env.own_space)

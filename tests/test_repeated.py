@@ -6,17 +6,16 @@ import inspect
 import pytest
 
 REPEATED = {
-    ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max learn
+    ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max evaluate
         update_from_replay Moments RewardMoments VectorCodec Observations BoxActions DiscreteActions
         make_actions Replay make_replay
         export train Gaussian.sample WorldModel.track WorldModel.reward_units
-        WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode Player.reset Player.decide""",
+        WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode""",
     ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn
         evaluate Moments RewardMoments Observations BoxActions DiscreteActions make_actions Replay.add make_replay
-        Replay.__init__ make_row Player export RSSM.observe RSSM.observe_step
+        Replay.__init__ Replay.newest make_row make_player export RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
-    ("dagger", "ctdagger"): """shift aggregate mlp expert_share evaluate BoxActions Replay
-        Player.reset Player.step Player.play""",
+    ("dagger", "ctdagger"): "shift aggregate mlp expert_share hear make_player evaluate BoxActions Replay make_replay",
     ("dagger", "gail"): "BoxActions DiscreteActions",
     ("dagger", "sac_rnn"): "BoxActions",
     ("dreamer", "sac_rnn"): "Moments",

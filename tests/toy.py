@@ -1,7 +1,6 @@
 """The least that a script can be. The tests of common/ run on it, once, in place of every real script."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
@@ -35,30 +34,29 @@ class Replay:
         self.capacity, self.count = capacity, 0
 
 
-def step(agent, env, noise=0.0):
+def act(agent, envs):
     with torch.no_grad():
-        action, _ = agent(common.flat(env.obs), None)
-    env.step((action + noise * torch.randn_like(action)).tolist())
+        return torch.vmap(agent)(envs.vectors(), torch.zeros(len(envs), 0))
 
 
-def play(agent, env, seed):
-    env.reset(seed=seed)
-    yield
-    while env.playing:
-        step(agent, env)
-        yield
+def make_player(agent):
+    return common.Player(lambda envs, _: act(agent, envs), torch.zeros(0))
 
 
 def learn(agent, env, run, args):
     replay, optimizer = Replay(args.buffer_size, agent.net.in_features), torch.optim.Adam(agent.parameters(), args.lr)
-    run.start(env, agent, replay, optimizer=optimizer)
+    envs = common.Envs(env, args)
+    run.start(envs, agent, replay, optimizer=optimizer)
     while run.step < args.total_timesteps:
-        if env.ended:
-            env.reset(seed=int(torch.randint(2**31, ())))
-        step(agent, env, noise=0.3)
-        replay.columns["obs"][replay.count % replay.capacity] = common.flat(env.obs)
-        replay.columns["reward"][replay.count % replay.capacity] = env.reward
-        replay.count, run.step = replay.count + 1, env.total_steps
+        envs.reset()
+        actions, _ = act(agent, envs)
+        envs.step(actions + 0.3 * torch.randn_like(actions))
+        for obs, reward in zip(envs.vectors(), envs.reward, strict=True):
+            replay.columns["obs"][replay.count % replay.capacity] = obs
+            replay.columns["reward"][replay.count % replay.capacity] = reward
+            replay.count += 1
+        run.step = envs.total_steps
+        run.log_episodes(envs)
 
         rows = torch.randint(min(replay.count, replay.capacity), (4,))
         loss = (agent.net(replay.columns["obs"][rows]) - replay.columns["reward"][rows, None]).square().mean()
@@ -69,16 +67,13 @@ def learn(agent, env, run, args):
         common.require_finite({"losses/toy": loss}, run.step)
         if run.due("losses", args.log_every):
             run.log({"losses/toy": loss.detach()})
-        if env.ended:
-            run.log(env.episode_metrics())
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
         run.checkpoint()
 
 
 def evaluate(agent, args, render_mode=None):
-    with common.make_env(args, render_mode) as env:
-        return common.evaluate(env, partial(play, agent, env), args.eval_episodes)
+    return common.evaluate(make_player(agent), args, render_mode)
 
 
 def train(args):
@@ -96,8 +91,7 @@ def train(args):
         if not run.result or args.render:
             run.finish(evaluate(agent, args, "human" if args.render else None))
         if args.video:
-            with common.make_env(args, "rgb_array") as camera:
-                common.record_video(camera, partial(play, agent, camera), args.eval_episodes, run.dir)
+            common.record_video(make_player(agent), args, run.dir)
         if args.export:
             common.export(agent, env.observation_space, run.dir, run.step)
         return run.report()
