@@ -91,7 +91,7 @@ class Probe(gym.Env):
         outcome = {"obs": self.observe(self.observation_space), "reward": float(np.ravel(action)[0]) + self.bonus}
         outcome["info"] = self.info()
         outcome |= spy.at_step.get(len(spy.actions), dict)() or {}
-        over = self.steps == self.length
+        over = self.steps == (self.length or 2 + self.np_random_seed % 3)  # a length of 0 varies with the seed
         terminated = over and self.ending == "terminated"
         return outcome["obs"], outcome["reward"], terminated, over and not terminated, outcome["info"]
 

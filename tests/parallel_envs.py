@@ -1,0 +1,90 @@
+"""Environments that show whether several of them are kept apart, and that fail or hang on request."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import probe_envs
+from gymnasium.spaces import Box
+from probe_envs import Probe
+
+
+def length_of(number):
+    return 3 + 2 * number
+
+
+def expert(obs):
+    return float(obs[0] / 4 - obs[1] / 8)
+
+
+def corner(obs):
+    return [obs[0] / 4, 2]
+
+
+class Numbered(gym.Env):
+    """The observation is its own number and its step count, and the reward is the action."""
+
+    opened = 0
+    observation_space, action_space = Box(0, 100, (2,)), Box(-1, 1, (1,))
+
+    def __init__(self, ending="truncated"):
+        self.number, self.ending = Numbered.opened % 3, ending
+        Numbered.opened += 1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.float32([self.number, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        over = self.steps == length_of(self.number)
+        ends = over and self.ending == "terminated", over and self.ending == "truncated"
+        return np.float32([self.number, self.steps]), float(action[0]), *ends, {}
+
+
+class GlobalDraws(Probe):
+    """It pays a number from np.random or random, on some steps only."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = {"numpy": np.random.random, "gaussian": np.random.randn, "python": random.gauss}[draw]
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.draw() if self.steps != 2 else 0.0, *rest
+
+
+class TwoLicences(Probe):
+    def __init__(self):
+        if probe_envs.spy.open_now == 2:
+            raise RuntimeError("no licence")
+        super().__init__()
+
+
+class Failing(Probe):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def step(self, action):
+        if self.steps == 4 and not Path("mended").exists():
+            return os._exit(7) if self.how == "exit" else 1 / 0
+        return super().step(action)
+
+
+class Gated(Probe):
+    """From its tenth step on, it waits while there is a file named gate."""
+
+    def step(self, action):
+        while len(probe_envs.spy.actions) >= 9 and Path("gate").exists():
+            Path("waiting").touch()
+            time.sleep(0.02)
+        return super().step(action)
+
+
+for env in (Numbered, GlobalDraws, TwoLicences, Failing, Gated):
+    gym.register(f"{env.__name__}-v0", env)
