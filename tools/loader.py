@@ -16,6 +16,7 @@ SCRIPTS = {
     "dreamer": "Learn from few steps, also from images, with a world model and an actor",
     "planet": "The same model with no actor: plan at every decision",
     "dreamer_v3": "Dreamer with discrete latents and self-scaling losses",
+    "dreamer_v3_nature": "DreamerV3 exactly as its authors' code has it, to compare with published scores",
     "dagger": "Imitate an expert that you can query",
     "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
     "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
