@@ -68,6 +68,8 @@ class Args(common.RunArgs):
     online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
     online_lr: NonNegative = 0.01  # η, the size of their steps
 
+    init: common.Init = None
+
 
 # ---- Delayed aggregation: what a robot knows of the others ----
 
@@ -231,7 +233,8 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         previous, run.step = run.step, envs.total_steps
         run.log_episodes(envs)
         rounds = run.step // args.round_steps - previous // args.round_steps
-        for _ in range(max(rounds, run.step >= args.total_timesteps)):
+        too_few = bool(args.init) and run.step < args.round_steps  # to improve on a trained policy
+        for _ in range(max(rounds, run.step >= args.total_timesteps and not too_few)):
             fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))

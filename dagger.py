@@ -74,6 +74,8 @@ class Args(common.RunArgs):
     image_size: Size = 48  # longer image sides are shrunk to this
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
+    init: common.Init = None
+
 
 PAPER: dict[str, Any] = {
     "env_kwargs": '{"max_episode_steps": 1000}', "total_timesteps": 400_000, "round_steps": 1000,
@@ -229,7 +231,8 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         previous, run.step = run.step, envs.total_steps
         run.log_episodes(envs)
         rounds = run.step // args.round_steps - previous // args.round_steps
-        for _ in range(max(rounds, run.step >= args.total_timesteps)):
+        too_few = bool(args.init) and run.step < args.round_steps  # to improve on a trained policy
+        for _ in range(max(rounds, run.step >= args.total_timesteps and not too_few)):
             fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))
@@ -292,12 +295,17 @@ def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[
 class Moments(nn.Module):
     """The mean and standard deviation of some rows."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: (self.std < 1e30).all())
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.mean = nn.Buffer(torch.zeros(shape))
         self.std = nn.Buffer(torch.full(shape, 1e30))  # until it is fitted, everything maps to 0, whatever the units
 
     def fit(self, rows: Tensor) -> None:
+        if self.inherited:
+            return
         std, mean = torch.std_mean(rows, 0, correction=0)
         self.mean.copy_(mean)
         self.std.copy_(std.maximum(1e-6 * mean.abs()).clamp(min=1e-12))  # never magnify rounding errors

@@ -65,6 +65,8 @@ class Args(common.RunArgs):
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
     units: Size = 64  # width of every network's two hidden layers
 
+    init: common.Init = None
+
 
 # ---- The networks ----
 
@@ -412,6 +414,9 @@ def make_replay(agent: DIAYN, args: Args) -> Replay:
 class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: self.var.any())
+
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()
         self.pooled = pooled
@@ -420,6 +425,8 @@ class Moments(nn.Module):
         self.var = nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
+        if self.inherited:
+            return
         x = x.to(self.mean)
         self.count.add_(1)
         deviation = x - self.mean

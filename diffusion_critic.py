@@ -88,6 +88,8 @@ class Args(common.RunArgs):
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
     scale_updates: bool = True  # the preset's stage lengths suit a million rows; scale them with the data
 
+    init: common.Init = None
+
     FORMER = common.RunArgs.FORMER | {"scale_updates": False}
 
 
@@ -368,6 +370,7 @@ def stage_after(step: int, args: Args) -> int:
 
 
 def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run, args: Args) -> None:
+    require(not (args.behavior and args.init), "Pass --behavior or --init, not both.")
     if args.behavior:
         load_behavior(agent, Path(args.behavior), data)
     elif args.standardise:
@@ -379,7 +382,7 @@ def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
 
     while run.step < run.budget:
         stage = stage_after(run.step, args)
-        if stage > agent.critic.round:
+        if stage and (stage != agent.critic.round or not len(data.target)):  # --init brings a round, but no targets
             begin_round(agent, data, state, run)
 
         rows = torch.randint(len(state), (args.batch_size,))
@@ -417,7 +420,7 @@ def begin_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) 
     data.target = critic.standardise(returns, args.min_return_std).float()
     run.log({"charts/target_mean": critic.mean, "charts/planned_share": (value >= returns).float().mean()})
 
-    critic.round.add_(1)
+    critic.round.fill_(stage_after(run.step, args))
     if args.reset_critic:
         critic.net.load_state_dict(agent.first_critic.state_dict())
         agent.optimizers["critic"].state.clear()
@@ -521,6 +524,8 @@ class Transitions:
 
 class Units(nn.Module):
     """The networks see standardised states, and each action dimension scaled to [-1, 1]."""
+
+    inherited, own = False, ("low", "high")  # --init brings the statistics, but the bounds are the environment's
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__()

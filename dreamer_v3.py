@@ -99,6 +99,8 @@ class Args(common.RunArgs):
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
     rewarded_windows: Whole = 0  # of each batch, how many are drawn to hold a reward other than 0; for very rare ones
 
+    init: common.Init = None
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -653,6 +655,9 @@ def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict
 class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: self.var.any())
+
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()
         self.pooled = pooled
@@ -661,6 +666,8 @@ class Moments(nn.Module):
         self.var = nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
+        if self.inherited:
+            return
         x = x.to(self.mean)
         self.count.add_(1)
         deviation = x - self.mean
@@ -685,7 +692,7 @@ class RewardMoments(Moments):
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(self.sparse and bool(x == 0))
+        self.zeros.add_(self.sparse and not self.inherited and bool(x == 0))
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)

@@ -93,6 +93,8 @@ class Args(common.RunArgs):
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
 
+    init: common.Init = None
+
 
 # ---- The policy and the critic ----
 
@@ -429,7 +431,8 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         rollout |= values
         advantage = advantages(rollout, agent.in_critic_units(absorbing_reward), args.gamma, args.lam)
         warming_up = cloning_epochs(args) > 0 and progress.iterations < args.warmup_iterations
-        metrics |= agent.update_generator(rollout, advantage, hold_policy=warming_up)
+        too_few = bool(args.init) and run.step < args.rollout_steps  # to improve on a trained policy
+        metrics |= agent.update_generator(rollout, advantage, hold_policy=warming_up or too_few)
         progress.iterations += 1
 
         if not demos.rows:  # nothing showed where a good policy goes, so the statistics follow the learner
@@ -512,7 +515,8 @@ def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run:
     """The expert's states and a random policy's count equally."""
     if agent.progress.standardised:
         return
-    agent.policy.moments.track(random_states(agent, envs))
+    if not agent.policy.moments.inherited:
+        agent.policy.moments.track(random_states(agent, envs))
     if demos.rows:
         agent.policy.moments.track(demos.rows["obs"])
         agent.progress.scores = demos.summary()
@@ -577,6 +581,9 @@ def cloning_epochs(args: Args) -> int:
 class Moments(nn.Module):
     """The mean and standard deviation of several groups of rows, each group counting equally."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: self.count > 0 and (self.std > 1e-12).any())
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
@@ -584,6 +591,8 @@ class Moments(nn.Module):
         self.std = nn.Buffer(torch.ones(shape))
 
     def track(self, rows: Tensor) -> None:
+        if self.inherited:
+            return
         var, mean = torch.var_mean(rows.cpu().double(), 0, correction=0)  # MPS has no doubles
         old_mean, old_std = self.mean.cpu().double(), self.std.cpu().double()
         share = 1 / int(self.count.add_(1))

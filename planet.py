@@ -102,6 +102,8 @@ class Args(common.RunArgs):
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
 
+    init: common.Init = None
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -601,6 +603,9 @@ def evaluate(agent: PlaNet, args: Args, render_mode: str | None = None) -> dict[
 class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: self.var.any())
+
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()
         self.pooled = pooled
@@ -609,6 +614,8 @@ class Moments(nn.Module):
         self.var = nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
+        if self.inherited:
+            return
         x = x.to(self.mean)
         self.count.add_(1)
         deviation = x - self.mean
@@ -633,7 +640,7 @@ class RewardMoments(Moments):
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(self.sparse and bool(x == 0))
+        self.zeros.add_(self.sparse and not self.inherited and bool(x == 0))
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)

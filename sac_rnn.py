@@ -90,6 +90,8 @@ class Args(common.RunArgs):
 
     sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
 
+    init: common.Init = None
+
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
@@ -602,6 +604,9 @@ def evaluate(agent: SAC, args: Args, render_mode: str | None = None) -> dict[str
 class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+    has_spread = property(lambda self: self.var.any())
+
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()
         self.pooled = pooled
@@ -610,6 +615,8 @@ class Moments(nn.Module):
         self.var = nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
+        if self.inherited:
+            return
         x = x.to(self.mean)
         self.count.add_(1)
         deviation = x - self.mean

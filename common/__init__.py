@@ -13,7 +13,20 @@ from .envs import Batch, Envs, Memory, each_row
 from .errors import UserError, require, require_finite, require_memory, say
 from .evaluation import FIRST_SEED, Player, evaluate, noise, play, record_video, score
 from .files import load_weights, may_lack, write_atomically
-from .flags import Count, Discount, Fraction, NonNegative, Positive, RunArgs, Size, SizeOr0, Whole, parse_args, resolve
+from .flags import (
+    Count,
+    Discount,
+    Fraction,
+    Init,
+    NonNegative,
+    Positive,
+    RunArgs,
+    Size,
+    SizeOr0,
+    Whole,
+    parse_args,
+    resolve,
+)
 from .outputs import export, export_policy, load_policy, write_video
 from .recorder import Recorder
 from .run import Run, own_random_state

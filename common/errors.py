@@ -1,5 +1,6 @@
 """Reporting a user's mistake in a line or two."""
 
+import importlib.util
 import os
 import re
 import sys
@@ -23,6 +24,12 @@ def say(message: str) -> None:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def require_extra(option: str, extra: str, *packages: str) -> None:
+    remedy = f'Install it with: pip install {" ".join(packages)}, or pip install ".[{extra}]" in a clone.'
+    for package in packages:
+        require(importlib.util.find_spec(package), f"{option} needs the package {package}.\n{remedy}")
 
 
 def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:

@@ -87,12 +87,12 @@ def load(path: Path) -> Any:
         raise UserError(f"{path} is damaged or not a checkpoint. Name another file, or restore this one.") from None
 
 
-def read_checkpoint(path: Path, script: str) -> dict[str, Any]:
+def read_checkpoint(path: Path, script: str | None) -> dict[str, Any]:
     saved = load(path)
     ours = isinstance(saved, dict) and {"format", "script", "args", "networks"} <= saved.keys()
     require(ours, f"{path} is not a checkpoint of a run. Name a last.pt, best.pt or step-N.pt.")
     require(saved["format"] <= FORMAT, f"{path} has format {saved['format']}, newer than this code. Update it.")
-    require(saved["script"] == script, f"{path} was written by {saved['script']}.py. Open it with that script.")
+    require(script in (None, saved["script"]), f"{path} was written by {saved['script']}.py. Open it with that script.")
     return saved
 
 

@@ -30,6 +30,7 @@ Positive = Annotated[float, Range(sys.float_info.min, sys.float_info.max, "finit
 NonNegative = Annotated[float, Range(0, sys.float_info.max, "finite and at least 0")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Discount = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below 1")]
+Init = Annotated[Path | None, tyro.conf.arg(help="start from this checkpoint's weights, taking those that fit")]
 
 
 @dataclass
@@ -60,6 +61,10 @@ class RunArgs:
     eval_envs: Whole = 0  # evaluation episodes at once; 0 is 32, or --num-envs with --env-processes or --eval-every 0
     wrappers: tuple[str, ...] = ()  # applied in order, each module:Class or 'module:Class(key=literal, ...)'
     log_info: tuple[str, ...] = ()  # keys of an episode's last info, to log and to average into the result
+    onnx: bool = False  # --export, and also write policy.onnx
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "folio-rl"  # its project
+    wandb_entity: str = ""  # its team; by default your own
     eval_max_steps: Whole = 200_000  # evaluation cuts an episode here; 0 cuts at 10,000 unless there is a time limit
     eval_sampled: bool = False  # evaluate and export the stochastic policy, which acts as it does in training
     rules: tyro.conf.Suppress[int] = 2  # for reading spaces and data; a run keeps those that it began with
@@ -105,7 +110,7 @@ def plain(args: RunArgs) -> dict[str, Any]:
 def settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that decide what is learned. The others may change while a run is continued."""
     kept = {name: flags[name] for name in flags.keys() - BOOKKEEPING - {"total_timesteps", "preset"}}
-    return {"wrappers": [], "num_envs": 1} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
+    return {"wrappers": [], "num_envs": 1, "init": None} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
 
 
 def stored_flags(saved: dict[str, Any], args: RunArgs) -> dict[str, Any]:
@@ -125,6 +130,7 @@ def inherited(args: RunArgs, presets: dict[str, dict[str, Any]]) -> dict[str, An
         return presets[preset] if preset else {}
     stored = args.FORMER | read_checkpoint(Path(args.evaluate), script_of(args).stem)["args"]
     names = (stored.keys() & vars(args).keys()) - (BOOKKEEPING - {*SCORING, *OPENING, "rules"})
+    names -= {"init"} if getattr(type(args), "init", None) is None else set()  # the weights are the checkpoint's
     return {name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name] for name in names}
 
 
@@ -169,6 +175,7 @@ def resolve(args: A, **presets: dict[str, Any]) -> A:
 
     check_types()
     check_env_kwargs(args.env_kwargs)
+    args.export = args.export or args.onnx
     return args
 
 

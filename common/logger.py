@@ -29,10 +29,11 @@ def read_metrics(path: Path, limit: int) -> list[tuple[int, float, str, float]]:
 
 
 class Logger:
-    def __init__(self, folder: Path, keep_rows: int) -> None:
+    def __init__(self, folder: Path, keep_rows: int, sent_rows: int | None = None) -> None:
         """Cut the log back to the checkpoint's rows, and rebuild the events from them."""
         self.path, self.rows = folder / "metrics.csv", keep_rows
         rows = read_metrics(self.path, keep_rows)
+        self.unsent = None if sent_rows is None else rows[sent_rows:]  # for --track
         with write_atomically(self.path) as partial, partial.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
         self.file = self.path.open("a", newline="", buffering=1)
@@ -47,6 +48,8 @@ class Logger:
         csv.writer(self.file, lineterminator="\n").writerow([step, round(seconds, 2), tag, value])
         self.events.add_scalar(tag, value, step)
         self.rows += 1
+        if self.unsent is not None:
+            self.unsent.append((step, seconds, tag, value))
 
     def flush(self) -> None:
         """Before a checkpoint, so that the rows it counts survive a power cut."""

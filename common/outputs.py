@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import logging
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +15,9 @@ import numpy as np
 import torch
 from imageio_ffmpeg import count_frames_and_secs
 from torch import nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves_with_path, tree_map
 
-from .adapter import InOwnSpaces
+from .adapter import InOwnSpaces, name_of
 from .errors import UserError, require, say
 from .files import check_archive, write_atomically
 from .spaces import as_tensors, blank_obs
@@ -49,6 +50,33 @@ def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Pa
         partial.write_bytes(archive.getbuffer())
         write_json(facts, folder / "policy.json")  # only once the program has found room
     say(f"Policy: {folder / 'policy.pt2'}")
+
+
+def write_onnx(folder: Path) -> None:
+    """Translate policy.pt2. It maps obs, or obs.KEY for each part, and state to action and next_state."""
+    from onnxscript import opset18 as op
+
+    def hypot(a: Any, b: Any) -> Any:  # which torch does not translate
+        return op.Sqrt(op.Add(op.Mul(a, a), op.Mul(b, b)))
+
+    program = torch.export.load(folder / "policy.pt2")
+    (obs, state), _ = program.example_inputs
+    action, _ = program.module()(obs, state)
+
+    def names(root: str, value: Any) -> list[str]:
+        paths = [path for path, _ in tree_leaves_with_path(value)]
+        return [name_of(tuple(getattr(key, "key", getattr(key, "idx", "")) for key in path), root) for path in paths]
+
+    inputs, outputs = [*names("obs", obs), "state"], [*names("action", action), "next_state"]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
+    with warnings.catch_warnings(action="ignore"), write_atomically(folder / "policy.onnx") as partial:
+        extras: Any = {torch.ops.aten.hypot.default: hypot}
+        model = torch.onnx.export(
+            program, input_names=inputs, output_names=outputs, custom_translation_table=extras, verbose=False
+        )
+        assert model is not None
+        model.save(partial, external_data=False)
+    say(f"Policy: {folder / 'policy.onnx'}")
 
 
 def load_policy(path: Path, space: gym.Space) -> tuple[nn.Module, dict[str, Any]]:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,14 +23,16 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 
 from .envs import Envs
-from .errors import UserError, require, require_memory, say
+from .errors import UserError, require, require_extra, require_memory, say
 from .files import FORMAT, cannot_write, load_weights, read_checkpoint, save
+from .fine_tuning import take_weights
 from .flags import SCORING, RunArgs, flag, plain, script_of, settings, stored_flags
 from .logger import Logger
-from .outputs import write_json
+from .outputs import write_json, write_onnx
 from .recorder import Recorder
 from .replay_files import Chunk, Ring, chunk_path, load_rows, save_new_rows
 from .run_dir import REPLACED, check_outputs, claim, default_dir, digest_of, run_files, unfinished_twins
+from .tracking import Tracker
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_PARAMETERS, MAX_TENSORS = 2 * 10**9, 10_000  # of a run's networks
@@ -67,6 +70,10 @@ class Run:
     def __init__(self, args: RunArgs, budget: int) -> None:
         self.args, self.budget, self.script = args, budget, script_of(args).stem
         self.device = pick_device(args.device)
+        if args.track:
+            require_extra("--track", "track", "wandb")
+        if args.onnx:
+            require_extra("--onnx", "onnx", "onnx", "onnxscript")
         torch.set_num_threads(args.threads)
         torch.manual_seed(args.seed)
 
@@ -76,6 +83,8 @@ class Run:
         self.chunks: list[Chunk] = []
         self.result: dict[str, float] = {}
         self.started = self.saved_at = time.monotonic()
+        self.tracker: Tracker | None = None
+        self.tracking: dict[str, Any] = {}  # the W&B run's id, and how many rows of metrics it has
         self.stop_signal = 0
         self.caveats: list[str] = []  # about what the result is of, or work that is left behind
         self.cleanup, self.sizing = ExitStack(), ExitStack()
@@ -145,10 +154,14 @@ class Run:
         env = self.envs[0]
         self.cleanup.enter_context(env.seeding_globals())
         self.sizing.close()
+        init, taken = getattr(self.args, "init", None), ""
+        if isinstance(init, Path):  # a script whose --init is text reads it itself
+            sources, taken = [*sources, init], take_weights(agent, init.expanduser())
         args, files = self.args, [path for source in sources if (path := Path(source).expanduser()).is_file()]
         self.inputs = {str(path): digest_of(path) for path in files if path.suffix != ".py"}  # code may change
         self.dir = Path(args.run_dir or default_dir(args, env, files))
         optional = {r"video\..*": args.video, r"policy\..*": args.export, r"step-.*": args.keep_every}
+        optional[r"policy\.onnx"] = args.onnx
         spared = "|".join(name for name, written in optional.items() if not written)
         self.cleanup.enter_context(claim(self.dir, args.overwrite, files, spared))
         check_outputs(self.dir, args, files)
@@ -157,14 +170,16 @@ class Run:
             self.restore()
         else:
             self.save()
-            say(f"Starting from step 0 in {self.dir}")
+            say(f"Starting from step 0 in {self.dir}" + f"\n{taken}" * bool(taken))
             for twin in () if args.run_dir else unfinished_twins(self.dir, args):
                 problem = "An unfinished run has these settings and other code or data."
                 self.caveats.append(f"{problem} If the data are the same, --run-dir {twin} continues it.")
         for notice in [*self.caveats, *env.notices]:
             say(notice)
-        self.logger = Logger(self.dir, self.logged_rows)
+        self.logger = Logger(self.dir, self.logged_rows, self.tracking.get("rows", 0) if args.track else None)
         self.cleanup.callback(self.logger.close)
+        if args.track:
+            self.start_tracking()
 
         if not (self.result and (self.dir / "result.json").exists()):
             (self.dir / "result.json").unlink(missing_ok=True)
@@ -179,6 +194,15 @@ class Run:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+
+    def start_tracking(self) -> None:
+        """A resumed run finds its W&B run's id in the checkpoint, and sends the rows that W&B lacks."""
+        last, identity = self.dir / "last.pt", self.tracking.setdefault("id", uuid.uuid4().hex[:12])
+        self.tracker = self.cleanup.enter_context(Tracker(self.args, self.dir, identity))
+        if self.tracker.working:
+            self.tracking["rows"] = self.logged_rows
+            save(read_checkpoint(last, self.script) | {"tracking": self.tracking}, last)
+            self.send_rows()
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -209,7 +233,7 @@ class Run:
             raise UserError(f"{name} has changed since this run began.\nRestore it, {remedy}")
 
         self.step, self.best, self.last_due = saved["step"], saved["best"], saved["last_due"]
-        self.chunks, self.logged_rows = saved["chunks"], saved["logged_rows"]
+        self.chunks, self.logged_rows, self.tracking = saved["chunks"], saved["logged_rows"], saved.get("tracking", {})
         self.result = saved["result"] if self.step >= self.budget else {}
         self.started -= saved["seconds"]
         load_weights(self.agent, path)
@@ -258,10 +282,12 @@ class Run:
         if self.device.type != "cpu":
             random[self.device.type] = torch.get_device_module(self.device).get_rng_state(self.device)
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        progress = {
-            name: vars(self)[name] for name in ("best", "last_due", "chunks", "logged_rows", "result", "inputs")
-        }
+        if self.tracker and self.tracker.working:
+            self.tracking["rows"] = self.logged_rows
+        names = ("best", "last_due", "chunks", "logged_rows", "result", "inputs", "tracking")
+        progress = {name: vars(self)[name] for name in names}
         save(self.weights() | progress | {"parts": parts, "random": random}, self.dir / "last.pt")
+        self.send_rows()
 
         needed = {chunk_path(self.dir, chunk) for chunk in self.chunks}
         for path in run_files(self.dir):
@@ -270,6 +296,12 @@ class Run:
         if self.step or self.stop_signal:
             shutil.rmtree(self.dir / REPLACED, ignore_errors=True)
         self.saved_at = time.monotonic()
+
+    def send_rows(self) -> None:
+        """W&B cannot take a row back, so it gets only those that a checkpoint holds."""
+        if self.tracker and self.logger.unsent:
+            self.tracker.send(self.logger.unsent)
+            self.logger.unsent.clear()
 
     def checkpoint(self) -> None:
         """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
@@ -340,5 +372,9 @@ class Run:
             write_json(self.result, self.dir / "result.json")
             self.logger.draw_curve(self.dir / "curve.png", f"{self.script} on {self.args.env or 'data alone'}", plot)
             say(f"Curve: {self.dir / 'curve.png'}")
+        if self.args.onnx:
+            write_onnx(self.dir)
+        if self.tracker:
+            self.tracker.conclude(self.result, self.dir / "video.mp4" if self.args.video else None)
         print(json.dumps(self.result), flush=True)
         return self.result

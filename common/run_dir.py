@@ -20,7 +20,7 @@ from .flags import RunArgs, plain, script_of, settings, stored_flags
 
 RUN_FILE = re.compile(
     r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
-    r"|policy\.pt2|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
+    r"|policy\.(pt2|onnx)|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
 REPLACED = ".replaced"  # holds the run that --overwrite replaces, until the new one has saved some progress
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -71,6 +71,7 @@ def own_files(folder: Path) -> list[Path]:
     if (folder / WRITTEN).exists():
         names = {*ALWAYS, *(folder / WRITTEN).read_text("utf-8", "replace").splitlines()}
         return [path for path in found if path.name in names or path.parent != folder or path.suffix == ".folio"]
+    found = [path for path in found if path.suffix != ".onnx"]  # such a run wrote none
     with suppress(OSError, ValueError, AttributeError):
         if {"script", "versions", "env", "seed"} <= json.loads((folder / "args.json").read_bytes()).keys():
             return found
@@ -149,7 +150,7 @@ def put_back(folder: Path) -> None:
 def check_outputs(folder: Path, args: RunArgs, inputs: Iterable[Path] = ()) -> None:
     """--video and --export replace no input, and in a run's directory only what that run wrote."""
     films = args.video or bool(getattr(args, "instruction", ""))
-    names = ["video.mp4"] * films + ["policy.pt2", "policy.json"] * args.export
+    names = ["video.mp4"] * films + ["policy.pt2", "policy.json"] * args.export + ["policy.onnx"] * args.onnx
     for path in filter(Path.exists, (folder / name for name in names)):
         ours = path in own_files(folder) or not (folder / WRITTEN).exists()
         require(ours and not any(map(path.samefile, inputs)), f"{path} is not this run's to replace. Move it first.")

@@ -16,6 +16,8 @@ class Args(common.RunArgs):
     buffer_size: common.Count = 40  # rows kept
     lr: common.Positive = 0.01  # the learning rate
 
+    init: common.Init = None
+
 
 class Toy(nn.Module):
     def __init__(self, env):

@@ -1,0 +1,96 @@
+"""--init: starting from another run's weights."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from scripts import DAGGER, DREAMER, GAIL, PLANET, SAC_RNN, TOY, assert_same_run, changed, checkpoint, refused, weights
+
+STATISTICS = ("moments.", "units.mean", "units.std")
+
+
+def source(script, flags="", **env_kwargs):
+    result = script.train(f"--run-dir source {flags}", **env_kwargs)
+    shutil.copy("source/last.pt", "start.pt")
+    return result
+
+
+def statistics(path):
+    named = {".".join(key): value for key, value in weights(path).items()}
+    return {name: value.tolist() for name, value in named.items() if any(word in name for word in STATISTICS)}
+
+
+def test_a_few_steps_score_as_the_source_did(script, capsys):
+    result = source(script)
+    tuned = script.train("--init start.pt --total-timesteps 4 --seed 2")
+    assert tuned["return_mean"] == pytest.approx(result["return_mean"], rel=0.03)
+    count = len(weights()) - 2 * (script.name == "diffusion_critic")
+    assert f"took {count} of {len(weights())} tensors" in capsys.readouterr().err
+
+
+def test_the_weights_move_on_but_not_their_statistics_and_the_run_resumes(script):
+    source(script)
+    script.train("--init start.pt --seed 2 --total-timesteps 35", bonus=5)
+    script.train("--init start.pt --seed 2", bonus=5)
+    assert changed() and statistics("run/last.pt") == statistics("start.pt")
+    assert statistics("start.pt") or script.name == "ctdagger"
+    script.train("--init start.pt --seed 2 --run-dir whole", bonus=5)
+    assert not changed(start="whole/last.pt")
+
+
+def test_the_optimiser_and_the_replay_are_fresh():
+    source(TOY)
+    TOY.train("--init start.pt --total-timesteps 7")
+    assert checkpoint()["parts"]["optimizer"]["state"][0]["step"] == 7 and checkpoint()["chunks"] == [(0, 7)]
+
+
+def test_with_another_observation_it_names_what_it_leaves_and_refits_those_statistics(capsys):
+    source(DREAMER)
+    DREAMER.train("--init start.pt", observations="integer")
+    told = capsys.readouterr().err
+    taken, left = (next(line for line in told.splitlines() if start in line) for start in ("took", "Left as new"))
+    assert "actor, critic" in taken and "model.rssm" in taken and "nets.0.moments" in left
+    assert "model.observations.nets.0.encoder.0.weight" in left and "rssm" not in left
+
+    now, then = statistics("run/last.pt"), statistics("start.pt")
+    assert now["model.observations.nets.0.moments.count"] == checkpoint()["chunks"][-1][1]
+    assert now["model.reward_moments.mean"] == then["model.reward_moments.mean"]
+
+
+def test_statistics_that_never_saw_a_spread_are_fitted():
+    source(GAIL, "--algo bc --bc-epochs 2")
+    GAIL.train("--init start.pt")
+    now, then = statistics("run/last.pt"), statistics("start.pt")
+    assert now["reward_moments.count"] == 12 and now["policy.moments.mean"] == then["policy.moments.mean"]
+
+
+def test_another_scripts_world_model_fits(capsys):
+    source(DREAMER)
+    PLANET.train("--init start.pt --total-timesteps 4")
+    assert "Found no place for: actor, critic, temperature." in capsys.readouterr().err
+    assert weights()["model", "rssm.gru.weight_hh"].equal(weights("start.pt")["model", "rssm.gru.weight_hh"])
+
+
+def test_refusals():
+    source(DAGGER)
+    with refused("start.pt", "no layer of it fits"):
+        SAC_RNN.train("--init start.pt")
+    with refused("absent.pt", "missing"):
+        DAGGER.train("--init absent.pt")
+    assert not Path("run").exists()
+    with refused("belongs to the run"):
+        DAGGER.train("--run-dir source --init source/last.pt --overwrite")
+
+    DAGGER.train("--init start.pt --total-timesteps 30")
+    shutil.copy("run/last.pt", "start.pt")
+    with refused("start.pt has changed"):
+        DAGGER.train("--init start.pt")
+
+
+def test_a_checkpoint_scores_without_the_file_that_it_began_from():
+    source(TOY)
+    result = TOY.train("--init start.pt")
+    TOY.train("--init start.pt --run-dir again")
+    assert_same_run("run", "again")
+    Path("start.pt").unlink()
+    assert TOY.cli("--evaluate run/last.pt")["return_mean"] == result["return_mean"]
