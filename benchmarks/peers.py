@@ -14,7 +14,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-GOAL, DEMOS = -250, "runs/demos/pendulum_expert_sb2.npz"
+DEMOS = "runs/demos/pendulum_expert_sb2.npz"
+GOALS = {"Pendulum-v1": -250, "CartPole-v1": 475, "Hopper-v5": 1000}
 
 
 class Finished(Exception):
@@ -24,27 +25,30 @@ class Finished(Exception):
 class Clock:
     """Counts the seconds of training, without those of evaluation. It ends the run at the goal or the limit."""
 
-    def __init__(self, limit: float) -> None:
-        self.limit, self.began = limit, time.perf_counter()
+    def __init__(self, limit: float, env_id: str = "Pendulum-v1") -> None:
+        self.limit, self.goal, self.began = limit, GOALS[env_id], time.perf_counter()
         self.row: dict[str, Any] = {}
 
     def check(self, steps: int, evaluate: Callable[[], float]) -> None:
         paused = time.perf_counter()
         seconds, score = paused - self.began, evaluate()
         self.began += time.perf_counter() - paused
-        self.row = {"reached": score >= GOAL, "seconds": round(seconds, 1), "steps": steps, "return": round(score)}
-        if score >= GOAL or seconds > self.limit:
+        reached = bool(score >= self.goal)
+        self.row = {"reached": reached, "seconds": round(seconds, 1), "steps": steps, "return": round(score)}
+        if reached or seconds > self.limit:
             raise Finished
 
 
 def evaluate(model: Any, make: Callable[[], gym.Env], prepare: Callable = np.asarray) -> float:
     """The most likely actions, on the 20 starts that the scripts use."""
-    envs, state, total = [make() for _ in range(20)], None, 0.0
+    envs, state, total, playing = [make() for _ in range(20)], None, 0.0, set(range(20))
     obs = [env.reset(seed=1000 + index)[0] for index, env in enumerate(envs)]
-    for step in range(200):
-        actions, state = model.predict(prepare(np.stack(obs)), state, np.full(20, step == 0), deterministic=True)
-        outcomes = [env.step(action) for env, action in zip(envs, actions, strict=True)]
-        obs, total = [outcome[0] for outcome in outcomes], total + sum(float(outcome[1]) for outcome in outcomes)
+    while playing:
+        actions, state = model.predict(prepare(np.stack(obs)), state, np.full(20, state is None), deterministic=True)
+        for index in sorted(playing):
+            obs[index], reward, terminated, truncated, _ = envs[index].step(actions[index])
+            total += float(reward)
+            playing -= {index} if terminated or truncated else set()
     return total / 20
 
 
@@ -108,10 +112,58 @@ def recurrent_ppo(seed: int, limit: float) -> Clock:
     return clock
 
 
+def sb3_ppo(env_id: str, limit: float, every: int, build: Callable[[], Any]) -> Clock:
+    clock, ppo = Clock(limit, env_id), build()
+    prepare = getattr(ppo.get_vec_normalize_env(), "normalize_obs", np.asarray)
+
+    def check(*_: object) -> bool:
+        if ppo.num_timesteps % every == ppo.n_envs and ppo.num_timesteps > every:  # the first step after an update
+            clock.check(ppo.num_timesteps - ppo.n_envs, lambda: evaluate(ppo, lambda: gym.make(env_id), prepare))
+        return True
+
+    with suppress(Finished):
+        ppo.learn(100_000 if env_id == "CartPole-v1" else 1_000_000, check)
+    return clock
+
+
+def sb3_cartpole(seed: int, limit: float) -> Clock:
+    """RL Zoo's settings for CartPole-v1, from hyperparams/ppo.yml in rl_zoo3 2.9.2."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    def build() -> Any:
+        return PPO(
+            "MlpPolicy", make_vec_env("CartPole-v1", 8, seed), lambda left: 1e-3 * left, n_steps=32, batch_size=256,
+            n_epochs=20, gamma=0.98, gae_lambda=0.8, clip_range=lambda left: 0.2 * left, seed=seed,
+        )  # fmt: skip
+
+    return sb3_ppo("CartPole-v1", limit, 2048, build)
+
+
+def sb3_hopper(seed: int, limit: float) -> Clock:
+    """RL Zoo's settings for Hopper, from the same file."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    def build() -> Any:
+        envs = VecNormalize(make_vec_env("Hopper-v5", 1, seed), gamma=0.999)
+        sizes = {"log_std_init": -2, "ortho_init": False, "net_arch": {"pi": [256, 256], "vf": [256, 256]}}
+        return PPO(
+            "MlpPolicy", envs, 9.80828e-05, n_steps=512, batch_size=32, n_epochs=5, gamma=0.999, gae_lambda=0.99,
+            ent_coef=0.00229519, vf_coef=0.835671, max_grad_norm=0.7, seed=seed,
+            policy_kwargs=sizes | {"activation_fn": torch.nn.ReLU},
+        )  # fmt: skip
+
+    return sb3_ppo("Hopper-v5", limit, 8192, build)
+
+
 ENTRIES: dict[str, Callable[[int, float], Clock]] = {
     "imitation": lambda seed, limit: imitation_gail(seed, limit, like_ours=False),
     "imitation-like-ours": lambda seed, limit: imitation_gail(seed, limit, like_ours=True),
     "recurrent-ppo": recurrent_ppo,
+    "sb3-cartpole": sb3_cartpole,
+    "sb3-hopper": sb3_hopper,
 }
 
 if __name__ == "__main__":

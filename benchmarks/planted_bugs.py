@@ -19,7 +19,7 @@ import tyro
 from run import RESULTS, ROOT, write_rows
 
 FAULTS = tomllib.loads((ROOT / "benchmarks" / "planted_bugs.toml").read_text())
-SHARED = ("world_models", "dagger", "runs", "resume", "pvn_runs", "learning")
+SHARED = ("world_models", "dagger", "parallel", "runs", "resume", "pvn_runs", "learning")
 TABLE = RESULTS / "planted-bugs.csv"
 
 

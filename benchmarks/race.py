@@ -1,9 +1,11 @@
-"""Race a script against another library to -250 on Pendulum, and write benchmarks/results/race-SCRIPT.csv.
+"""Race a script against another library to a score, and write benchmarks/results/race-RACE.csv.
 
     python -m venv /tmp/imitation && /tmp/imitation/bin/pip install torch==2.13.0 imitation==1.0.1
     python benchmarks/race.py gail /tmp/imitation/bin/python --limit 90
-    python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sb3-contrib==2.9.2
+    python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sb3-contrib==2.9.2 mujoco==3.11.0 imageio
     python benchmarks/race.py sac_rnn /tmp/sb3/bin/python --limit 240
+    python benchmarks/race.py ppo-cartpole /tmp/sb3/bin/python
+    python benchmarks/race.py ppo-hopper /tmp/sb3/bin/python
 
 The clock runs from building the agent to the first evaluation at the goal, and stops during evaluations. The entries
 take turns, on one thread. Run it on an idle machine.
@@ -24,16 +26,23 @@ import peers
 import tyro
 from run import RESULTS, write_rows
 
-RACES: dict[str, tuple[dict[str, Any], list[str]]] = {
-    "gail": ({"demos": peers.DEMOS, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
-    "sac_rnn": ({"eval_every": 1000}, ["recurrent-ppo"]),
+PPO: dict[str, Any] = {"algo": "rl", "num_envs": 16}
+RACES: dict[str, tuple[str, dict[str, Any], list[str]]] = {  # our script, its settings, and the peers
+    "gail": ("gail", {"demos": peers.DEMOS, "num_envs": 16, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
+    "sac_rnn": ("sac_rnn", {"eval_every": 1000}, ["recurrent-ppo"]),
+    "ppo-cartpole": ("gail", PPO | {"env": "CartPole-v1", "eval_every": 2048}, ["sb3-cartpole"]),
+    "ppo-hopper": ("gail", PPO | {"env": "Hopper-v5", "eval_every": 8192, "total_timesteps": 10**6}, ["sb3-hopper"]),
 }
 
 
 def ours(name: str, seed: int, limit: float, **settings: Any) -> dict[str, Any]:
     script, folder = importlib.import_module(name), Path("runs/benchmarks/race", name)
     args = script.Args(**settings, seed=seed, run_dir=folder, overwrite=True, device="cpu")
-    clock, evaluate, scores = peers.Clock(limit), script.evaluate, {}
+    clock, evaluate, scores = (
+        peers.Clock(limit, args.env if args.env in peers.GOALS else "Pendulum-v1"),
+        script.evaluate,
+        {},
+    )
 
     def timed(*arguments: Any) -> dict[str, float]:
         def score() -> float:
@@ -48,21 +57,21 @@ def ours(name: str, seed: int, limit: float, **settings: Any) -> dict[str, Any]:
     return clock.row
 
 
-def main(script: Literal["gail", "sac_rnn"], python: Path, /, limit: float = 300) -> None:
+def main(race: Literal["gail", "sac_rnn", "ppo-cartpole", "ppo-hopper"], python: Path, /, limit: float = 300) -> None:
     """Race on seeds 1 to 3.
 
     Args:
-        script: ours
+        race: one of RACES; peers.GOALS has the scores
         python: of the peer's virtual environment
         limit: seconds of training after which an entry gives up
     """
-    rows = []
+    rows, (script, settings, entries) = [], RACES[race]
     for seed in (1, 2, 3):
-        rows.append({"entry": script, "seed": seed} | ours(script, seed, limit, **RACES[script][0]))
-        for entry in RACES[script][1]:
+        rows.append({"entry": script, "seed": seed} | ours(script, seed, limit, **settings))
+        for entry in entries:
             output = subprocess.check_output([python, peers.__file__, entry, str(seed), str(limit)], text=True)
             rows.append({"entry": entry, "seed": seed} | json.loads(output.splitlines()[-1]))
-        write_rows(rows, RESULTS / f"race-{script}.csv")
+        write_rows(rows, RESULTS / f"race-{race}.csv")
 
 
 if __name__ == "__main__":

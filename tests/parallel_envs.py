@@ -86,5 +86,16 @@ class Gated(Probe):
         return super().step(action)
 
 
-for env in (Numbered, GlobalDraws, TwoLicences, Failing, Gated):
+class Sleepy(Probe):
+    """A slow simulator, with episodes of 50 steps."""
+
+    def __init__(self):
+        super().__init__(length=50)
+
+    def step(self, action):
+        time.sleep(0.03)
+        return super().step(action)
+
+
+for env in (Sleepy, Numbered, GlobalDraws, TwoLicences, Failing, Gated):
     gym.register(f"{env.__name__}-v0", env)
