@@ -1,0 +1,744 @@
+"""DreamerV3 as published in Nature. Its update equals that of the authors' code, number for number.
+
+    python dreamer_v3_nature.py                    # Pendulum, on a laptop's CPU
+    python dreamer_v3_nature.py --preset atari100k --env folio_envs:atari100k/Pong-v0 --size 12m
+
+Paper: Hafner et al., Mastering diverse control tasks through world models, 2025, https://arxiv.org/abs/2301.04104.
+tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dreamerv3 at e3f0224. Departures:
+- The defaults are small and quick. `--preset` has the authors' settings.
+- Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
+- Discrete observations arrive as one-hot vectors, and are reconstructed as any other vector is.
+
+The file reads: layers, world model, behaviour, update, replay, loop. `sg` is stop-gradient.
+Shapes: T trained steps of a window, B windows, H horizon, N = T B rollouts, F state, E embedding, A action.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+import gymnasium as gym
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal, OneHotCategorical
+
+import common
+from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Args(common.RunArgs):
+    """DreamerV3 as published in Nature. Rerun a command to resume its run."""
+
+    env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    total_timesteps: Count = 12_000  # the budget, in environment steps
+    preset: Literal["paper", "dmc_proprio", "dmc_vision", "atari100k", "crafter"] | None = None  # the authors' settings
+    size: Literal["tiny", "1m", "12m", "25m", "50m", "100m", "200m", "400m"] = "tiny"  # all but tiny are the authors'
+    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
+    init: common.Init = None
+
+    # What the agent sees and does
+    action_repeat: Count = 1  # environment steps per decision
+    action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
+    action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
+    pixels: bool = False  # learn from rendered frames instead of the observation
+    image_size: Size = 64  # longer image sides are shrunk to this; each is then rounded up to a multiple of 16
+
+    # Replay
+    train_ratio: Positive = 64.0  # replayed steps that are trained on, per stored step
+    buffer_size: Count = 500_000  # time steps that the replay buffer keeps
+    batch_size: Count = 16  # B, windows per update
+    batch_length: Count = 8  # T, trained steps per window
+
+    # Sizes
+    deter_size: SizeOr0 = 0  # size of h; 0 takes it from --size
+    hidden: SizeOr0 = 0  # width of the RSSM's layers; 0 takes it from --size
+    units: SizeOr0 = 0  # width of every other hidden layer; 0 takes it from --size
+    classes: SizeOr0 = 0  # classes of each categorical variable in z; 0 takes it from --size
+    cnn_depth: SizeOr0 = 0  # the convolutions have 2, 3, 4 and 4 times this many channels; 0 takes it from --size
+    groups: Size = 16  # categorical variables in z
+    blocks: Size = 4  # blocks of the GRU's block-diagonal weights
+    bins: Size = 63  # of the reward head and the critic; an odd number
+
+    # Losses
+    dynamics_scale: NonNegative = 1.0  # weight of the KL that moves the prior
+    representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
+    replay_value_scale: NonNegative = 0.3  # weight of the critic's loss on replayed steps
+    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
+    unimix: Fraction = 0.01  # the uniform share of each categorical variable in z
+    horizon: Count = 8  # H, imagined steps
+    gamma: Discount = 0.97  # γ, the discount per decision
+    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
+    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy beside the normalised advantage
+
+    # Optimiser
+    lr: Positive = 2e-3  # LaProp's learning rate, for all networks
+    warmup: Whole = 100  # updates over which the learning rate rises from 0
+    clip_ratio: Positive = 0.3  # a tensor's gradient is clipped to this share of the tensor's own norm
+    spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
+    slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
+
+
+# deter_size, then hidden and units, then classes and cnn_depth
+SIZES = {
+    "tiny": (64, 64, 4), "1m": (512, 64, 4), "12m": (2048, 256, 16), "25m": (3072, 384, 24), "50m": (4096, 512, 32),
+    "100m": (6144, 768, 48), "200m": (8192, 1024, 64), "400m": (12288, 1536, 96),
+}  # fmt: skip
+PAPER: dict[str, Any] = {
+    "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
+    "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "eval_sampled": True,
+}  # fmt: skip
+LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
+SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
+PRESETS = {
+    "paper": PAPER,
+    "dmc_proprio": LONG | {"env": "folio_envs:dmc/walker-walk-v0", "train_ratio": 1024.0, "num_envs": 16, "size": "1m"},
+    "dmc_vision": LONG | {"env": "folio_envs:dmc-pixels/walker-walk-v0", "train_ratio": 256.0, "num_envs": 16},
+    "atari100k": SHORT | {"env": "folio_envs:atari100k/Boxing-v0", "train_ratio": 256.0},
+    "crafter": LONG | {"env": "folio_envs:crafter-v0", "train_ratio": 512.0},
+}
+
+
+def with_sizes(args: Args) -> Args:
+    """The sizes that were left at 0 are those of --size."""
+    deter, width, depth = SIZES[args.size]
+    sizes: dict[str, Any] = {"deter_size": deter, "hidden": width, "units": width, "classes": depth, "cnn_depth": depth}
+    return replace(args, **{name: getattr(args, name) or size for name, size in sizes.items()})
+
+
+# ---- Layers and distributions ----
+
+
+def initialise(module: Any, fan_in: int, gain: float = 1.0) -> Any:
+    """A normal distribution cut at ±2, which the factor 1.1368 brings back to a variance of 1 / fan_in."""
+    nn.init.trunc_normal_(module.weight).data.mul_(gain * 1.1368 / math.sqrt(fan_in))
+    nn.init.zeros_(module.bias)
+    return module
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
+    return initialise(nn.Linear(inputs, outputs), inputs, gain)
+
+
+class BlockLinear(nn.Module):
+    """A block-diagonal linear layer. (N, blocks, inputs / blocks) -> (N, blocks, outputs / blocks)"""
+
+    def __init__(self, inputs: int, outputs: int, blocks: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(blocks, inputs // blocks, outputs // blocks))
+        self.bias = nn.Parameter(torch.empty(outputs))
+        initialise(self, inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias.view(len(self.weight), 1, -1), x.transpose(0, 1), self.weight).transpose(0, 1)
+
+
+class NormAct(nn.Module):
+    """RMS norm over the last axis, then SiLU."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(F.rms_norm(x.float(), self.scale.shape, self.scale, eps=1e-4))
+
+
+class Conv(nn.Conv2d):
+    """5 x 5, on (N, row, column, channel). It halves the sides after it by max-pooling, or doubles them before."""
+
+    def __init__(self, inputs: int, outputs: int, direction: Literal["down", "up"]) -> None:
+        super().__init__(inputs, outputs, 5, padding=2)
+        self.up = direction == "up"
+        initialise(self, 25 * inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(-1, 1)
+        x = super().forward(F.interpolate(x, scale_factor=2)) if self.up else F.max_pool2d(super().forward(x), 2)
+        return x.movedim(1, -1)
+
+
+def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
+    sizes = [inputs] + [units] * layers
+    return nn.Sequential(*(m for a, b in pairwise(sizes) for m in (linear(a, b), NormAct(b))))
+
+
+def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
+    """`gain` scales the output layer's first weights."""
+    return nn.Sequential(*hidden_layers(inputs, units, layers), linear(units, outputs, gain))
+
+
+def symlog(x: Tensor) -> Tensor:
+    """Near x for small x, and logarithmic beyond."""
+    return x.sign() * x.abs().log1p()
+
+
+def noise(kind: Literal["normal", "exponential"], like: Tensor) -> Tensor:
+    """Every sample of a latent or an action draws through this."""
+    return common.noise(torch.randn, like) if kind == "normal" else -common.noise(torch.rand, like).log()
+
+
+def sample_one_hot(probs: Tensor) -> Tensor:
+    """The winner of a race of exponential clocks, which is the Gumbel-max trick."""
+    winner = (probs.detach() / noise("exponential", probs)).argmax(-1, keepdim=True)
+    return torch.zeros_like(probs).scatter(-1, winner, 1.0)
+
+
+def kl_divergence(q: Tensor, p: Tensor) -> Tensor:
+    """KL(q ‖ p) = Σ q log(q / p), over groups and classes."""
+    return (q * (q / p).log()).sum((-2, -1))
+
+
+class TwoHotHead(nn.Module):
+    """Regression as classification over bins, so that the gradient's size does not depend on the target's."""
+
+    def __init__(self, state_size: int, layers: int, args: Args) -> None:
+        super().__init__()
+        require(args.bins >= 3 and args.bins % 2, "--bins must be odd and at least 3, so that one lies at 0.")
+        self.net = mlp(state_size, args.units, layers, args.bins, gain=0)
+        positive = torch.linspace(0, 20, args.bins // 2 + 1)[1:].expm1()
+        self.bins = nn.Buffer(torch.cat([-positive.flip(0), torch.zeros(1), positive]), persistent=False)
+
+    def forward(self, state: Tensor) -> Tensor:
+        """Logits over the bins. (..., F) -> (..., bins)"""
+        return self.net(state).float()
+
+    def mean(self, logits: Tensor) -> Tensor:
+        """sg Σ p_i b_i. Mirrored bins cancel first, or the rounding of the huge outer terms would swamp the rest."""
+        probs, half = logits.detach().softmax(-1), len(self.bins) // 2
+        return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
+
+    def predict(self, state: Tensor) -> Tensor:
+        return self.mean(self(state))
+
+    def loss(self, logits: Tensor, *targets: Tensor) -> Tensor:
+        """Summed over targets: the cross-entropy from the distribution on two neighbouring bins with that mean."""
+        target = torch.stack(targets, -1).detach()
+        above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
+        below = above - 1
+        share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
+        at_below, at_above = logits.log_softmax(-1).gather(-1, torch.cat([below, above], -1)).chunk(2, -1)
+        return -torch.lerp(at_below, at_above, share).sum(-1)
+
+
+# ---- The world model ----
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+
+    def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        require(args.deter_size % args.blocks == 0, "--deter-size must be a multiple of --blocks.")
+        h, z = self.sizes = [args.deter_size, args.groups * args.classes]
+        self.blocks, self.classes, self.unimix = args.blocks, args.classes, args.unimix
+        self.inputs = nn.ModuleList(hidden_layers(size, args.hidden, 1) for size in (h, z, action_size))
+        self.mix, self.mix_norm = BlockLinear(h + args.blocks * 3 * args.hidden, h, args.blocks), NormAct(h)
+        self.gates = BlockLinear(h, 3 * h, args.blocks)
+        self.prior_net = mlp(h, args.hidden, 2, z)
+        self.posterior_net = mlp(h + embed_size, args.hidden, 1, z)
+
+    def advance(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
+        """h_t, by a block GRU. A block sees its own part of h_{t-1}, and an embedding of all of h, z and a."""
+        embedded = [layer(x) for layer, x in zip(self.inputs, (h, z, action.clamp(-1, 1)), strict=True)]
+        shared = torch.cat(embedded, -1)[:, None].expand(-1, self.blocks, -1)
+        own = h.unflatten(-1, (self.blocks, -1))
+        x = self.mix_norm(self.mix(torch.cat([own, shared], -1)).flatten(1))
+
+        reset, candidate, update = self.gates(x.view_as(own)).float().chunk(3, -1)
+        return torch.lerp(own, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+
+    def probs(self, logits: Tensor) -> Tensor:
+        """p = 0.99 softmax + 0.01 / classes. No class is ever ruled out, which bounds the KL."""
+        logits = logits.float().unflatten(-1, (-1, self.classes))
+        probs = logits.softmax(-1) if self.classes >= 16 else logits.mT.softmax(-2).mT  # a short last axis is slow
+        return (1 - self.unimix) * probs + self.unimix / self.classes
+
+    def prior(self, h: Tensor) -> Tensor:
+        """p(z_t | h_t): the guess before o_t is seen."""
+        return self.probs(self.prior_net(h))
+
+    def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """h_t, and the posterior q(z_t | h_t, o_t)."""
+        carry = ~first[:, None]  # nothing crosses a reset: not h, not z, not the action
+        h, z = (state * carry).split(self.sizes, -1)
+        h = self.advance(h, z, action * carry)
+        return h, self.probs(self.posterior_net(torch.cat([h, embed], -1)))
+
+    def observe(self, state: Tensor, actions: Tensor, embeds: Tensor, firsts: Tensor) -> tuple[Tensor, Tensor]:
+        """Filter windows from `state` (B, F) on. Returns the states (T, B, F) and their posteriors."""
+        states, posteriors = [], []
+        for action, embed, first in zip(actions, embeds, firsts, strict=True):
+            h, posterior = self.observe_step(state, action, embed, first)
+            z = sample_one_hot(posterior) + (posterior - posterior.detach())  # with the gradient of its probabilities
+            state = torch.cat([h, z.flatten(1)], -1)
+            states.append(state)
+            posteriors.append(posterior)
+        return torch.stack(states), torch.stack(posteriors)
+
+
+class Encoder(nn.Module):
+    """All vectors pass through symlog and one MLP. All images, as bytes of one size, pass through one CNN."""
+
+    def __init__(self, space: gym.Space, args: Args) -> None:
+        super().__init__()
+        self.vectors, self.images, self.bounds, sides = {}, {}, {}, []  # the first two hold sizes and channels
+        for name, entry in sorted(common.by_name(space).items()):
+            require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
+            if common.is_image(entry) and entry.is_bounded():
+                self.images[name], *size = common.as_frames(torch.empty(entry.shape)).flatten(0, 1).shape
+                self.bounds[name] = (0, 255) if entry.dtype == "uint8" else (entry.low.min(), entry.high.max())
+                sides.append(size)
+            else:
+                self.vectors[name] = math.prod(entry.shape)
+
+        self.grid = [math.ceil(min(max(side), args.image_size) / 16) for side in zip(*sides, strict=True)]
+        self.depths = [sum(self.images.values())] + [factor * args.cnn_depth for factor in (2, 3, 4, 4)]
+        self.size = args.units * bool(self.vectors) + math.prod(self.grid) * self.depths[-1] * bool(self.images)
+        if self.vectors:
+            self.mlp = hidden_layers(sum(self.vectors.values()), args.units, 3)
+        if self.images:
+            self.cnn = nn.Sequential(*(m for a, b in pairwise(self.depths) for m in (Conv(a, b, "down"), NormAct(b))))
+
+    def prepare(self, obs: Tensor | Tensors) -> Tensors:
+        """One raw observation, as the replay buffer stores it. Stacked frames become channels."""
+        entries = common.by_name(obs)
+        row = {name: entries[name].flatten() for name in self.vectors}
+        for name, (low, high) in self.bounds.items():
+            image = common.as_frames((entries[name] - float(low)) * (255 / float(high - low))).flatten(0, 1)
+            image = F.adaptive_avg_pool2d(image[None], (16 * self.grid[0], 16 * self.grid[1]))[0]
+            row[name] = image.movedim(0, -1).round().clamp(0, 255).to(torch.uint8)
+        return row
+
+    def forward(self, rows: Tensors) -> Tensor:
+        embeds = [self.mlp(symlog(torch.cat([rows[name] for name in self.vectors], -1)))] if self.vectors else []
+        if self.images:
+            images = torch.cat([rows[name] for name in self.images], -1) / 255 - 0.5
+            embeds.append(self.cnn(images.flatten(0, -4)).reshape(*images.shape[:-3], -1))
+        return torch.cat(embeds, -1)
+
+
+class Decoder(nn.Module):
+    """The encoder's mirror. It gives each entry's squared error: of symlog x for a vector, of x / 255 for an image."""
+
+    def __init__(self, encoder: Encoder, args: Args) -> None:
+        super().__init__()
+        self.vectors, self.images, self.grid, self.blocks = encoder.vectors, encoder.images, encoder.grid, args.blocks
+        if self.vectors:
+            self.mlp = hidden_layers(args.deter_size + args.groups * args.classes, args.units, 3)
+            self.outputs = nn.ModuleList(linear(args.units, size) for size in self.vectors.values())
+        if self.images:
+            depths = encoder.depths[::-1]
+            require(depths[0] % args.blocks == 0, "Four times --cnn-depth must be a multiple of --blocks.")
+            self.from_h = BlockLinear(args.deter_size, math.prod(self.grid) * depths[0], args.blocks)
+            self.from_z = mlp(args.groups * args.classes, 2 * args.units, 1, math.prod(self.grid) * depths[0])
+            self.cnn = nn.Sequential(*(m for a, b in pairwise(depths) for m in (NormAct(a), Conv(a, b, "up"))))
+
+    def forward(self, h: Tensor, z: Tensor, rows: Tensors) -> Tensors:
+        losses = {}
+        if self.vectors:
+            x = self.mlp(torch.cat([z, h], -1))
+            for name, output in zip(self.vectors, self.outputs, strict=True):
+                losses[name] = (output(x) - symlog(rows[name])).square().sum(-1)
+        if self.images:
+            by_block = self.from_h(h.flatten(0, 1).unflatten(-1, (self.blocks, -1))).unflatten(-1, (*self.grid, -1))
+            grid = by_block.movedim(1, -2).flatten(-2)  # each block fills its own channels: (N, row, column, channel)
+            images = self.cnn(grid + self.from_z(z).view_as(grid)).float().sigmoid().unflatten(0, h.shape[:2])
+            for name, image in zip(self.images, images.split(list(self.images.values()), -1), strict=True):
+                losses[name] = (image - rows[name] / 255).square().sum((-3, -2, -1))
+        return losses
+
+
+def model_losses(agent: Dreamer, context: Tensor, batch: Tensors, args: Args) -> tuple[Tensor, Tensors]:
+    """The posterior states (T, B, F) that follow `context` (B, F), and the terms of the negative ELBO, each (T, B)."""
+    states, posterior = agent.rssm.observe(context, batch["action"], agent.encoder(batch), batch["first"])
+    h, z = states.split(agent.rssm.sizes, -1)
+    prior = agent.rssm.prior(h)
+
+    logits, continues = agent.continue_head(states)[..., 0], args.gamma * ~batch["terminal"]  # it learns γ too
+    return states, agent.decoder(h, z, batch) | {
+        "reward": agent.reward_head.loss(agent.reward_head(states), batch["reward"]),
+        "continue": F.binary_cross_entropy_with_logits(logits.float(), continues, reduction="none"),
+        "dynamics": kl_divergence(posterior.detach(), prior).clamp(min=args.free_nats),
+        "representation": kl_divergence(posterior, prior.detach()).clamp(min=args.free_nats),
+    }
+
+
+# ---- Behaviour, learned in imagination ----
+
+
+class BoxActor(nn.Module):
+    """a ~ N(tanh m, σ²), with σ between 0.1 and 1. Clipped to [-1, 1], it spans the bounds of each free dimension."""
+
+    def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
+        super().__init__()
+        box = common.action_box(space, takes_discrete=True)
+        low, high = common.action_bounds(box, args.action_low, args.action_high)
+        self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
+        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
+        self.shape, self.env_size, self.size = box.shape, len(low), len(self.free)
+        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
+
+        self.trunk = hidden_layers(state_size, args.units, 3)
+        self.mean, self.std = (linear(args.units, self.size, gain=0.01) for _ in range(2))
+
+    def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.trunk(state)
+        return self.mean(x).float().tanh(), 0.1 + 0.9 * (self.std(x).float() + 2).sigmoid()
+
+    def distribution(self, state: Tensor) -> Distribution:
+        mean, std = self(state)
+        return Independent(Normal(mean, std, validate_args=False), 1, validate_args=False)
+
+    def act(self, state: Tensor, sample: bool = True) -> Tensor:
+        mean, std = self(state)
+        return mean + std * noise("normal", mean) if sample else mean
+
+    def to_env(self, action: Tensor) -> Tensor:
+        share = action.new_zeros(len(action), self.env_size).index_copy(-1, self.free, (action.clamp(-1, 1) + 1) / 2)
+        return torch.lerp(self.low, self.high, share).reshape(len(action), *self.shape)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
+
+
+class DiscreteActor(nn.Module):
+    """a ~ softmax, as a one-hot vector"""
+
+    def __init__(self, space: Any, state_size: int, args: Args) -> None:
+        super().__init__()
+        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
+        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
+        self.facts = {"action_start": self.start, "action_count": self.size}
+        self.net = mlp(state_size, args.units, 3, self.size, gain=0.01)
+
+    def distribution(self, state: Tensor) -> Distribution:
+        return OneHotCategorical(logits=self.net(state).float(), validate_args=False)
+
+    def act(self, state: Tensor, sample: bool = True) -> Tensor:
+        probs = self.net(state).float().softmax(-1)
+        return sample_one_hot(probs) if sample else probs  # `to_env` takes the likeliest
+
+    def to_env(self, action: Tensor) -> Tensor:
+        return self.start + action.argmax(-1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+
+
+@torch.no_grad()
+def imagine(agent: Dreamer, start: Tensor, horizon: int) -> tuple[Tensor, ...]:
+    """Roll the prior forward from `start` (N, F). Returns s_0 .. s_H, a_0 .. a_{H-1}, r_1 .. r_H and c_0 .. c_H."""
+    h, z = start.split(agent.rssm.sizes, -1)
+    states, actions = [start], []
+    for _ in range(horizon):
+        actions.append(agent.actor.act(states[-1]))
+        h = agent.rssm.advance(h, z, actions[-1])
+        z = sample_one_hot(agent.rssm.prior(h)).flatten(1)
+        states.append(torch.cat([h, z], -1))
+
+    path = torch.stack(states)
+    continues = agent.continue_head(path)[..., 0].float().sigmoid()
+    return path, torch.stack(actions), agent.reward_head.predict(path[1:]), continues
+
+
+def lambda_return(rewards: Tensor, discounts: Tensor, values: Tensor, lams: Tensor) -> Tensor:
+    """R_k = r + c ((1 - λ) v + λ R_{k+1}), ending in the last v. Entry k of each input belongs to step k + 1."""
+    returns, later = [], values[-1]
+    for k in reversed(range(len(rewards))):
+        later = rewards[k] + discounts[k] * torch.lerp(values[k], later, lams[k])
+        returns.append(later)
+    return torch.stack(returns[::-1])
+
+
+def return_spread(percentiles: Tensor, returns: Tensor, rate: float) -> Tensor:
+    """max(1, 95th - 5th percentile of R), after moving their running averages. It magnifies no small return."""
+    percentiles.lerp_(torch.stack([returns.quantile(0.05), returns.quantile(0.95)]), rate)
+    return (percentiles[1] - percentiles[0]).clamp(min=1)
+
+
+def imagination_losses(agent: Dreamer, start: Tensor, args: Args) -> tuple[Tensor, Tensors, Tensors]:
+    """On one rollout from each state (N, F): the λ-returns, the losses of actor and critic, all (H, N), and metrics."""
+    states, actions, rewards, continues = imagine(agent, start, args.horizon)
+    weights = continues[:-1].cumprod(0)  # the discounted chance of reaching each step
+
+    logits = agent.critic(states[:-1])  # v_H has no target, so it stays out of the backward pass
+    values = torch.cat([agent.critic.mean(logits), agent.critic.predict(states[-1:])])
+    returns = lambda_return(rewards, continues[1:], values[1:], torch.full_like(rewards, args.lam))
+    spread = return_spread(agent.actor.get_buffer("percentiles"), returns, args.spread_rate)
+    advantages = (returns - values[:-1]) / spread
+
+    policy = agent.actor.distribution(states[:-1])
+    entropies = policy.entropy()
+    losses = {
+        "actor": -weights * (advantages * policy.log_prob(actions) + args.entropy_bonus * entropies),  # REINFORCE
+        "critic": weights * agent.critic.loss(logits, returns, agent.slow_critic.predict(states[:-1])),
+    }
+    return returns, losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
+
+
+def replay_value_loss(agent: Dreamer, states: Tensor, imagined: Tensor, batch: Tensors, args: Args) -> Tensor:
+    """The critic's loss (T - 1, B) on λ-returns of the real rewards, which bootstrap from the `imagined` returns."""
+    discounts, goes_on = args.gamma * ~batch["terminal"], ~batch["last"]
+    returns = lambda_return(batch["reward"][1:], discounts[1:], imagined[1:], args.lam * goes_on[1:])
+    logits = agent.critic(states[:-1])  # the states are not detached, so this loss shapes the world model too
+    return goes_on[:-1] * agent.critic.loss(logits, returns, agent.slow_critic.predict(states[:-1]))
+
+
+# ---- One update ----
+
+
+class LaProp(torch.optim.Optimizer):
+    """Adaptive gradient clipping, then RMSProp, then momentum. Adam has the last two the other way round."""
+
+    def __init__(self, parameters: Iterable[Tensor], args: Args) -> None:
+        super().__init__(parameters, {"lr": args.lr, "warmup": args.warmup, "clip_ratio": args.clip_ratio, "step": 0})
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight] = {"square": torch.zeros_like(weight), "momentum": torch.zeros_like(weight)}
+
+    @torch.no_grad()
+    def step(self) -> Tensor:  # type: ignore[override]
+        """Returns the norm of the whole gradient before clipping. Each `_foreach` call acts on a list of tensors."""
+        group = self.param_groups[0]
+        weights, grads = group["params"], [weight.grad for weight in group["params"]]
+        squares, momenta = ([self.state[weight][name] for weight in weights] for name in ("square", "momentum"))
+        lr = group["lr"] * (group["step"] / group["warmup"] if group["step"] < group["warmup"] else 1)
+        n = group["step"] = group["step"] + 1
+
+        weight_norms, grad_norms = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(grads))
+        limits = group["clip_ratio"] * weight_norms.clamp(min=1e-3)
+        torch._foreach_mul_(grads, (limits / grad_norms).clamp(max=1).unbind())
+
+        torch._foreach_mul_(squares, 0.999)
+        torch._foreach_addcmul_(squares, grads, grads, 0.001)
+        rms = torch._foreach_div(squares, 1 - 0.999**n)
+        torch._foreach_sqrt_(rms)
+        torch._foreach_add_(rms, 1e-20)
+
+        torch._foreach_mul_(momenta, 0.9)
+        torch._foreach_addcdiv_(momenta, grads, rms, 0.1)
+        torch._foreach_add_(weights, momenta, alpha=-lr / (1 - 0.9**n))
+        return grad_norms.norm()
+
+
+class Dreamer(nn.Module):
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        args = with_sizes(args)
+        self.args, self.device = args, torch.device(device)
+        state_size = args.deter_size + args.groups * args.classes
+        actor = DiscreteActor if isinstance(env.action_space, Discrete) else BoxActor
+        self.actor = actor(env.action_space, state_size, args)
+        self.actor.register_buffer("percentiles", torch.zeros(2))  # of the returns, which scale its advantages
+        self.critic = TwoHotHead(state_size, 3, args)
+        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)  # a Polyak average, as a regulariser
+
+        self.encoder = Encoder(env.observation_space, args)
+        self.rssm = RSSM(self.encoder.size, self.actor.size, args)
+        self.decoder = Decoder(self.encoder, args)
+        self.reward_head = TwoHotHead(state_size, 1, args)
+        self.continue_head = mlp(state_size, args.units, 1, 1)
+        self.to(device)
+
+        self.optimizer = LaProp((weight for weight in self.parameters() if weight.requires_grad), args)
+        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
+        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
+        self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
+
+    def losses(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
+        """The total loss, the posterior states (T, B, F) and metrics."""
+        args = self.args
+        states, terms = model_losses(self, context, batch, args)
+        returns, behaviour, metrics = imagination_losses(self, states.detach().flatten(0, 1), args)
+        imagined = returns[0].view_as(batch["reward"])
+        terms = terms | behaviour | {"replay_value": replay_value_loss(self, states, imagined, batch, args)}
+
+        scales = {name: getattr(args, f"{name}_scale") for name in ("dynamics", "representation", "replay_value")}
+        total = torch.stack([scales.get(name, 1) * term.mean() for name, term in terms.items()]).sum()
+        metrics |= {f"losses/{name}": term.mean() for name, term in terms.items()} | {"losses/total": total}
+        return total, states.detach(), {tag: value.detach() for tag, value in metrics.items()}
+
+    def update(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """One backward pass and one optimiser serve all networks. Returns the posterior states and metrics."""
+        self.optimizer.zero_grad()
+        with self.autocast:
+            loss, states, metrics = self.compiled_losses(context, batch)
+        loss.backward()
+        metrics["losses/grad_norm"] = self.optimizer.step()
+        for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
+            slow.lerp_(live.detach(), self.args.slow_rate)
+        return states, metrics
+
+
+# ---- Experience ----
+
+
+class Replay:
+    """A ring of time steps. Row t holds o_t, a_{t-1}, r_t, three flags, and the latest h_t and z_t computed there.
+
+    The environments add a row each in turn, so the rows of one lie `streams` apart. A window is a row of context,
+    whose stored state starts the RSSM, and the T rows after it.
+    """
+
+    def __init__(self, agent: Dreamer, space: gym.Space) -> None:
+        args = self.args = agent.args
+        self.capacity, self.count, self.streams = args.buffer_size, 0, args.num_envs
+        fits = 2 <= args.batch_length < self.capacity // self.streams
+        require(fits, "--batch-length must be at least 2, and less than --buffer-size over --num-envs.")
+        self.queue = common.Memory(head=torch.tensor(0))  # how many windows have left the online queue
+
+        row = agent.encoder.prepare(common.as_tensors(common.blank_obs(space), space))
+        row |= dict.fromkeys(("first", "last", "terminal"), torch.tensor(False)) | {"reward": torch.tensor(0.0)}
+        row |= {"action": torch.zeros(agent.actor.size)} | self.packed(torch.zeros(sum(agent.rssm.sizes)))
+        size = self.capacity * sum(value.nbytes for value in row.values())
+        common.require_memory(size, f"A replay buffer of {self.capacity:,} steps", "Lower --buffer-size or --size.")
+        self.columns = {name: torch.empty(self.capacity, *x.shape, dtype=x.dtype) for name, x in row.items()}
+        # Of older rows, a checkpoint writes these columns where they are marked, and clears the marks.
+        self.revisable, self.revised = ("h", "z"), torch.zeros(self.capacity, dtype=torch.bool)
+
+    def packed(self, states: Tensor) -> Tensors:
+        h, z = states[..., : self.args.deter_size], states[..., self.args.deter_size :]
+        return {"h": h, "z": z.unflatten(-1, (self.args.groups, -1)).argmax(-1).int()}  # the classes of a one-hot z
+
+    def add(self, rows: Tensors, states: Tensor) -> None:
+        for name, values in (rows | self.packed(states)).items():
+            self.columns[name][torch.arange(self.count, self.count + self.streams) % self.capacity] = values.cpu()
+        self.count += self.streams
+
+    def sample(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensors, Tensor]:
+        """Queued windows first, then uniform ones. Returns the context (B, F), the rows (T, B, ...) and their index."""
+        length, streams = self.args.batch_length + 1, self.streams
+        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * streams
+        starts: list[int] = []
+        while len(starts) < self.args.batch_size:
+            turn, stream = divmod(int(self.queue["head"]), streams)
+            queued = (1 + turn * length) * streams + stream  # each stream's windows queue up back to back
+            if queued >= oldest:
+                starts.append(queued if queued < stop else int(torch.randint(oldest, stop, ())))
+            self.queue["head"] += queued < stop
+        index = (torch.tensor(starts) + streams * torch.arange(length)[:, None]) % self.capacity
+
+        z = F.one_hot(self.columns["z"][index[0]].long(), self.args.classes).flatten(1)
+        context = torch.cat([self.columns["h"][index[0]], z], -1).to(device)
+        batch = {name: rows[index[1:]].to(device) for name, rows in self.columns.items() if name not in self.revisable}
+        batch["last"][:-1] |= batch["first"][1:]  # an episode may have been cut short
+        return context, batch, index[1:]
+
+    def refresh(self, index: Tensor, states: Tensor) -> None:
+        """Store an update's states. Windows may overlap, so they are written in turn, and the later one wins."""
+        for name, values in self.packed(states).items():
+            for rows, window in zip(index.T, values.cpu().unbind(1), strict=True):
+                self.columns[name][rows] = window
+        self.revised[index] = True
+
+
+def updates_earned(stored: int, args: Args) -> int:
+    """One once the replay buffer holds B T windows, and from then on train_ratio / (B T) for each stored step."""
+    batch_steps = args.batch_size * args.batch_length
+    windows = stored - args.batch_length * args.num_envs
+    return 0 if windows < batch_steps else 1 + int((windows - batch_steps) * args.train_ratio / batch_steps)
+
+
+# ---- Acting, and the loop ----
+
+
+class Policy(nn.Module):
+    """`action, state = policy(obs, state)` in the environment's units. This is what --export writes.
+
+    The state is [s, last action, 1], and zeros after a reset.
+    """
+
+    def __init__(self, agent: Dreamer) -> None:
+        super().__init__()
+        self.encoder, self.rssm, self.actor = agent.encoder, agent.rssm, agent.actor
+        self.sizes, self.sampled = [sum(agent.rssm.sizes), agent.actor.env_size, 1], agent.args.eval_sampled
+
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        rows = {name: x[None] for name, x in self.encoder.prepare(obs).items()}
+        action, state = self.act(rows, state[None], self.sampled)
+        return action[0], state[0]
+
+    @torch.no_grad()
+    def act(self, rows: Tensors, state: Tensor, sample: bool) -> tuple[Tensor, Tensor]:
+        """Filter a batch of observations, then act. Without `sample`, z is its mean and the action the likeliest."""
+        latent, last_action, started = state.split(self.sizes, -1)
+        last_action, embed = self.actor.from_env(last_action), self.encoder(rows)
+        h, posterior = self.rssm.observe_step(latent, last_action, embed, first=started[:, 0] == 0)
+        latent = torch.cat([h, (sample_one_hot(posterior) if sample else posterior).flatten(1)], -1)
+
+        action = self.actor.to_env(self.actor.act(latent, sample))
+        return action, torch.cat([latent, action.reshape(len(state), -1).float(), torch.ones_like(started)], -1)
+
+
+def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
+    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), Replay(agent, env.observation_space)
+    state = torch.zeros(len(envs), sum(policy.sizes), device=agent.device)
+    memory = common.Memory(state=state, action=agent.actor.to_env(state.new_zeros(len(envs), agent.actor.size)))
+    run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
+
+    while run.step < args.total_timesteps:
+        envs.step(memory["action"])  # an environment whose episode has ended is reset instead
+        run.step = envs.total_steps
+        run.log_episodes(envs)
+
+        rows = torch.vmap(agent.encoder.prepare)(envs.obs(agent.device))
+        rows["action"] = agent.actor.from_env(memory["action"].reshape(len(envs), -1))
+        rows |= {"reward": envs.reward, "first": envs.first, "last": envs.ended, "terminal": envs.terminated}
+        memory["state"][envs.first] = 0
+        memory["action"], memory["state"] = policy.act(rows, memory["state"], sample=True)
+        replay.add(rows, memory["state"][:, : policy.sizes[0]])
+
+        for _ in range(updates_earned(replay.count - len(envs), args), updates_earned(replay.count, args)):
+            context, batch, index = replay.sample(agent.device)
+            states, metrics = agent.update(context, batch)
+            common.require_finite(metrics, run.step)
+            replay.refresh(index, states)
+            if run.due("losses", args.log_every):
+                run.log(metrics)
+
+        if run.evaluation_due():
+            run.log_evaluation(common.evaluate(make_player(agent), args, None, make_env))
+        run.checkpoint()
+
+
+def make_player(agent: Dreamer) -> common.Player:
+    policy, prepare = Policy(agent), torch.vmap(agent.encoder.prepare)
+    state = torch.zeros(sum(policy.sizes), device=agent.device)
+    return common.Player(lambda envs, state: policy.act(prepare(envs.obs(agent.device)), state, policy.sampled), state)
+
+
+def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args, **PRESETS)
+    common.check_rendering(args, make_env)
+
+    with common.Run(args, budget=args.total_timesteps) as run:
+        with make_env(args) as env:
+            agent = Dreamer(env, args, run.device)
+            if args.evaluate:
+                run.load(agent, args.evaluate)
+            else:
+                learn(agent, env, run, args)
+
+        if not run.result or args.render:
+            run.finish(common.evaluate(make_player(agent), args, "human" if args.render else None, make_env))
+        if args.video:
+            common.record_video(make_player(agent), args, run.dir, make_env)
+        if args.export:
+            policy = Policy(agent)
+            latent, action, _ = policy.sizes
+            facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actor.facts}
+            common.export(policy, env.observation_space, run.dir, run.step, action_repeat=args.action_repeat, **facts)
+        return run.report()
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, None, **PRESETS))

@@ -1,0 +1,297 @@
+"""What the reference files do not cover: initialisation, replay, the schedule, the loop and the presets."""
+
+import math
+
+import numpy as np
+import parallel_envs
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from maths import close
+from scripts import Script, checkpoint, refused
+
+import dreamer_v3_nature as nature
+
+TINY = "--batch-size 2 --batch-length 3 --horizon 2 --train-ratio 1.5 --buffer-size 40 --warmup 2 --bins 11"
+NATURE = Script("dreamer_v3_nature", f"{TINY} --deter-size 8 --hidden 4 --units 8 --groups 1 --classes 3 --cnn-depth 1")
+both_kinds_of_space = pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
+
+
+def build(flags="", **env_kwargs):
+    args = NATURE.args(flags, **env_kwargs)
+    with nature.make_env(args) as env:
+        agent = nature.Dreamer(env, args)
+        return agent, nature.Replay(agent, env.observation_space)
+
+
+def fill(replay, steps):
+    """Each row's reward and h are its number. Returns the replay."""
+    for _ in range(steps):
+        number = replay.count + torch.arange(replay.streams, dtype=torch.float32)
+        rows = {name: torch.zeros(len(number), *x.shape[1:], dtype=x.dtype) for name, x in replay.columns.items()}
+        z = torch.eye(3)[number.long() % 3]
+        replay.add(rows | {"reward": number}, torch.cat([number[:, None].expand(-1, 8), z], -1))
+    return replay
+
+
+def starts(replay, batches=1):
+    return [int(number) for _ in range(batches) for number in replay.sample()[0][:, 0]]
+
+
+# ---- Initialisation ----
+
+
+def test_initial_weights():
+    agent, _ = build("--deter-size 256 --hidden 64 --units 256 --groups 8 --cnn-depth 16", observations="dict")
+    fans = {
+        agent.rssm.prior_net[0]: 256,
+        agent.rssm.mix: 256 + 4 * 3 * 64,  # a block layer's fan is its whole input
+        agent.rssm.gates: 256,
+        agent.encoder.cnn[2]: 25 * 32,
+        agent.decoder.cnn[1]: 25 * 64,
+        agent.continue_head[0]: 256 + 24,
+    }
+    for layer, fan in fans.items():
+        assert layer.weight.std().item() == pytest.approx(fan**-0.5, rel=0.02)
+        assert 1.98 < layer.weight.abs().max() * math.sqrt(fan) / 1.1368 <= 2.0001
+    for head, gain in [(agent.actor.mean, 0.01), (agent.actor.std, 0.01), (agent.continue_head[-1], 1)]:
+        assert head.weight.std().item() == pytest.approx(gain / 16, rel=0.15)
+
+    for name, weight in agent.named_parameters():
+        assert weight.ndim > 1 or (weight == name.endswith("scale")).all(), name
+    close(agent.slow_critic.state_dict(), agent.critic.state_dict(), rtol=0, atol=0)
+    assert not agent.actor.percentiles.any()
+    discrete = build("--units 256", actions="discrete")[0].actor
+    assert discrete.net[-1].weight.std().item() == pytest.approx(0.01 / 16, rel=0.15)
+
+
+def test_new_heads_predict_exactly_0():
+    agent, _ = build("--bins 255")
+    for head in (agent.reward_head, agent.critic):
+        assert not head.net[-1].weight.any() and not head.predict(torch.randn(9, 11)).any()
+
+
+# ---- Distributions ----
+
+
+def test_a_target_beyond_the_bins_goes_to_the_last():
+    head, logits = build()[0].critic, torch.randn(3, 11)
+    close(head.loss(logits, torch.tensor([-1e12, 0, 1e12])), -logits.log_softmax(-1)[[0, 1, 2], [0, 5, 10]])
+
+
+def test_samples_have_the_right_distribution():
+    probs = torch.tensor([0.6, 0.3, 0.1])
+    close(nature.sample_one_hot(probs.expand(20_000, 3)).mean(0), probs, atol=0.015, rtol=0)
+    actions = build()[0].actor.act(torch.zeros(20_000, 11))
+    assert actions.std().item() == pytest.approx(0.1 + 0.9 / (1 + math.exp(-2)), rel=0.02)
+
+
+@pytest.mark.parametrize("classes", [3, 16])
+def test_latents_are_mixed_with_a_uniform_distribution(classes):
+    logits = torch.randn(5, 2 * classes)
+    expected = 0.99 * logits.view(5, 2, classes).softmax(-1) + 0.01 / classes
+    close(build(f"--classes {classes}")[0].rssm.probs(logits), expected)
+
+
+# ---- Replay ----
+
+
+def test_the_online_queue_comes_first_in_order_and_once():
+    replay = fill(build("--num-envs 2 --batch-size 3")[1], 12)  # windows of 4 rows, from positions 1 and 5
+    assert starts(replay, 2)[:4] == [2, 3, 10, 11]
+    assert set(starts(replay, 100)) == set(range(18))  # then every whole window, and no other
+    assert starts(fill(replay, 1))[:2] == [18, 19]
+
+
+def test_evicted_windows_leave_the_queue_and_the_draw():
+    replay = fill(build()[1], 50)
+    assert starts(replay, 5)[:9] == [*range(13, 46, 4)]
+    assert set(starts(replay, 300)) == set(range(10, 47))
+
+
+def test_a_window_follows_its_stored_context_within_one_stream():
+    context, batch, _ = fill(build("--num-envs 3 --batch-size 50")[1], 30).sample()
+    close(batch["reward"], context[:, 0] + torch.tensor([[3], [6], [9]]))
+    close(context[:, 8:], torch.eye(3)[context[:, 0].long() % 3])
+
+
+def test_a_step_before_a_reset_is_a_last_step():
+    replay = fill(build()[1], 5)
+    replay.columns["first"][3] = True
+    assert replay.sample()[1]["last"][:, 0].tolist() == [True, False, False]
+
+
+def test_an_update_overwrites_the_states_of_the_trained_steps_alone():
+    replay = fill(build()[1], 9)
+    index, states = torch.tensor([[2, 3], [3, 4], [4, 5]]), torch.zeros(3, 2, 11)
+    states[..., 0], states[..., 10] = torch.tensor([[-1, -4], [-2, -5], [-3, -6]]), 1
+    replay.refresh(index, states)
+    assert replay.columns["h"][:9, 0].tolist() == [0, 1, -1, -4, -5, -6, 6, 7, 8]
+    assert replay.columns["z"][:9, 0].tolist() == [0, 1, 2, 2, 2, 2, 0, 1, 2]
+    assert replay.revised.nonzero().flatten().tolist() == [2, 3, 4, 5]
+
+
+# ---- The schedule and the loop ----
+
+
+@pytest.mark.parametrize(
+    "ratio, envs, earned",
+    [
+        (512, 1, {1087: 0, 1088: 1, 1089: 1, 1090: 2, 2088: 501}),
+        (1024, 16, {2032: 0, 2048: 1, 2064: 17}),
+        (24, 1, {1130: 1, 1131: 2, 1216: 4}),
+    ],
+)
+def test_updates_begin_at_1024_windows_and_fractions_accumulate(ratio, envs, earned):
+    args = nature.Args(**nature.PAPER, train_ratio=ratio, num_envs=envs)
+    assert {stored: nature.updates_earned(stored, args) for stored in earned} == earned
+
+
+def test_resets_earn_updates_too():
+    NATURE.train("--eval-every 0")  # 60 steps and 9 resets. The first update is at 9 stored steps.
+    assert checkpoint()["parts"]["optimizer"]["param_groups"][0]["step"] == 1 + (69 - 9) // 4
+
+
+def watched_run(monkeypatch, flags, **env_kwargs):
+    """The agent, context, batch and resulting states of each update."""
+    updates, update = [], nature.Dreamer.update
+
+    def watched(agent, context, batch):
+        states, metrics = update(agent, context, batch)
+        updates.append((agent, context, batch, states))
+        return states, metrics
+
+    monkeypatch.setattr(nature.Dreamer, "update", watched)
+    NATURE.train(f"--eval-every 0 {flags}", **env_kwargs)
+    assert len(updates) > 10
+    return updates
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_a_window_is_one_environments_steps_in_order(monkeypatch, ending):
+    monkeypatch.setattr(parallel_envs.Numbered, "opened", 0)
+    updates = watched_run(monkeypatch, "--env parallel_envs:Numbered-v0 --num-envs 3 --batch-size 3", ending=ending)
+    batch = {name: torch.cat([update[2][name] for update in updates], 1) for name in updates[0][2]}
+    number, step = batch["observation"].unbind(-1)
+    assert (number == number[0]).all() and number.unique().tolist() == [0, 1, 2]
+
+    last = step == parallel_envs.length_of(number)
+    assert step[1:].equal(torch.where(last[:-1], 0, step[:-1] + 1))
+    assert batch["first"].equal(step == 0) and batch["last"].equal(last)
+    assert batch["terminal"].equal(last & (ending == "terminated"))
+    close(batch["reward"], batch["action"][..., 0] * (step > 0))  # the action is the one that earned the reward
+
+
+@both_kinds_of_space
+def test_stored_states_are_those_that_training_computes(monkeypatch, env_kwargs):
+    """With fixed weights and no sampling noise, an update finds in a window the states that the policy stored."""
+    monkeypatch.setattr(nature, "noise", lambda kind, like: torch.randn_like(like) if kind == "normal" else 1)
+    refreshed = []
+
+    def compare(replay, index, states):
+        refreshed.append(index)
+        close(replay.packed(states), {name: replay.columns[name][index] for name in "hz"}, atol=1e-5, rtol=0)
+
+    monkeypatch.setattr(nature.Replay, "refresh", compare)
+    assert len(watched_run(monkeypatch, "--lr 1e-30 --num-envs 2", length=0, **env_kwargs)) == len(refreshed)
+
+
+# ---- Observations, presets, compilation ----
+
+
+def test_images_are_joined_at_one_size_and_an_unbounded_array_is_a_vector():
+    boxes = {
+        "wide": Box(0, 255, (20, 100, 3), np.uint8),
+        "floats": Box(-1, 1, (2, 8, 8)),
+        "field": Box(-np.inf, np.inf, (2, 5, 5)),
+    }
+    encoder = nature.Encoder(Dict(boxes), nature.with_sizes(NATURE.args()))
+    obs = {"wide": torch.full((20, 100, 3), 7, dtype=torch.uint8), "floats": torch.full((2, 8, 8), 0.5)}
+    row = encoder.prepare(obs | {"field": torch.ones(2, 5, 5)})
+    close(row["observation.wide"], torch.full((32, 64, 3), 7, dtype=torch.uint8))
+    close(row["observation.floats"], torch.full((32, 64, 2), 191, dtype=torch.uint8))
+    close(row["observation.field"], torch.ones(50))
+    assert encoder({name: x[None] for name, x in row.items()}).shape == (1, 8 + 2 * 4 * 4) == (1, encoder.size)
+
+
+@pytest.mark.parametrize("size, low, high", [("1m", 0.6, 1), ("12m", 9, 12), ("200m", 150, 200), ("400m", 340, 400)])
+def test_a_size_has_about_that_many_weights(monkeypatch, size, low, high):
+    monkeypatch.setattr(nature.Dreamer, "to", lambda *_: None)  # the weights stay on the meta device, with no memory
+    args = NATURE.parse(f"--preset crafter --size {size} --env probe_envs:Probe-v0 --pixels".split())
+    with nature.make_env(args) as env, torch.device("meta"):
+        env.action_space = nature.Discrete(17)
+        weights = nature.Dreamer(env, args).optimizer.param_groups[0]["params"]
+    assert low < sum(weight.numel() for weight in weights) / 1e6 < high
+
+
+@pytest.mark.parametrize(
+    "preset, expected",
+    [
+        ("atari100k", (8192, 1024, 64, 256, 110_000, 1)),
+        ("crafter", (8192, 1024, 64, 512, 1_100_000, 1)),
+        ("dmc_proprio", (512, 64, 4, 1024, 1_100_000, 16)),
+        ("dmc_vision", (8192, 1024, 64, 256, 1_100_000, 16)),
+    ],
+)
+def test_presets(preset, expected):
+    args = nature.with_sizes(NATURE.parse(["--preset", preset]))
+    assert (
+        args.deter_size,
+        args.units,
+        args.classes,
+        args.train_ratio,
+        args.total_timesteps,
+        args.num_envs,
+    ) == expected
+    assert (args.batch_size, args.batch_length, args.horizon, args.groups, args.blocks) == (16, 64, 15, 32, 8)
+    assert (args.lr, args.warmup, args.entropy_bonus, args.bins, args.eval_sampled) == (4e-5, 1000, 3e-4, 255, True)
+
+
+@pytest.mark.parametrize(
+    "flags, phrase",
+    [
+        ("--blocks 3", "--deter-size"),
+        ("--blocks 8 --pixels", "--cnn-depth"),
+        ("--bins 10", "odd"),
+        ("--batch-length 1", "--batch-length"),
+        ("--num-envs 11", "--buffer-size"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused(flags, phrase):
+    with refused(phrase):
+        NATURE.train(flags)
+
+
+@both_kinds_of_space
+def test_what_is_compiled_is_one_graph_and_stays_so(monkeypatch, env_kwargs):
+    graphs, really_compile, outcomes = [], torch.compile, []
+
+    def trace(function, disable, **_):
+        torch.compiler.reset()
+        return really_compile(function, fullgraph=True, disable=disable, backend=lambda g, _: graphs.append(g) or g)
+
+    monkeypatch.setattr(torch, "compile", trace)
+    for flag in ("", "--compile"):
+        torch.manual_seed(0)
+        agent, replay = build(f"--horizon 1 --batch-length 2 {flag}", **env_kwargs)
+        outcomes.append([agent.update(*fill(replay, 9).sample()[:2]) for _ in range(2)])
+    close(*outcomes)
+    assert len(graphs) == 1
+
+
+@both_kinds_of_space
+def test_bf16_rounds_the_losses_but_keeps_them_the_states_and_the_weights_in_float32(env_kwargs):
+    losses = []
+    for precision in ("float32", "bf16"):
+        torch.manual_seed(0)
+        agent, replay = build(f"--precision {precision}", **env_kwargs)
+        states, metrics = agent.update(*fill(replay, 9).sample()[:2])
+        losses.append(metrics["losses/total"].item())
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
+    assert {tensor.dtype for tensor in [states, *agent.parameters(), *metrics.values()]} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_it_learns():
+    flags = "--env awkward_envs:Recall-v0 --total-timesteps 1500 --horizon 4 --eval-every 0 --device cpu"
+    assert NATURE.cli(flags)["return_mean"] >= 0.9  # without memory 0.5; at best 1
