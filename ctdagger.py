@@ -68,7 +68,7 @@ class Args(common.RunArgs):
     online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
     online_lr: NonNegative = 0.01  # η, the size of their steps
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
 
 # ---- Delayed aggregation: what a robot knows of the others ----

@@ -74,7 +74,7 @@ class Args(common.RunArgs):
     image_size: Size = 48  # longer image sides are shrunk to this
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
 
 PAPER: dict[str, Any] = {

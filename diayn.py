@@ -65,7 +65,7 @@ class Args(common.RunArgs):
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
     units: Size = 64  # width of every network's two hidden layers
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
 
 # ---- The networks ----

@@ -88,7 +88,7 @@ class Args(common.RunArgs):
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
     scale_updates: bool = True  # the preset's stage lengths suit a million rows; scale them with the data
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"scale_updates": False}
 

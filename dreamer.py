@@ -99,7 +99,7 @@ class Args(common.RunArgs):
     target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 

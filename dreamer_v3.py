@@ -99,7 +99,7 @@ class Args(common.RunArgs):
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
     rewarded_windows: Whole = 0  # of each batch, how many are drawn to hold a reward other than 0; for very rare ones
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 

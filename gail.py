@@ -93,7 +93,7 @@ class Args(common.RunArgs):
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
 
 # ---- The policy and the critic ----

@@ -102,7 +102,7 @@ class Args(common.RunArgs):
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
@@ -239,7 +239,8 @@ class WorldModel(nn.Module):
 
     def ends_soon(self, state: Tensor) -> Tensor:
         """e = E[λ^n], where the episode terminates n decisions after this state."""
-        if self.ending_head is None or not self.foresight:
+        may_end = torch.compiler.is_exporting() or self.seen_terminal  # an export cannot branch on a tensor
+        if self.ending_head is None or not self.foresight or not may_end:
             return state.new_zeros(state.shape[:-1])
         return self.ending_head(state).squeeze(-1).sigmoid() * self.seen_terminal
 
@@ -434,10 +435,11 @@ def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args
     for actions in plans.flatten(1, 2):
         states.append(model.rssm.imagine_step(states[-1], actions, args.sample_states))
 
-    path = torch.stack(states[1:])
-    rewards = model.reward(path) - args.collision_weight * model.collides(path)
-    survives = model.continues(path[:-1]) * (1 - (1 - args.foresight) * model.ends_soon(path[:-1]))
-    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * survives]).cumprod(0)
+    at_once = max(1, 2048 // len(states[0])) if start.is_cpu else len(plans)  # steps, few enough to stay in the cache
+    paths = [torch.stack(states[k : k + at_once]) for k in range(1, len(states), at_once)]
+    rewards = torch.cat([model.reward(path) - args.collision_weight * model.collides(path) for path in paths])
+    survives = torch.cat([model.continues(path) * (1 - (1 - args.foresight) * model.ends_soon(path)) for path in paths])
+    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * survives[:-1]]).cumprod(0)
     return (alive * rewards).unflatten(1, plans.shape[1:3])
 
 

@@ -90,7 +90,7 @@ class Args(common.RunArgs):
 
     sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 

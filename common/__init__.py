@@ -5,6 +5,7 @@ The algorithms are in the scripts; nothing here knows of them.
 
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .env_checks import opening_env, require_rendering
@@ -17,7 +18,6 @@ from .flags import (
     Count,
     Discount,
     Fraction,
-    Init,
     NonNegative,
     Positive,
     RunArgs,
@@ -42,6 +42,8 @@ from .spaces import (
     is_image,
     vector_size,
 )
+
+Init = Path | None
 
 
 def released_names(script: str, module: str) -> Callable[[str], Any]:

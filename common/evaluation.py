@@ -36,7 +36,7 @@ class Player:
 def noise(draw: Callable[..., Tensor], like: Tensor, axis: int = 0) -> Tensor:
     """torch.randn or torch.rand, shaped like `like`, whose `axis` runs over episodes.
 
-    In an evaluation each episode has its own generator, so a score does not depend on how many are played at once.
+    In an evaluation episode i draws from seed i, so a score does not depend on how many are played at once.
     """
     if not GENERATORS:
         return draw(like.shape, dtype=like.dtype, device=like.device)
@@ -47,7 +47,9 @@ def noise(draw: Callable[..., Tensor], like: Tensor, axis: int = 0) -> Tensor:
 def play_together(player: Player, envs: Envs, seeds: Sequence[int]) -> Iterator[tuple[Batch, Any]]:
     """An episode for each seed. After the resets and each step, yields those that moved, and their state."""
     playing = Batch(envs[: len(seeds)])
-    generators = {env: torch.Generator().manual_seed(seed) for env, seed in zip(playing, seeds, strict=True)}
+    generators = {
+        env: torch.Generator().manual_seed(seed - FIRST_SEED) for env, seed in zip(playing, seeds, strict=True)
+    }
     state = tree_map(lambda x: x.expand(len(seeds), *x.shape).clone(), player.state)
     envs.advance(dict(zip(playing, seeds, strict=True)), {})
 
@@ -62,7 +64,7 @@ def play_together(player: Player, envs: Envs, seeds: Sequence[int]) -> Iterator[
         if len(going_on) < len(playing):
             playing, state = Batch(playing[index] for index in going_on), tree_map(itemgetter(going_on), state)
 
-        GENERATORS[:] = [generators[env] for env in playing]
+        GENERATORS[:] = [] if player.alone else [generators[env] for env in playing]
         try:
             with torch.no_grad():
                 actions, state = player.act(playing, state)

@@ -30,7 +30,6 @@ Positive = Annotated[float, Range(sys.float_info.min, sys.float_info.max, "finit
 NonNegative = Annotated[float, Range(0, sys.float_info.max, "finite and at least 0")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Discount = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below 1")]
-Init = Annotated[Path | None, tyro.conf.arg(help="start from this checkpoint's weights, taking those that fit")]
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The exported policy and the video."""
 
 import copy
+import importlib
 import io
 import json
 import logging
@@ -54,10 +55,13 @@ def export_policy(policy: nn.Module, obs: Any, facts: dict[str, Any], folder: Pa
 
 def write_onnx(folder: Path) -> None:
     """Translate policy.pt2. It maps obs, or obs.KEY for each part, and state to action and next_state."""
-    from onnxscript import opset18 as op
+    op = importlib.import_module("onnxscript").opset18
 
-    def hypot(a: Any, b: Any) -> Any:  # which torch does not translate
+    def hypot(a: Any, b: Any) -> Any:  # torch translates neither of these two
         return op.Sqrt(op.Add(op.Mul(a, a), op.Mul(b, b)))
+
+    def prod(x: Any, axes: list[int]) -> Any:
+        return op.ReduceProd(x, op.Constant(value_ints=axes), keepdims=0)
 
     program = torch.export.load(folder / "policy.pt2")
     (obs, state), _ = program.example_inputs
@@ -70,7 +74,7 @@ def write_onnx(folder: Path) -> None:
     inputs, outputs = [*names("obs", obs), "state"], [*names("action", action), "next_state"]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
     with warnings.catch_warnings(action="ignore"), write_atomically(folder / "policy.onnx") as partial:
-        extras: Any = {torch.ops.aten.hypot.default: hypot}
+        extras: Any = {torch.ops.aten.hypot.default: hypot, torch.ops.prims.prod.default: prod}
         model = torch.onnx.export(
             program, input_names=inputs, output_names=outputs, custom_translation_table=extras, verbose=False
         )

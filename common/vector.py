@@ -62,7 +62,7 @@ class Neighbour(Member):
         outcome = super().obey(verb, argument)
 
         # Reading the states costs more than many a step. A draw from each tells if they have moved, and is then undone.
-        draws = np.random.get_bit_generator().random_raw(), random.getrandbits(32)
+        draws = np.random.mtrand.get_bit_generator().random_raw(), random.getrandbits(32)
         if verb == "reset" or draws != self.next_draws or self.has_spare_gaussian:
             name, key, position, *spare = np.random.get_state()
             version, words, spare_gaussian = random.getstate()

@@ -36,7 +36,11 @@ def test_a_stored_run_scores_the_same_exports_and_continues(archive):
     exports = script in SCRIPTS  # PVN has no --export
     scored = script.cli("--evaluate run/last.pt --device cpu" + " --export" * exports)
     key = "loss" if "loss" in result else "return_mean"
-    assert scored[key] == pytest.approx(result[key], rel=0.01)
+    if script.name == "planet":  # its episodes once shared the planner's noise, so only the first of the two repeats
+        first = pytest.approx(script.cli("--evaluate run/last.pt --device cpu --eval-episodes 1")[key], rel=0.01)
+        assert first in (result[key] - result["return_std"], result[key] + result["return_std"])
+    else:
+        assert scored[key] == pytest.approx(result[key], rel=0.01)
     if exports:
         program = torch.export.load("run/policy.pt2")
         action, state = program.module()(*program.example_inputs[0])

@@ -1,6 +1,7 @@
 """The least that a script can be. The tests of common/ run on it, once, in place of every real script."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ class Args(common.RunArgs):
     buffer_size: common.Count = 40  # rows kept
     lr: common.Positive = 0.01  # the learning rate
 
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
 
 class Toy(nn.Module):

@@ -139,7 +139,7 @@ class Data:
 
 def make_env(args: Args, lexicon: Lexicon | None = None) -> common.Recorder:
     for name in ("wrappers", "log_info", "eval_sampled", "num_envs", "env_processes", "eval_envs"):
-        unset = vars(args)[name] == getattr(common.RunArgs, name)
+        unset = (vars(args)[name] or None) == (getattr(common.RunArgs, name) or None)
         require(unset, f"PVN steps its flights as a batch of its own, so drop {common.flags.flag(name)}.")
     mode = "rgb_array" if args.video or args.render or args.instruction else None
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
