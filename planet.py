@@ -102,6 +102,7 @@ class Args(common.RunArgs):
     action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
     sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
 
+    transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # the other two are the paper's ablations
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
@@ -194,6 +195,34 @@ class RSSM(nn.Module):
         return torch.stack(states)
 
 
+class StochasticModel(RSSM):
+    """An ablation: h starts afresh at each step, so the past reaches the future through the samples of z alone."""
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        h, z = state.split(self.sizes, -1)
+        return super().advance(torch.cat([torch.zeros_like(h), z], -1), action)
+
+
+class Noiseless(Gaussian):
+    def sample(self) -> Tensor:
+        return self.mean
+
+
+class DeterministicModel(RSSM):
+    """An ablation: z is its mean, and with σ = 1 the KL is half the prior's squared error."""
+
+    def prior(self, h: Tensor) -> Gaussian:
+        mean = super().prior(h).mean
+        return Noiseless(mean, torch.ones_like(mean))
+
+    def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
+        mean = super().posterior(h, embed).mean
+        return Noiseless(mean, torch.ones_like(mean))
+
+
+TRANSITIONS = {"rssm": RSSM, "stochastic": StochasticModel, "deterministic": DeterministicModel}
+
+
 class WorldModel(nn.Module):
     """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
 
@@ -201,7 +230,7 @@ class WorldModel(nn.Module):
         super().__init__()
         self.state_size = args.deter_size + args.stoch_size
         self.observations = Observations(observation_space, self.state_size, args)
-        self.rssm = RSSM(self.observations.embed_size, action_size, args)
+        self.rssm = TRANSITIONS[args.transition](self.observations.embed_size, action_size, args)
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
         self.ending_head, self.foresight = copy.deepcopy(self.continue_head), args.foresight

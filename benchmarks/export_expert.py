@@ -36,7 +36,8 @@ class Expert(nn.Module):
 
 def main(weights: Path, env_id: str, /) -> None:
     torch.set_num_threads(1)
-    expert, env, returns = Expert(weights).requires_grad_(False), common.Recorder(gym.make(env_id)), []
+    kwargs: dict = {"include_cfrc_ext_in_observation": False} if env_id == "Ant-v5" else {}  # as its expert sees it
+    expert, env, returns = Expert(weights).requires_grad_(False), common.Recorder(gym.make(env_id, **kwargs)), []
     for seed in range(1000, 1020):
         env.reset(seed=seed)
         while not env.ended:

@@ -262,3 +262,20 @@ def test_collisions_are_counted_per_episode():
 def test_impossible_settings_are_refused(flags, phrase):
     with pytest.raises(common.UserError, match=phrase):
         PLANET.train(flags)
+
+
+@pytest.mark.parametrize(
+    "transition, remembers, draws", [("rssm", 1, 1), ("stochastic", 0, 1), ("deterministic", 1, 0)]
+)
+def test_the_ablated_transitions(transition, remembers, draws):
+    agent, replay = build_agent(PLANET, planet.PlaNet, f"--transition {transition} --overshooting-distance 3")
+    rssm, state, action = agent.model.rssm, torch.randn(2, 11), torch.zeros(2, 2)
+    other_h = state + torch.tensor([1.0] * 8 + [0.0] * 3)
+    assert rssm.advance(state, action).equal(rssm.advance(other_h, action)) != remembers
+
+    batch = replay.sample(3, 4)
+    first, second = (planet.model_losses(agent.model, batch, agent.args)[0] for _ in range(2))
+    assert first.equal(second) != draws
+    if not draws:
+        q, p = rssm.posterior(state[:, :8], torch.ones(2, 8)), rssm.prior(state[:, :8])
+        close(planet.kl_divergence(q, p), 0.5 * (q.mean - p.mean).square().sum(-1))
