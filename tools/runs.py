@@ -9,14 +9,17 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .labels import method_of, place_of
 from .loader import SCRIPTS, load
+
+STUDY, TRIALS = "study.db", "trials"  # in the folder of a search by `folio-rl tune`
 
 
 class Unusable(Exception):
@@ -31,6 +34,22 @@ class Run:
     score: float
     seconds: float
     curve: np.ndarray  # (points, 3): step, seconds, value
+    budget: str = ""
+    episodes: str = ""  # of the final evaluation
+    is_named: bool = False  # by the user
+
+    @property
+    def method(self) -> str:
+        return self.settings.get("method", "")
+
+    @property
+    def place(self) -> str:
+        return place_of(self.settings)
+
+    @property
+    def task(self) -> str:
+        kwargs = self.settings.get("env_kwargs", "{}")
+        return self.place if kwargs == "{}" or self.place != self.settings["env"] else f"{self.place} {kwargs}"
 
 
 def find_folders(roots: list[Path]) -> list[Path]:
@@ -39,6 +58,8 @@ def find_folders(roots: list[Path]) -> list[Path]:
     for root in roots:
         for folder, below, names in os.walk(root, followlinks=True):
             below[:] = [name for name in below if name != replaced]
+            if STUDY in names and TRIALS in below:  # their scores are those on which the search selected
+                below.remove(TRIALS)
             if (real := Path(folder).resolve()) in seen:
                 below.clear()
             elif {"args.json", "last.pt", "metrics.csv", "result.json"} & set(names):
@@ -133,7 +154,12 @@ def read_run(folder: Path, score: str, tag: str) -> Run:
 
     settings = {name: as_text(value) for name, value in sorted(learning.items()) if name not in ("seed", "versions")}
     curve = read_curve(folder / "metrics.csv", tag, result["steps"], "return_mean" in result, log_every)
-    return Run(folder, args["seed"], settings, result[score], result["seconds"], curve)
+    settings["method"] = method_of(args)
+    budget = (
+        f"{result['steps']} epochs" if settings["method"] == "BC" else args.get("total_timesteps") or result["steps"]
+    )
+    episodes = args.get("eval_episodes", "")
+    return Run(folder, args["seed"], settings, result[score], result["seconds"], curve, str(budget), str(episodes))
 
 
 def code_hash(run: Run) -> str:
@@ -142,15 +168,21 @@ def code_hash(run: Run) -> str:
     return match[1] if match else ""
 
 
-def gather(roots: list[Path], score: str, tag: str) -> tuple[list[list[Run]], dict[Path, str]]:
+def gather(
+    roots: list[Path], score: str, tag: str, rename: Callable[[list[Run]], None] = lambda runs: None
+) -> tuple[list[list[Run]], dict[Path, str]]:
     """The groups of runs that differ in their seed alone, and why each other folder is left out."""
-    alike, left_out = defaultdict(list), {}
+    usable, left_out = [], {}
     for folder in find_folders(roots):
         try:
-            run = read_run(folder, score, tag)
-            alike[json.dumps(run.settings)].append(run)
+            usable.append(read_run(folder, score, tag))
         except Unusable as reason:
             left_out[folder] = str(reason)
+
+    rename(usable)
+    alike = defaultdict(list)
+    for run in usable:
+        alike[json.dumps(run.settings)].append(run)
 
     groups: dict[str, dict[str, Run]] = defaultdict(dict)
     for runs in alike.values():
@@ -164,9 +196,24 @@ def gather(roots: list[Path], score: str, tag: str) -> tuple[list[list[Run]], di
 
 def differing(groups: list[list[Run]]) -> list[str]:
     """The settings that tell the groups apart. One that merely belongs to another script does not."""
+    general = ("method", "script", "env", "env_kwargs", "wrappers", "total_timesteps", "eval_sampled")
     values, every_name = defaultdict(set), {name for run, *_ in groups for name in run.settings}
     for (run, *_), name in itertools.product(groups, every_name):
-        is_general = name in ("script", "env", "env_kwargs", "wrappers", "total_timesteps", "eval_sampled")
-        values[None if is_general else run.settings.get("script"), name].add(run.settings.get(name))
+        values[None if name in general else run.settings.get("script"), name].add(run.settings.get(name))
     names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
-    return sorted(names, key=lambda name: (name != "script", name != "env", name))
+    return sorted(names, key=lambda name: (name != "method", name != "script", name != "env", name))
+
+
+def beyond_the_method(groups: list[list[Run]], names: list[str]) -> list[str]:
+    """Those of the settings that a method's name leaves open. PPO needs no `script=gail, algo=rl` after it."""
+    values = defaultdict(set)
+    for (run, *_), name in itertools.product(groups, names):
+        values[run.method, name].add(run.settings.get(name))
+    varied = {name for (_, name), seen in values.items() if len(seen) > 1}
+    implied = set(names) if all(run.is_named for run, *_ in groups) else {"script", "algo"}
+    return [name for name in names if name in varied or name not in implied - {"method", "env", "env_kwargs"}]
+
+
+def describe(run: Run, names: list[str], with_method: bool) -> str:
+    settings = [f"{name}={run.settings[name]}" for name in names if name in run.settings and name != "method"]
+    return ", ".join([run.method] * with_method + settings)

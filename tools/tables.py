@@ -2,7 +2,9 @@
 
 import csv
 import io
+import math
 import re
+from collections.abc import Iterable
 
 Rows = list[list[str]]  # the first is the header
 LATEX = {
@@ -26,6 +28,11 @@ def printable(text: str) -> str:
 
 def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?\d+\.?\d*(e[-+]\d+)?", text))
+
+
+def numbers(values: Iterable[float], digits: int) -> list[str]:
+    """To so many significant digits. One that is not finite gives an empty cell."""
+    return [f"{float(f'{value:.{digits}g}'):.12g}" if math.isfinite(value) else "" for value in values]
 
 
 def padded(rows: Rows) -> Rows:
