@@ -13,7 +13,8 @@ COMMANDS = {
     "data": "Say what a recording holds, and whether it fits an environment",
     "record": "Play an expert, and write a recording that every script reads",
     "sweep": "Run a script over seeds and settings, here or on a cluster",
-    "report": "Make a table and curves from finished runs",
+    "tune": "Search for better settings, and score the best on fresh seeds",
+    "report": "Make tables and curves from finished runs, and compare methods across tasks",
 }
 
 
@@ -55,6 +56,8 @@ def main() -> None:
         print(overview())
     elif first == "sweep" and not importlib.util.find_spec("dask_jobqueue"):
         sys.exit('A sweep needs Dask, the extra `sweep`: pip install "dask[distributed]" dask-jobqueue cryptography')
+    elif first == "tune" and not all(map(importlib.util.find_spec, ("optuna", "dask_jobqueue"))):
+        sys.exit('Tuning needs the extra `tune`: pip install optuna "dask[distributed]" dask-jobqueue cryptography')
     elif first in COMMANDS:
         importlib.import_module(f"{PACKAGE}.{first}").main(rest)
     else:

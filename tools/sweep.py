@@ -13,9 +13,9 @@ import sys
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,9 @@ from .loader import find, load, parse
 
 ATTEMPTS = 3  # in a row that are killed before getting further than the last
 PATIENCE = 60  # seconds between reminders that there is no worker
+POLL = 0.3  # seconds between looks at the runs
 LOOK_AHEAD = 100  # waiting runs that are passed over in the search for those under way
+LOST = "The scheduler cancelled the run, or was lost. Check that it is running, and rerun the command."
 
 
 def outcome(job: Job, future: Future) -> dict[str, Any]:
@@ -41,12 +43,14 @@ def outcome(job: Job, future: Future) -> dict[str, Any]:
     except KilledWorker:
         return job.status()
     except CancelledError:
-        return {"error": "The scheduler cancelled the run, or was lost. Check that it is running, and rerun the sweep."}
+        return {"error": LOST, "blameless": True}
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return {"error": f"Cannot write to {job.file('').parent}: {error.strerror}. Free some space."}
-        advice = "Workers need the same folio-rl as here, and to write in this folder at the same path."
-        return {"error": f"{type(error).__name__}: {error}\n{advice}"}
+            problem = f"Cannot write to {job.file('').parent}: {error.strerror}. Free some space."
+        else:
+            advice = "Workers need the same folio-rl as here, and to write in this folder at the same path."
+            problem = f"{type(error).__name__}: {error}\n{advice}"
+        return {"error": problem, "blameless": True}  # the run's settings did not cause it
 
 
 def recorded(job: Job, error: str) -> str:
@@ -77,43 +81,76 @@ def under_way(jobs: Iterable[Job]) -> list[dict[str, Any]]:
     return started
 
 
+class Pool:
+    """The jobs that are with the workers, by their labels. They start in the order in which they were added."""
+
+    def __init__(self, workers: cluster.Workers) -> None:
+        self.workers, self.checked = workers, time.monotonic()
+        self.jobs: dict[str, Job] = {}
+        self.futures: dict[str, Future] = {}
+        self.priorities: dict[str, int] = {}
+        self.furthest, self.stalls = Counter[str](), Counter[str]()
+
+    def submit(self, job: Job) -> None:
+        priority = self.priorities.setdefault(job.label, -len(self.priorities))
+        self.jobs[job.label] = job
+        self.futures[job.label] = self.workers.client.submit(
+            on_worker, job, self.workers.gpus, pure=False, priority=priority
+        )
+
+    def cancel(self, job: Job) -> None:
+        """If it is under way, it saves and stops."""
+        if self.jobs.pop(job.label, None):
+            self.futures.pop(job.label).cancel()
+
+    def collect(self) -> dict[str, dict[str, Any]]:
+        """The last status of each job that has ended since the last call. One that was killed is submitted again."""
+        self.workers.replenish()
+        if time.monotonic() - self.checked > PATIENCE:
+            self.checked = time.monotonic()
+            if not self.workers.client.nthreads():
+                tqdm.write("No worker is connected. On Slurm, see squeue and runs/sweeps/*.err.", sys.stderr)
+
+        ended = {}
+        for label in [label for label, future in self.futures.items() if future.done()]:
+            job = self.jobs[label]
+            status = outcome(job, self.futures[label])
+            if not status.keys() & {"result", "error"}:
+                self.stalls[label] = 1 if status.get("step", 0) > self.furthest[label] else self.stalls[label] + 1
+                self.furthest[label] = max(self.furthest[label], status.get("step", 0))
+                if self.stalls[label] < ATTEMPTS:
+                    tqdm.write(f"{label}: {death(status)}, and will continue", sys.stderr)
+                    self.submit(job)
+                    continue
+                problem = f"Given up after {ATTEMPTS} tries that got no further. The last {death(status)}."
+                status["error"] = f"{problem}\nSee {job.file('.log')}"
+            if "error" in status:
+                status["error"] = recorded(job, status["error"])
+            ended[label] = status
+            del self.jobs[label], self.futures[label]
+        return ended
+
+
+def progress_bar(total: int) -> tqdm:
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(total=total, bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 10, miniters=0)
+
+
 def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, Any]]:
     """Each job's last status, by its label."""
+    pool, ended = Pool(workers), {}
+    for job in jobs:
+        pool.submit(job)
+    with progress_bar(len(jobs)) as bar:
+        while pool.jobs:
+            for label, status in pool.collect().items():
+                ended[label] = status
+                tqdm.write(f"{label}: {headline(status)}", sys.stderr)
 
-    def submit(index: int) -> Future:
-        return workers.client.submit(on_worker, jobs[index], workers.gpus, pure=False, priority=-index)
-
-    pending = {index: submit(index) for index in range(len(jobs))}
-    ended, furthest, stalls = {}, Counter[int](), Counter[int]()
-    layout, checked = "{l_bar}{bar}| {elapsed}<{remaining}", time.monotonic()
-    with tqdm(total=len(jobs), bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 10, miniters=0) as bar:
-        while pending:
-            workers.replenish()
-            if time.monotonic() - checked > PATIENCE:
-                checked = time.monotonic()
-                if not workers.client.nthreads():
-                    tqdm.write("No worker is connected. On Slurm, see squeue and runs/sweeps/*.err.", sys.stderr)
-            for index in [index for index, future in pending.items() if future.done()]:
-                job = jobs[index]
-                status = outcome(job, pending.pop(index))
-                if not status.keys() & {"result", "error"}:
-                    stalls[index] = 1 if status.get("step", 0) > furthest[index] else stalls[index] + 1
-                    furthest[index] = max(furthest[index], status.get("step", 0))
-                    if stalls[index] < ATTEMPTS:
-                        tqdm.write(f"{job.label}: {death(status)}, and will continue", sys.stderr)
-                        pending[index] = submit(index)
-                        continue
-                    problem = f"Given up after {ATTEMPTS} tries that got no further. The last {death(status)}."
-                    status["error"] = f"{problem}\nSee {job.file('.log')}"
-                if "error" in status:
-                    status["error"] = recorded(job, status["error"])
-                ended[job.label] = status
-                tqdm.write(f"{job.label}: {headline(status)}", sys.stderr)
-
-            started = under_way(jobs[index] for index in sorted(pending))
+            started = under_way(pool.jobs.values())
             bar.set_description_str(f"{len(ended)} of {len(jobs)} runs ended, {len(started)} under way", refresh=False)
             bar.update(len(ended) + sum(min(1, status["step"] / status["budget"]) for status in started) - bar.n)
-            time.sleep(0.3 * bool(pending))
+            time.sleep(POLL * bool(pool.jobs))
     return ended
 
 
@@ -131,6 +168,30 @@ def wait_until_stopped(jobs: list[Job]) -> None:
         if job.file(".lock").exists():
             with suppress(filelock.Timeout), job.locked(max(0, deadline - time.monotonic())):
                 pass
+
+
+def job_maker(script: str) -> Callable[[str, list[str]], Job]:
+    """It makes the jobs of one command, from their labels and flags."""
+    try:
+        Path(cluster.FOLDER).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
+    sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
+    return lambda label, flags: Job(script, flags, label, str(Path.cwd()), sweep, variables)
+
+
+@contextmanager
+def interruptible(jobs: list[Job], advice: Callable[[], str]) -> Iterator[None]:
+    """On Ctrl-C or SIGTERM, exit once the jobs have saved."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"Stopping, once the runs have saved. {advice()}", file=sys.stderr)
+        with suppress(KeyboardInterrupt):
+            wait_until_stopped(jobs)
+        sys.exit(128 + signal.SIGINT)
 
 
 def has_replaced(status: dict[str, Any]) -> bool:
@@ -176,23 +237,13 @@ def main(argv: list[str]) -> None:
     if options.dry_run:
         print(cluster.job_script(options, threads))
         return
-    sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
-    jobs = [Job(options.script, run_flags, label, str(Path.cwd()), sweep, variables) for label, run_flags in runs]
-    try:
-        jobs[0].file("").parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
-
-    for number in (signal.SIGINT, signal.SIGTERM):  # importing dask_jobqueue makes Ctrl-C exit with status 0
-        signal.signal(number, signal.default_int_handler)
-    try:
-        with cluster.connect(options, len(jobs), threads) as workers:
-            ended = run_all(jobs, workers)
-    except KeyboardInterrupt:
-        print(f"Stopping, once the runs have saved. {how_to_resume(jobs, shared.overwrite)}", file=sys.stderr)
-        with suppress(KeyboardInterrupt):
-            wait_until_stopped(jobs)
-        sys.exit(128 + signal.SIGINT)
+    new_job = job_maker(options.script)
+    jobs = [new_job(label, run_flags) for label, run_flags in runs]
+    with (
+        interruptible(jobs, lambda: how_to_resume(jobs, shared.overwrite)),
+        cluster.connect(options, len(jobs), threads) as workers,
+    ):
+        ended = run_all(jobs, workers)
 
     failures = defaultdict(list)
     for job in jobs:

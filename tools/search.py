@@ -1,0 +1,208 @@
+"""The search: Optuna proposes settings, the workers run them, and trials that fall behind are pruned."""
+
+import hashlib
+import itertools
+import json
+import math
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+from tqdm import tqdm
+
+from . import sweep
+from .job import Job
+from .runs import TRIALS
+from .search_space import Space
+from .tables import printable
+
+RANDOM_TRIALS = 10  # before the sampler uses what it has seen
+UNPRUNED_TRIALS = 5  # must be complete before any is pruned
+WARM_UP = 0.25  # the part of its budget in which no trial is pruned
+MOST_FAILURES = 5  # in a row
+
+
+@dataclass
+class Plan:
+    space: Space
+    flags: list[str]  # that every run gets
+    seeds: list[int]
+    score: str
+    prune: bool
+    folder: Path
+    identity: dict[str, Any]  # see study.identity
+    new_job: Callable[[str, list[str]], Job]
+
+    @property
+    def tag(self) -> str:
+        return "eval/return" if self.score == "return_mean" else f"eval/{self.score}"
+
+    def trial_folder(self, values: dict[str, Any]) -> Path:
+        """Named by its settings, so that a repeated draw finds its runs finished."""
+        settings = json.dumps([self.identity, self.space.texts(values)], sort_keys=True)
+        return self.folder / TRIALS / hashlib.sha256(settings.encode()).hexdigest()[:8]
+
+    def jobs(self, label: str, values: dict[str, Any], seeds: list[int], folder: Path) -> list[Job]:
+        flags = self.flags + self.space.flags(values)
+        return [
+            self.new_job(f"{label} seed={seed}", [*flags, f"--seed={seed}", f"--run-dir={folder / f'seed-{seed}'}"])
+            for seed in seeds
+        ]
+
+    def score_of(self, status: dict[str, Any]) -> float:
+        """Of a run that has ended. Without one, its status gets an error."""
+        value = status.get("result", {}).get(self.score)
+        if isinstance(value, int | float) and math.isfinite(value):
+            return value
+        if "result" in status:
+            status["error"] = (
+                f"The result has no finite {self.score} for --score. It has {', '.join(status['result'])}."
+            )
+        return math.nan
+
+
+@dataclass
+class Running:
+    trial: optuna.Trial
+    jobs: list[Job]
+    ended: dict[str, dict[str, Any]] = field(default_factory=dict)
+    looked_at: int = 0  # the evaluation that its first run had reached
+
+
+def state_of(trial: FrozenTrial) -> str:
+    """Optuna has a failed trial as pruned. Its sampler ignores those that fail, and would return to their settings."""
+    return "failed" if "error" in trial.user_attrs else trial.state.name.lower()
+
+
+def best_trial(study: optuna.Study) -> FrozenTrial:
+    """Many may reach a task's highest return. Of those, the one that was best on the way wins."""
+    sign = 1 if study.direction == optuna.study.StudyDirection.MAXIMIZE else -1
+
+    def merit(trial: FrozenTrial) -> tuple[float, float]:
+        return sign * trial.values[0], sign * statistics.fmean(trial.intermediate_values.values() or trial.values)
+
+    return max(study.get_trials(states=[TrialState.COMPLETE]), key=merit)
+
+
+def evaluations(path: Path, tag: str, every: int) -> dict[int, float]:
+    """By the multiple of --eval-every that each stands for, as settings may shift the exact step. The log is live."""
+    found: dict[int, float] = {}
+    with suppress(OSError, ValueError):
+        for line in path.read_text(encoding="utf-8").split("\n")[:-1]:
+            if f",{tag}," in line:
+                found.setdefault(int(line.partition(",")[0]) // every * every, float(line.rpartition(",")[2]))
+    return found
+
+
+class Search:
+    def __init__(self, study: optuna.Study, plan: Plan, pool: sweep.Pool) -> None:
+        self.study, self.plan, self.pool = study, plan, pool
+        self.running: list[Running] = []
+        self.counted = sum(state_of(trial) in ("complete", "pruned") for trial in study.trials)
+        self.errors: list[str] = []  # of the latest trials, if they all failed
+        study.pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS)
+
+    def run(self, trials: int) -> None:
+        """Until that many are complete or pruned. Those that an earlier command left under way go first."""
+        space = self.plan.space
+        if not self.counted and space.at_start.keys() == space.ranges.keys() and not self.left_over():
+            self.study.enqueue_trial(space.at_start)
+        for trial in self.study.get_trials(states=[TrialState.RUNNING]):
+            self.begin(optuna.Trial(self.study, trial._trial_id))  # Optuna has no public way to take one up again
+
+        with sweep.progress_bar(max(trials, self.counted + len(self.running))) as bar:
+            while self.running or self.counted < trials:
+                while self.counted + len(self.running) < trials and self.has_room():
+                    self.begin(self.study.ask())
+
+                time.sleep(sweep.POLL)
+                ended = self.pool.collect()
+                for running in list(self.running):
+                    running.ended |= {job.label: ended[job.label] for job in running.jobs if job.label in ended}
+                    self.review(running)
+                bar.set_description_str(f"{self.counted} of {bar.total} trials ended", refresh=False)
+                bar.update(self.counted - bar.n)
+
+    def has_room(self) -> bool:
+        """A trial is drawn only when a worker is free for it, so that the sampler knows as much as it can."""
+        client = self.pool.workers.client
+        with suppress(OSError):
+            if client.status == "running":
+                return len(self.pool.jobs) < max(1, sum(client.nthreads().values()))
+        sys.exit(sweep.LOST)
+
+    def left_over(self) -> list[FrozenTrial]:
+        return self.study.get_trials(states=[TrialState.WAITING, TrialState.RUNNING])
+
+    def begin(self, trial: optuna.Trial) -> None:
+        """Each trial seeds the sampler anew, or a resumed search would repeat its first draws."""
+        seed = (self.plan.seeds[0] * 1_000_003 + trial.number) % 2**32
+        self.study.sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed, constant_liar=True)
+        values = self.plan.space.draw(trial)
+
+        jobs = self.plan.jobs(f"Trial {trial.number}", values, self.plan.seeds, self.plan.trial_folder(values))
+        for job in jobs:
+            self.pool.submit(job)
+        self.running.append(Running(trial, jobs))
+
+    def review(self, running: Running) -> None:
+        for status in running.ended.values():
+            if status.get("blameless"):  # the trial stays under way, for a rerun to resume
+                sys.exit(status["error"])
+            if "result" in status and self.plan.score not in status["result"] and not self.counted:
+                sys.exit(
+                    f"--score {self.plan.score} is not in a run's result, which has {', '.join(status['result'])}."
+                )
+
+        scores = [self.plan.score_of(status) for status in running.ended.values()]
+        if errors := [status["error"] for status in running.ended.values() if "error" in status]:
+            running.trial.set_user_attr("error", errors[0])
+            self.end(running, f"failed: {errors[0].splitlines()[0]}", error=errors[0])
+            return
+
+        behind_at = self.report_progress(running)
+        if len(scores) == len(running.jobs):
+            self.end(running, f"{self.plan.score} {statistics.fmean(scores):.4g}", statistics.fmean(scores))
+        elif behind_at:
+            self.end(running, f"pruned at step {behind_at}")
+
+    def report_progress(self, running: Running) -> int:
+        """Tell Optuna the first seed's new evaluations. Returns the step at which it would prune the trial, or 0."""
+        first, every = running.jobs[0], self.plan.space.start.eval_every
+        status = running.ended.get(first.label) or first.status()
+        if not (every and status.get("begun")):
+            return 0
+        reached = sys.maxsize if "result" in status else status["step"] // every
+        if reached <= running.looked_at:
+            return 0
+
+        running.looked_at, behind_at = reached, 0
+        for step, value in evaluations(Path(status["dir"], "metrics.csv"), self.plan.tag, every).items():
+            with warnings.catch_warnings(action="ignore"):  # about a step that Optuna has already
+                running.trial.report(value, step)
+            behind_at = step
+        is_last = behind_at >= status["budget"] and len(running.jobs) == 1  # stopping it now would save nothing
+        may_prune = self.plan.prune and behind_at >= WARM_UP * status["budget"] and not is_last
+        return behind_at if may_prune and running.trial.should_prune() else 0
+
+    def end(self, running: Running, news: str, score: float | None = None, error: str = "") -> None:
+        for job in running.jobs:
+            self.pool.cancel(job)
+        self.running.remove(running)
+        self.study.tell(running.trial, score, TrialState.PRUNED if score is None else TrialState.COMPLETE)
+        settings = " ".join(itertools.starmap("{}={}".format, self.plan.space.texts(running.trial.params).items()))
+        tqdm.write(printable(f"Trial {running.trial.number}, {settings}: {news}"), sys.stderr)
+
+        self.counted += not error
+        self.errors = [*self.errors, error] if error else []
+        if len(self.errors) >= MOST_FAILURES:
+            problem = f"Stopped, as {MOST_FAILURES} trials in a row failed. They do not count towards --trials."
+            sys.exit(f"{problem} The last said:\n{error}")
