@@ -4,6 +4,7 @@ from .d4rl import is_locomotion
 from .demonstrations import Demonstrations
 from .episodes import Episodes, as_vector
 from .reader import read, read_offline
+from .sequences import entry_indices, open_demonstrations
 from .tasks import NoEnv, choose_env, make_env, normalised
 
 __all__ = [
@@ -12,9 +13,11 @@ __all__ = [
     "NoEnv",
     "as_vector",
     "choose_env",
+    "entry_indices",
     "is_locomotion",
     "make_env",
     "normalised",
+    "open_demonstrations",
     "read",
     "read_offline",
 ]

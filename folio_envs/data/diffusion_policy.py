@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from .._common import require
-from .column import Column
+from .column import Column, Entries
 from .ends import fell_short, from_lengths
 from .source import Recording, Source, rows_of
 
@@ -23,9 +24,20 @@ def read_replay_buffer(source: Source) -> Recording:
     others = {key: source.file[key] for key in source.file if key not in ("action", "reward", "episode_ends")}
     require(others, f"{source.name} has actions but no observations.")
     obs = Source(source.name, {"data": others}, None).entries("data", rows)
+    obs = agent_position(source, obs) | obs
     end = from_lengths(sizes)
     reward = source.optional("reward", rows, np.nan)
     return Recording("Diffusion Policy", obs, action, reward, fell_short(source, end), end)
+
+
+def agent_position(source: Source, obs: Entries) -> Entries:
+    """For an environment that shows `agent_pos`. Push-T's `state` begins with it, and goes on with the block's pose."""
+    space, state = source.env.observation_space if source.env else None, obs.get("state")
+    if not (isinstance(space, Dict) and "agent_pos" in space.spaces and state and state.shape[1:] == (5,)):
+        return {}
+    if "agent_pos" not in obs:
+        source.note("agent_pos is the first two numbers of state.")
+    return {"agent_pos": replace(state, shape=(state.rows, 2), blocks=lambda: [state.load()[:, :2]])}
 
 
 def read_zarr(source: Source, path: Path, root: str = "") -> Recording:

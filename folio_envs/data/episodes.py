@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 Arrays = dict[str, np.ndarray]
 COLUMNS = ("obs", "action", "reward", "terminal", "end")
@@ -45,6 +47,15 @@ class Episodes:
     def select(self, rows: np.ndarray | slice) -> "Episodes":
         obs = {name: entry[rows] for name, entry in self.obs.items()} if isinstance(self.obs, dict) else self.obs[rows]
         return replace(self, obs=obs, **{name: getattr(self, name)[rows] for name in COLUMNS[1:]})
+
+    def tensors(self) -> tuple[Any, Tensor]:
+        """The observations, a tensor or a dict of them, and the flattened actions. They share the arrays' memory."""
+        return tree_map(torch.from_numpy, self.obs), torch.from_numpy(self.action).reshape(len(self.action), -1)
+
+    def shuffled_spans(self) -> list[tuple[int, int]]:
+        """Each episode's first row and the one after its last. The order is always the same, whatever a run's seed."""
+        spans = list(pairwise([0, *(self.end.nonzero()[0] + 1).tolist()]))
+        return [spans[index] for index in np.random.default_rng(0).permutation(len(spans))]
 
     def summary(self) -> str:
         return summary(self.reward, self.terminal, self.end)

@@ -55,14 +55,25 @@ def read(
 
 def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), rules: int = 2) -> Episodes:
     """Vectors in time order, with rewards. With no name, the data that the environment itself gives, as D4RL's do."""
-    arrays = {}
-    if not name:
-        assert env is not None
-        require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
-        arrays = env.get_wrapper_attr("get_dataset")()
-        require(arrays, "The environment's get_dataset() gave no arrays.")
-    source = Source(name or "get_dataset()", arrays, env, offline=True, rules=rules)
+    source = Source(name or "get_dataset()", {} if name else own_data(env), env, offline=True, rules=rules)
     return episodes_in(source, keys, images=False)
+
+
+def read_demonstrations(name: str, env: gym.Env | None, keys: Sequence[str] = ()) -> Episodes:
+    """Continuous actions in time order, with any images. Rewards are not needed. With no name, as `read_offline`."""
+    episodes = episodes_in(Source(name or "get_dataset()", {} if name else own_data(env), env), keys)
+    require_continuous(episodes.name, episodes.action.dtype.kind == "i")
+    problem = f"{episodes.name}: most rows do not lead to the next, so they hold no sequences of actions."
+    require(episodes.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
+    return episodes
+
+
+def own_data(env: gym.Env | None) -> Mapping[str, np.ndarray]:
+    assert env is not None
+    require(env.has_wrapper_attr("get_dataset"), "There is no data. Pass --dataset FILE, or a D4RL or Minari id.")
+    arrays = env.get_wrapper_attr("get_dataset")()
+    require(arrays, "The environment's get_dataset() gave no arrays.")
+    return arrays
 
 
 def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True, dataset: str = "") -> Episodes:

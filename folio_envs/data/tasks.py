@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from torch import Tensor
 
 from .._common import common, require
@@ -20,12 +20,12 @@ from .minari import minari_folder, minari_metadata
 Args = Any  # a script's settings, with `dataset` among them
 
 
-def choose_env(args: Args) -> Args:
-    """Fill in --env from the dataset. It stays empty where there is none to score in."""
+def choose_env(args: Args, default: str = "folio_envs:Car-v0") -> Args:
+    """Fill in --env from the dataset, or with no dataset the default. It stays empty where there is none."""
     if args.env or args.evaluate:
         return args
 
-    env = "" if args.dataset else "folio_envs:Car-v0"
+    env = "" if args.dataset else default
     kwargs: dict[str, Any] = {}
     if task := d4rl_task(args.dataset):
         env = newest(task.env) if "Adroit" in task.env and args.rules > 1 else task.env
@@ -98,6 +98,18 @@ class NoEnv(gym.Env):
         actions = Tensor(episodes.action.clip(-1, 1) if d4rl_file(episodes.name) else episodes.action)
         actions = actions.reshape(len(actions), -1)
         return cls(episodes.select(slice(1)).vectors().shape[1], actions.amin(0), actions.amax(0))
+
+    @classmethod
+    def like(cls, episodes: Episodes) -> "NoEnv":
+        """The same, with the observation's entries and images as they were recorded."""
+
+        def box(rows: np.ndarray) -> Box:
+            shape = rows.shape[1:]
+            return Box(0, 255, shape, np.uint8) if rows.dtype == np.uint8 else Box(-np.inf, np.inf, shape)
+
+        env, obs = cls.around(episodes), episodes.obs
+        env.observation_space = Dict({name: box(obs[name]) for name in obs}) if isinstance(obs, dict) else box(obs)
+        return env
 
 
 def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:

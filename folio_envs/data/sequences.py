@@ -1,0 +1,58 @@
+"""Demonstrations for a script that learns sequences of actions, with or without an environment."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict
+from torch import Tensor
+
+from .._common import common, require, say
+from .episodes import Episodes
+from .reader import read_demonstrations
+from .tasks import Args, NoEnv, make_env
+
+
+def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
+    """The environment, closed again, for its spaces; and unless under --evaluate, the data, within its bounds.
+
+    With no environment the data give the spaces, so they are read under --evaluate too.
+    """
+    if not args.env:
+        say("There is no environment, so only held-out episodes score the policy. Name one with --env.")
+        episodes = read_demonstrations(args.dataset, None, args.obs_keys)
+        return common.Recorder(NoEnv.like(episodes)), episodes
+
+    with make_env(args) as env:
+        box = common.action_box(env.action_space)  # refused before any download
+        if args.evaluate:
+            return env, None
+        episodes = read_demonstrations(args.dataset, env, args.obs_keys)
+
+    clipped = episodes.action.clip(box.low, box.high).astype(np.float32)
+    if (beyond := np.mean(clipped != episodes.action)) > 0.05:
+        say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
+    return env, replace(episodes, action=clipped)
+
+
+def entry_indices(env: gym.Env, words: Sequence[str]) -> Tensor:
+    """Places in an observation's vector, which is all but its images, joined in sorted order.
+
+    Each word is the name of one of a Dict's entries, or an index.
+    """
+    space = env.observation_space
+    entries = sorted(space.items()) if isinstance(space, Dict) else [("observation", space)]
+    places, size = dict[str, range](), 0
+    for name, entry in entries:
+        if isinstance(entry, Box) and not common.is_image(entry):
+            places[name] = range(size, size + math.prod(entry.shape))
+            size = places[name].stop
+
+    known = {str(index): range(index, index + 1) for index in range(size)} | places
+    remedy = f"Name one of {', '.join(places)}, or an index below {size}." if places else "It holds only images."
+    for word in words:
+        require(word in known, f"The observation has no vector entry {word}. {remedy}")
+    return torch.tensor([index for word in words for index in known[word]], dtype=torch.long)
