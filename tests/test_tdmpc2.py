@@ -1,0 +1,392 @@
+"""What the reference files leave out: initialisation, dropout, replay, the loop, pixels, and the additions."""
+
+import json
+import math
+from pathlib import Path
+
+import gymnasium as gym
+import parallel_envs
+import pytest
+import torch
+import torch.nn.functional as F
+from maths import close, make_constant
+from scripts import Killed, Script, assert_same_run, checkpoint, die, refused
+from torch import nn
+
+import common
+import tdmpc2
+
+SIZES = "--latent-size 16 --units 8 --encoder-units 8 --cnn-depth 2 --bins 11 --batch-size 3 --buffer-size 40"
+SEARCH = "--candidates 8 --policy-candidates 2 --elites 3 --iterations 1"
+TINY = Script("tdmpc2", f"{SIZES} {SEARCH} --prefill 12 --update-every 4")
+NUMBERED = "--env parallel_envs:Numbered-v0 --num-envs 3 --eval-every 0 --eval-episodes 1"
+
+
+def build(flags="", **env_kwargs):
+    args = TINY.args(flags, **env_kwargs)
+    return tdmpc2.TDMPC2(common.make_env(args), args)
+
+
+def preset(name, env="Pendulum-v1", **flags):
+    args = common.resolve(tdmpc2.Args(preset=name, env=env, **flags), **tdmpc2.PRESETS)
+    return tdmpc2.TDMPC2(common.make_env(args), args)
+
+
+def randomise(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.5)
+
+
+def random_batch(windows=4):
+    batch = {"vector": torch.randn(4, windows, 2), "action": torch.rand(3, windows, 2), "mask": torch.ones(3, windows)}
+    return batch | {"reward": torch.randn(3, windows), "terminal": torch.zeros(3, windows, dtype=torch.bool)}
+
+
+def replay_of(lengths, flags="", still_open=0):
+    """Episodes of these lengths. An observation is [the episode's number, t]."""
+    agent = build(flags)
+    replay = tdmpc2.Replay(agent.model, agent.args)
+    for number, length in enumerate([*lengths, *[still_open] * bool(still_open)]):
+        for t in range(length + 1):
+            ended = t == length and number < len(lengths)
+            row = {"vector": torch.tensor([number, t]), "action": t, "reward": t, "terminal": ended}
+            replay.add(row | {"ended": ended, "t": t})
+    return replay
+
+
+def record(monkeypatch, owner, name):
+    """The (arguments, result) of each call, with the tensors among them as they were then."""
+    calls, function = [], getattr(owner, name)
+
+    def recorded(*args, **kwargs):
+        given = [x.clone() if torch.is_tensor(x) else x for x in args]
+        calls.append((given, result := function(*args, **kwargs)))
+        return result
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+# ---- The networks ----
+
+
+def test_mish_is_torchs_in_value_and_gradient():
+    x = torch.tensor([-1e4, -30, -5, -1, 0, 0.3, 5, 19, 21, 1e4], requires_grad=True)
+    ours, theirs = tdmpc2.Mish()(x), F.mish(x)
+    close(ours, theirs)
+    close(torch.autograd.grad(ours.sum(), x), torch.autograd.grad(theirs.sum(), x))
+
+
+def test_initialisation():
+    model = preset("1M").model
+    for layer in (layer for layer in model.modules() if isinstance(layer, nn.Linear)):
+        assert not layer.bias.any()
+        if layer.out_features == 101:
+            assert not layer.weight.any()
+        else:
+            assert layer.weight.std().item() == pytest.approx(0.02, rel=0.15)
+    assert model.dynamics[0].weight.abs().max() > 0.07  # not cut at two deviations
+    close(model.q_target.state_dict(), model.q.state_dict())
+    assert not model.q[0][0].weight.equal(model.q[1][0].weight) and model.q_scale == 1
+
+
+@pytest.mark.parametrize("name, latent, units, heads", [("1M", 128, 384, 2), ("5M", 512, 512, 5)])
+def test_the_presets_have_the_authors_sizes(name, latent, units, heads):
+    def body(inputs, outputs):
+        return (inputs + 3) * units + (units + 3) * units + (units + 1) * outputs
+
+    agent = preset(name)
+    encoder, dynamics = (3 + 3) * 256 + (256 + 3) * latent, body(latent + 1, latent) + 2 * latent
+    expected = encoder + dynamics + (1 + heads) * body(latent + 1, 101) + body(latent, 2) + body(latent, 1)
+    assert sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad) == expected
+    assert not agent.args.normalize and agent.args.candidates == 512
+
+
+def test_dropout_is_on_in_the_two_losses_and_only_in_the_live_heads():
+    agent, seen = build("--dropout 0.5 --no-normalize"), []
+    for name, layer in agent.model.named_modules():
+        if isinstance(layer, nn.Dropout):
+            layer.register_forward_hook(lambda _, x, y, name=name: seen.append((name, not y.equal(x[0]))))
+    assert [type(layer) for layer in agent.model.q[0][:3]] == [nn.Linear, nn.Dropout, nn.LayerNorm]
+
+    policy, off = tdmpc2.Policy(agent), [("q.0.1", False), ("q.1.1", False)]
+    policy(torch.zeros(2), torch.zeros(6)), agent.update(random_batch()), policy(torch.zeros(2), torch.zeros(6))
+    update = [("q_target.0.1", False), ("q_target.1.1", False), *[("q.0.1", True), ("q.1.1", True)] * 2]
+    assert seen == off + update + off
+
+
+def test_a_pair_is_two_distinct_heads_drawn_uniformly():
+    model = build("--num-q 3").model
+    for head, bin_ in zip(model.q, (4, 5, 6), strict=True):
+        make_constant(head, *(50.0 * (torch.arange(11) == bin_)).tolist())
+    z, action = torch.zeros(900, 2, 16), torch.zeros(900, 2, 2)
+    each = model.q_pair(model.q, z, action, per_row=True).round()  # -6, 0 and 6
+    assert each[:, 0].equal(each[:, 1]) and (each[..., 0] != each[..., 1]).all()
+    assert each[:, 0].sum(-1).unique(return_counts=True)[1].tolist() == pytest.approx([300] * 3, abs=60)
+    assert len(model.q_pair(model.q, z, action).round().flatten(0, 1).unique(dim=0)) == 1
+
+
+@pytest.mark.parametrize(
+    "limit, repeat, gamma, prefill",
+    [(200, 1, 0.975, 1000), (1000, 2, 0.99, 5000), (20, 1, 0.95, 1000), (5000, 1, 0.995, 25_000), (-1, 2, 0.99, 5000)],
+)
+def test_the_time_limit_decides_the_discount_and_the_presets_prefill(limit, repeat, gamma, prefill):
+    flags = f"--action-repeat {repeat} --prefill None --discount-range 0.95 0.995"
+    agent = build(flags, max_episode_steps=limit)
+    assert (agent.model.gamma, agent.prefill) == (pytest.approx(gamma), prefill)
+
+
+# ---- The update ----
+
+
+def test_masked_steps_teach_nothing():
+    agent, batch = build("--no-normalize"), random_batch()
+    randomise(agent.model)
+    agent.model.episodic, batch["mask"][1:, 0], batch["mask"][2:, 1] = True, 0, 0
+
+    def losses():
+        torch.manual_seed(0)
+        z, terms = tdmpc2.model_loss(agent.model, batch, agent.args)
+        return terms | {"policy": tdmpc2.policy_loss(agent.model, z, batch["mask"], agent.args)["policy"]}
+
+    before, masked = losses(), batch["mask"] == 0
+    batch["vector"][1:][masked], batch["action"][masked], batch["reward"][masked] = 9, -1, 9
+    batch["terminal"] = masked
+    close(losses(), before)
+    batch["mask"][1, 0] = 1
+    assert all(value != before[name] for name, value in losses().items())
+
+
+def test_the_reward_unit_is_the_root_mean_square_of_those_that_are_not_0(monkeypatch):
+    agent, batch = build(), random_batch()
+    for reward in torch.tensor([0.0, 1, 0, 0, -7]):
+        agent.model.track({"vector": torch.randn(2), "reward": reward, "terminal": False})
+    fits = record(monkeypatch, tdmpc2, "two_hot_loss")
+    agent.update(batch)
+    close(fits[0][0][1], batch["reward"] / 5)
+
+
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_the_termination_head_starts_at_the_first_termination(ending):
+    TINY.train("--total-timesteps 30 --keep-every 10 --eval-episodes 1", ending=ending)
+    first, last = (checkpoint(f"run/step-{step}.pt")["networks"]["model"] for step in (10, 30))
+    assert first["termination.0.weight"].equal(last["termination.0.weight"]) == (ending == "truncated")
+
+    agent = build()
+    common.load_weights(agent, Path("run/last.pt"))
+    assert agent.model.episodic == (ending == "terminated")
+
+
+def test_what_is_compiled_is_whole_graphs_and_gives_the_same_run(monkeypatch):
+    graphs, really_compile = [], torch.compile
+
+    def trace(function, disable):
+        return really_compile(function, fullgraph=True, disable=disable, backend=lambda g, _: graphs.append(g) or g)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", trace)
+    flags = "--total-timesteps 20 --eval-episodes 1 --horizon 1"
+    TINY.train(f"{flags} --compile", ending="terminated"), TINY.train(f"{flags} --run-dir plain", ending="terminated")
+    assert len(graphs) == 3  # the two losses and the planner
+    close(checkpoint()["networks"], checkpoint("plain/last.pt")["networks"])
+
+
+# ---- The planner ----
+
+
+@pytest.mark.parametrize(
+    "flags, ends, survives", [("", 0.25, 0.75), ("--hard-termination", 0.25, 1), ("--hard-termination", 0.75, 0)]
+)
+def test_a_plans_value_by_hand(flags, ends, survives):
+    agent = build(f"--horizon 2 --bin-range -5 5 {flags}")
+    model, step = agent.model, 0.99 * survives
+    make_constant(model.reward, *(50.0 * (torch.arange(11) == 6)).tolist())
+    for head in model.q:
+        make_constant(head, *(50.0 * (torch.arange(11) == 7)).tolist())
+    make_constant(model.termination, math.log(ends / (1 - ends)))
+    model.episodic = True
+
+    value = tdmpc2.plan_values(model, torch.rand(1, 16), torch.rand(1, 1, 2, 2), agent.args)
+    assert value.item() == pytest.approx((1 + step) * math.expm1(1) + step**2 * math.expm1(2), rel=1e-5)
+    make_constant(model.reward, *[math.nan] * 11)
+    assert tdmpc2.plan_values(model, torch.rand(1, 16), torch.rand(1, 1, 2, 2), agent.args) == 0
+
+
+def test_the_deviation_is_held_within_its_range():
+    args = TINY.args("--elites 2 --std-range 0.1 0.5")
+    plans = torch.tensor([[1, 0.3, 0], [0, 0, 0], [-1, -0.3, 0]])[None, :, None]
+    close(tdmpc2.refit(plans, torch.tensor([[1.0, 0, 1]]), args)[3], torch.tensor([[[0.5, 0.3, 0.1]]]))
+
+
+@pytest.mark.parametrize("size, iterations", [(19, 1), (20, 3)])
+def test_many_action_dimensions_get_two_more_iterations(size, iterations, monkeypatch):
+    args, refits = TINY.args("--policy-candidates 0"), record(monkeypatch, tdmpc2, "refit")
+    model = tdmpc2.WorldModel(gym.spaces.Box(0, 1, (2,)), size, 0.9, args)
+    action, _ = tdmpc2.plan(model, torch.rand(1, 16), torch.zeros(1, 3, size), True, args)
+    assert len(refits) == iterations and action.abs().max() == 1
+
+
+def test_a_batch_is_planned_as_each_of_its_rows_would_be_alone(monkeypatch):
+    agent, z, means = build("--num-q 4 --iterations 3"), torch.rand(3, 16), torch.rand(3, 3, 2)
+    randomise(agent.model)
+
+    def planned(rows):
+        monkeypatch.setattr(common.evaluation, "GENERATORS", [torch.Generator().manual_seed(row) for row in rows])
+        return tdmpc2.plan(agent.model, z[rows], means[rows], True, agent.args)
+
+    alone = [planned([row]) for row in range(3)]
+    close(planned([0, 1, 2]), [torch.cat(part) for part in zip(*alone, strict=True)], atol=1e-4, rtol=0)
+
+
+# ---- Replay ----
+
+
+def test_every_transition_starts_a_window_equally_often_however_short_its_episode():
+    batch = replay_of([1, 2, 5], still_open=2).sample(10_000)
+    number, t = batch["vector"].unbind(-1)
+    starts, counts = (10 * number[0] + t[0]).unique(return_counts=True)
+    assert len(starts) == 10 and counts.tolist() == pytest.approx([1000] * 10, abs=150)
+
+    length = torch.tensor([1, 2, 5, 2])[number[0].long()]
+    reached = t[0] + torch.arange(1, 4)[:, None]
+    assert batch["mask"].bool().equal(reached <= length) and (number == number[0]).all()
+    assert t[1:].equal(reached.minimum(length)) and batch["reward"].equal(t[1:])
+
+
+def test_whole_windows_draw_a_finished_episode_and_then_a_window_in_it():
+    batch = replay_of([9, 2, 3, 5, 1], "--whole-windows --buffer-size 25", still_open=4).sample(9000)
+    starts, counts = (batch["vector"][0] @ torch.tensor([10.0, 1])).unique(return_counts=True)
+    assert batch["mask"].all() and starts.tolist() == [20, 30, 31, 32]  # the first episode is overwritten
+    assert counts.tolist() == pytest.approx([4500, 1500, 1500, 1500], abs=200)
+    with refused("--whole-windows", "--horizon"):
+        replay_of([2, 2], "--whole-windows").sample(1)
+
+
+# ---- The loop ----
+
+
+@pytest.mark.parametrize("ending, flags", [("terminated", ""), ("truncated", ""), ("terminated", "--whole-windows")])
+def test_several_environments_keep_their_windows_and_warm_starts_apart(ending, flags, monkeypatch):
+    monkeypatch.setattr(parallel_envs.Numbered, "opened", 0)
+    samples, acts = record(monkeypatch, tdmpc2.Replay, "sample"), record(monkeypatch, tdmpc2.Policy, "act")
+    TINY.train(f"{NUMBERED} --total-timesteps 90 --prefill 24 --batch-size 16 --no-normalize {flags}", ending=ending)
+
+    batch = {name: torch.cat([each[name] for _, each in samples], 1) for name in samples[0][1]}
+    (number, t), real = batch["vector"].unbind(-1), batch["mask"].bool()
+    assert (number == number[0]).all() and number.unique().tolist() == [0, 1, 2]
+    assert (t[1:] == t[:-1] + real).all() and real[0].all()
+    assert batch["terminal"].equal((t[1:] == parallel_envs.length_of(number[1:])) & (ending == "terminated"))
+    close(batch["reward"], batch["action"][..., 0])
+
+    training = [(inputs[1]["vector"][:, 1], inputs[2]) for inputs, _ in acts if len(inputs[2]) == 3]
+    assert len(training) > 20
+    for t, state in training[1:]:
+        assert state.any(-1).equal(t > 0)
+
+
+@pytest.mark.parametrize("flags, first, total", [("", 12, 21), ("--action-repeat 3", 4, 7), ("--num-envs 3", 12, 21)])
+def test_the_prefills_updates_come_at_its_end_and_then_one_per_decision(flags, first, total, monkeypatch, spy):
+    at, update = [], tdmpc2.TDMPC2.update
+    monkeypatch.setattr(tdmpc2.TDMPC2, "update", lambda *args: at.append(len(spy.actions)) or update(*args))
+    plans = record(monkeypatch, tdmpc2, "plan")
+    TINY.train(f"--total-timesteps 21 --update-every None --eval-episodes 1 {flags}", length=12)
+    assert (at[0], at.count(12), len(at)) == (12, first, total)
+    assert sum(len(inputs[1]) for inputs, _ in plans if inputs[3]) == total - first  # those that explore
+
+
+@pytest.mark.parametrize("flags, observations", [("--num-envs 3 --dropout 0.1", "vector"), ("", "dict")])
+def test_a_killed_run_resumes_exactly_with_its_warm_start(flags, observations, spy):
+    flags += " --checkpoint-every 0 --eval-every 0 --eval-episodes 1 --total-timesteps 34"
+    env_kwargs = {"ending": "terminated", "observations": observations}
+    spy.at_step[26] = die
+    with pytest.raises(Killed):
+        TINY.train(flags, **env_kwargs)
+    assert checkpoint()["step"] >= 24 and checkpoint()["parts"]["player"]["state"][:, :6].all()
+    TINY.train(flags, **env_kwargs), TINY.train(f"{flags} --run-dir whole --checkpoint-every 60", **env_kwargs)
+    assert_same_run("run", "whole")
+
+
+def test_the_policy_network_alone_is_exported_with_no_state_and_no_noise(spy):
+    TINY.train("--total-timesteps 16 --eval-episodes 1 --action-low 0.5 2.3 --action-high 1.5 2.3")
+    assert all(0.5 <= action[0] <= 1.5 and action[1] == pytest.approx(2.3) for action in spy.actions)
+    TINY.cli("--evaluate run/last.pt --device cpu --no-mpc --export")
+    assert json.loads(Path("run/policy.json").read_text())["state_size"] == 0
+
+    agent, obs = build(), torch.tensor(gym.make("Probe-v0").reset(seed=1000)[0]).float()
+    common.load_weights(agent, Path("run/last.pt"))
+    action, _ = torch.export.load("run/policy.pt2").module()(obs, torch.zeros(0))
+    assert action[0] == pytest.approx(
+        1 + 0.5 * agent.model.policy(agent.model.encoder({"vector": obs}))[0].tanh().item()
+    )
+    assert action.tolist() == pytest.approx(spy.actions[-7].tolist())
+
+
+@pytest.mark.parametrize(
+    "flags, env_kwargs, phrases",
+    [
+        ("", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
+        ("", {"observations": "graph"}, ["Graph", "dagger.py"]),
+        ("--latent-size 24", {"observations": "image"}, ["--latent-size", "16"]),
+        ("--latent-size 12", {}, ["--latent-size", "--simnorm-size"]),
+        ("--num-q 1", {}, ["--num-q"]),
+        ("--elites 9", {}, ["--elites", "--candidates"]),
+        ("--policy-candidates 9", {}, ["--policy-candidates"]),
+        ("--bin-range 1 1", {}, ["--bin-range"]),
+        ("--discount-range 0.9 1.1", {}, ["--discount-range"]),
+        ("--std-range 2 1", {}, ["--std-range"]),
+        ("--num-envs 6", {}, ["--buffer-size", "42"]),
+    ],
+)
+def test_refusals(flags, env_kwargs, phrases):
+    with refused(*phrases):
+        TINY.train(flags, **env_kwargs)
+    assert not Path("run").exists()
+
+
+# ---- Pixels ----
+
+
+def test_each_image_is_shifted_by_its_own_offsets_with_the_edge_repeated():
+    cnn, image = tdmpc2.CNN(1, TINY.args("--image-frames 2")), torch.rand(2, 1, 64, 64)
+    cnn.net = nn.Identity()
+    padded = F.pad(image, (3, 3, 3, 3), "replicate")
+    crops = torch.stack([padded[..., y : y + 64, x : x + 64].flatten() for y in range(7) for x in range(7)])
+    shifted = cnn(image.expand(2, 400, -1, -1, -1, -1)).flatten(0, 1)
+    assert {x.numpy().tobytes() for x in shifted} == {x.numpy().tobytes() for x in crops}
+
+
+def test_the_presets_image_encoder_by_hand(monkeypatch):
+    monkeypatch.setattr(tdmpc2, "noise", lambda _, like: torch.full_like(like, 0.5))  # no shift
+    encoder, frames = preset("1M", pixels=True).model.encoder, torch.randint(256, (1, 3, 3, 64, 64)).byte()
+    convs = [layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d)]
+    assert [conv.weight.shape for conv in convs] == [(8, 9, 7, 7), (8, 8, 5, 5), (8, 8, 3, 3), (8, 8, 3, 3)]
+
+    x = frames.reshape(1, 9, 64, 64) / 255 - 0.5
+    for conv in convs[:3]:
+        x = F.conv2d(x, conv.weight, conv.bias, stride=2).relu()
+    expected = F.conv2d(x, convs[3].weight, convs[3].bias).reshape(16, 8).softmax(-1).reshape(1, 128)
+    close(encoder({"observation": frames}), expected)
+
+
+def test_acting_and_replay_stack_the_same_frames(monkeypatch):
+    encoded, samples = record(monkeypatch, tdmpc2.Encoder, "forward"), record(monkeypatch, tdmpc2.Replay, "sample")
+    TINY.train("--pixels --prefill 0 --total-timesteps 32 --buffer-size 14 --num-envs 2 --eval-episodes 1")
+
+    def steps(frames):  # the probe's brightness is 30 t
+        return frames[..., 0, 0, 0].reshape(-1, 3).div(30).round().long().unique(dim=0).tolist()
+
+    expected = [[max(t - 2, 0), max(t - 1, 0), t] for t in range(8)]
+    acted = [inputs[1]["observation"] for inputs, _ in encoded if inputs[1]["observation"].is_floating_point()]
+    assert steps(torch.cat(acted)) == expected[:7]
+    assert steps(torch.cat([batch["observation"] for _, batch in samples])) == expected
+
+
+# ---- Learning ----
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--no-mpc"])
+def test_it_learns_from_short_episodes_in_odd_units(flags):
+    """At random Lopsided gives about 2, and at best 5.85."""
+    run = "--env awkward_envs:Lopsided-v0 --prefill 1000 --total-timesteps 1100 --batch-size 32 --device cpu"
+    assert TINY.cli(f"{run} {flags}")["return_mean"] >= 4.5
