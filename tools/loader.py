@@ -17,6 +17,7 @@ SCRIPTS = {
     "planet": "The same model with no actor: plan at every decision",
     "dreamer_v3": "Dreamer with discrete latents and self-scaling losses",
     "dreamer_v3_nature": "DreamerV3 exactly as its authors' code has it, to compare with published scores",
+    "tdmpc2": "Continuous control by planning in a latent model that has no decoder",
     "dagger": "Imitate an expert that you can query",
     "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
     "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
