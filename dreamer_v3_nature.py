@@ -20,6 +20,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -40,11 +41,11 @@ class Args(common.RunArgs):
     """DreamerV3 as published in Nature. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 12_000  # the budget, in environment steps
+    total_timesteps: Count = 8000  # the budget, in environment steps
     preset: Literal["paper", "dmc_proprio", "dmc_vision", "atari100k", "crafter"] | None = None  # the authors' settings
     size: Literal["tiny", "1m", "12m", "25m", "50m", "100m", "200m", "400m"] = "tiny"  # all but tiny are the authors'
     precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
-    init: common.Init = None
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
 
     # What the agent sees and does
     action_repeat: Count = 1  # environment steps per decision
@@ -75,13 +76,13 @@ class Args(common.RunArgs):
     replay_value_scale: NonNegative = 0.3  # weight of the critic's loss on replayed steps
     free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
     unimix: Fraction = 0.01  # the uniform share of each categorical variable in z
-    horizon: Count = 8  # H, imagined steps
-    gamma: Discount = 0.97  # γ, the discount per decision
+    horizon: Count = 10  # H, imagined steps
+    gamma: Discount = 0.98  # γ, the discount per decision
     lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
     entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy beside the normalised advantage
 
     # Optimiser
-    lr: Positive = 2e-3  # LaProp's learning rate, for all networks
+    lr: Positive = 1e-3  # LaProp's learning rate, for all networks
     warmup: Whole = 100  # updates over which the learning rate rises from 0
     clip_ratio: Positive = 0.3  # a tensor's gradient is clipped to this share of the tensor's own norm
     spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
@@ -130,7 +131,7 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
 
 
 class BlockLinear(nn.Module):
-    """A block-diagonal linear layer. (N, blocks, inputs / blocks) -> (N, blocks, outputs / blocks)"""
+    """A block-diagonal linear layer. A block sees its piece of x (N, ...), and all of `shared`."""
 
     def __init__(self, inputs: int, outputs: int, blocks: int) -> None:
         super().__init__()
@@ -138,8 +139,11 @@ class BlockLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs))
         initialise(self, inputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias.view(len(self.weight), 1, -1), x.transpose(0, 1), self.weight).transpose(0, 1)
+    def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
+        blocks = len(self.weight)
+        x = x.unflatten(-1, (blocks, -1)).transpose(0, 1)
+        x = x if shared is None else torch.cat([x, shared.expand(blocks, -1, -1)], -1)
+        return torch.baddbmm(self.bias.view(blocks, 1, -1), x, self.weight).transpose(0, 1)  # (N, blocks, ...)
 
 
 class NormAct(nn.Module):
@@ -189,7 +193,7 @@ def noise(kind: Literal["normal", "exponential"], like: Tensor) -> Tensor:
 
 def sample_one_hot(probs: Tensor) -> Tensor:
     """The winner of a race of exponential clocks, which is the Gumbel-max trick."""
-    winner = (probs.detach() / noise("exponential", probs)).argmax(-1, keepdim=True)
+    winner = (probs.detach() / noise("exponential", probs)).max(-1, keepdim=True).indices  # argmax is slower
     return torch.zeros_like(probs).scatter(-1, winner, 1.0)
 
 
@@ -240,7 +244,7 @@ class RSSM(nn.Module):
         super().__init__()
         require(args.deter_size % args.blocks == 0, "--deter-size must be a multiple of --blocks.")
         h, z = self.sizes = [args.deter_size, args.groups * args.classes]
-        self.blocks, self.classes, self.unimix = args.blocks, args.classes, args.unimix
+        self.classes, self.unimix = args.classes, args.unimix
         self.inputs = nn.ModuleList(hidden_layers(size, args.hidden, 1) for size in (h, z, action_size))
         self.mix, self.mix_norm = BlockLinear(h + args.blocks * 3 * args.hidden, h, args.blocks), NormAct(h)
         self.gates = BlockLinear(h, 3 * h, args.blocks)
@@ -250,12 +254,9 @@ class RSSM(nn.Module):
     def advance(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
         """h_t, by a block GRU. A block sees its own part of h_{t-1}, and an embedding of all of h, z and a."""
         embedded = [layer(x) for layer, x in zip(self.inputs, (h, z, action.clamp(-1, 1)), strict=True)]
-        shared = torch.cat(embedded, -1)[:, None].expand(-1, self.blocks, -1)
-        own = h.unflatten(-1, (self.blocks, -1))
-        x = self.mix_norm(self.mix(torch.cat([own, shared], -1)).flatten(1))
-
-        reset, candidate, update = self.gates(x.view_as(own)).float().chunk(3, -1)
-        return torch.lerp(own, (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+        x = self.mix_norm(self.mix(h, torch.cat(embedded, -1)).flatten(1))
+        reset, candidate, update = self.gates(x).float().chunk(3, -1)
+        return torch.lerp(h.view_as(update), (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
 
     def probs(self, logits: Tensor) -> Tensor:
         """p = 0.99 softmax + 0.01 / classes. No class is ever ruled out, which bounds the KL."""
@@ -332,7 +333,7 @@ class Decoder(nn.Module):
 
     def __init__(self, encoder: Encoder, args: Args) -> None:
         super().__init__()
-        self.vectors, self.images, self.grid, self.blocks = encoder.vectors, encoder.images, encoder.grid, args.blocks
+        self.vectors, self.images, self.grid = encoder.vectors, encoder.images, encoder.grid
         if self.vectors:
             self.mlp = hidden_layers(args.deter_size + args.groups * args.classes, args.units, 3)
             self.outputs = nn.ModuleList(linear(args.units, size) for size in self.vectors.values())
@@ -350,7 +351,7 @@ class Decoder(nn.Module):
             for name, output in zip(self.vectors, self.outputs, strict=True):
                 losses[name] = (output(x) - symlog(rows[name])).square().sum(-1)
         if self.images:
-            by_block = self.from_h(h.flatten(0, 1).unflatten(-1, (self.blocks, -1))).unflatten(-1, (*self.grid, -1))
+            by_block = self.from_h(h.flatten(0, 1)).unflatten(-1, (*self.grid, -1))
             grid = by_block.movedim(1, -2).flatten(-2)  # each block fills its own channels: (N, row, column, channel)
             images = self.cnn(grid + self.from_z(z).view_as(grid)).float().sigmoid().unflatten(0, h.shape[:2])
             for name, image in zip(self.images, images.split(list(self.images.values()), -1), strict=True):
