@@ -1,0 +1,600 @@
+"""Diffusion Policy: imitation by denoising a chunk of future actions, given the latest observations.
+
+    python diffusion_policy.py                               # two good routes round an obstacle
+    python diffusion_policy.py --env folio_envs:PushT-v0 --dataset pusht/pusht_cchi_v7_replay.zarr
+    python diffusion_policy.py --dataset my_robot --export   # no simulator: the error on held-out episodes
+
+Paper: Chi et al., Diffusion Policy: Visuomotor Policy Learning via Action Diffusion, RSS 2023,
+https://arxiv.org/abs/2303.04137. Departures from it (docs/diffusion_policy.md has the reasons):
+- A small MLP, a short schedule and flow matching. `--preset paper` has the authors' U-Net and DDPM.
+- Inputs and actions are standardised, and earlier observations enter as differences from the latest.
+
+The file reads: losses, samplers, denoisers, image encoder, policy, update, loop. The data follow.
+Shapes: B windows, O observed steps, H predicted steps; V vector entries of an observation, A action, C condition.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+import common
+from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
+from folio_envs.data import Episodes, choose_env, entry_indices, make_env, open_demonstrations
+
+Inputs = list[Tensor]  # observations as the policy takes them: the vector, and then each image
+Denoise = Callable[[Tensor, Tensor | float], Tensor]  # the network, given its observations: (x, step) -> (B, H, A)
+Clip = Callable[[Tensor], Tensor]  # to the range of the demonstrated actions
+KEYPOINTS, IMAGE_FEATURES = 32, 64  # of each image
+
+
+@dataclass
+class Args(common.RunArgs):
+    """Diffusion Policy, from demonstrations. Rerun a command to resume its run."""
+
+    env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:TwoRoutes-v0
+    dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
+    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use; NEW=OLD renames one
+    num_demos: Whole = 0  # episodes to train on, with the rest held out; 0 is all, or 90% if there is no environment
+    total_timesteps: Count = 10_000  # the budget, in updates
+    preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
+    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 5000  # updates between evaluations; 0 is only at the end, with at most --num-envs open
+    eval_episodes: Count = 100  # episodes per evaluation; episode i resets with seed 1000 + i
+
+    # Action chunks
+    obs_horizon: Size = 2  # O, the latest observations that the policy sees
+    horizon: Size = 16  # H, actions predicted, from the step of the oldest observation on
+    action_horizon: Size = 8  # actions executed before it predicts again
+
+    # The generative model
+    method: Literal["flow", "ddim", "ddpm", "regression"] = "flow"  # DDIM and DDPM are trained alike
+    sampling_steps: Count = 10  # network calls per chunk, for flow matching and DDIM; DDPM takes all 100
+    network: Literal["mlp", "unet"] = "mlp"  # a residual MLP, or the paper's 1-D U-Net
+    units: Size = 192  # the MLP's width, or the U-Net's first, which doubles at each level
+    layers: Size = 3  # the MLP's residual blocks, or the U-Net's levels
+    step_features: Size = 32  # the size of the diffusion step's embedding
+
+    # Observations and actions
+    scaling: Literal["standard", "limits"] = "standard"  # to mean 0 and deviation 1, or from the data's range to ±1
+    obs_differences: bool = True  # give earlier observations as differences from the latest
+    relative_to: tuple[str, ...] = ()  # predict actions as offsets from these entries, by name or index: a position
+    relative_obs: tuple[str, ...] = ()  # entries that hold points, to be measured from that position too
+
+    # Images
+    image_size: Size = 96  # longer image sides are shrunk to this
+    crop: Fraction = 0.875  # the share of each side that is kept: anywhere in training, the centre when acting
+    cnn_channels: tuple[Size, ...] = (16, 32, 64)  # of each of the ResNet's blocks
+
+    # Training
+    batch_size: Whole = 0  # B, windows per update; 0 is 64 with images, and 256 otherwise
+    lr: Positive = 2e-3  # AdamW's peak learning rate, which is annealed to 0 along a cosine
+    warmup: Whole = 500  # updates over which it first rises
+    weight_decay: NonNegative = 0.05  # AdamW's
+
+
+PAPER: dict[str, Any] = {
+    "method": "ddpm", "network": "unet", "units": 256, "step_features": 256, "scaling": "limits", "lr": 1e-4,
+    "cnn_channels": (64, 64, 128, 128, 256, 256, 512, 512), "obs_differences": False, "weight_decay": 1e-6,
+    "total_timesteps": 210_000,
+}  # fmt: skip
+PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features": 128, "total_timesteps": 510_000}}
+
+
+# ---- Three losses, on one network ----
+
+
+def cosine_schedule(steps: int) -> list[float]:
+    """β_k = min(0.999, 1 - f((k + 1) / K) / f(k / K)), where f(u) = cos²((u + 0.008) / 1.008 · π / 2)."""
+    f = [math.cos((k / steps + 0.008) / 1.008 * math.pi / 2) ** 2 for k in range(steps + 1)]
+    return [min(0.999, 1 - after / before) for before, after in pairwise(f)]
+
+
+K = 100  # diffusion steps
+BETA = cosine_schedule(K)
+ALPHA_BAR = [math.prod(1 - beta for beta in BETA[: k + 1]) for k in range(K)]  # ᾱ_k, the signal's share of x_k
+
+
+def diffusion_loss(denoise: Denoise, actions: Tensor) -> Tensor:
+    """|ε(x_k, k) - e|², where x_k = √ᾱ_k a + √(1 - ᾱ_k) e, with k uniform and e standard normal."""
+    k, noise = torch.randint(K, (len(actions),), device=actions.device), torch.randn_like(actions)
+    alpha_bar = actions.new_tensor(ALPHA_BAR)[k, None, None]
+    noisy = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise
+    return F.mse_loss(denoise(noisy, k), noise)
+
+
+def flow_loss(denoise: Denoise, actions: Tensor) -> Tensor:
+    """|v(x_t, t) - (a - e)|², where x_t = t a + (1 - t) e, with t uniform. The network is told K t."""
+    t, noise = torch.rand_like(actions[:, 0, 0]), torch.randn_like(actions)
+    noisy = torch.lerp(noise, actions, t[:, None, None])
+    return F.mse_loss(denoise(noisy, K * t), actions - noise)
+
+
+def regression_loss(denoise: Denoise, actions: Tensor) -> Tensor:
+    """The baseline: with no noise to tell them apart, it learns the mean of all the demonstrated routes."""
+    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions)
+
+
+# ---- Sampling: from noise x to a chunk of actions ----
+
+
+def clean_estimate(x: Tensor, noise: Tensor, k: int) -> Tensor:
+    """â = (x_k - √(1 - ᾱ_k) ε) / √ᾱ_k"""
+    return (x - math.sqrt(1 - ALPHA_BAR[k]) * noise) / math.sqrt(ALPHA_BAR[k])
+
+
+def ddpm(denoise: Denoise, x: Tensor, clip: Clip) -> Tensor:
+    """Each step draws from the Gaussian posterior q(x_{k-1} | x_k, â). At k = 0 that is â itself."""
+    for k in reversed(range(K)):
+        clean = clip(clean_estimate(x, denoise(x, k), k))
+        beta, now, lower = BETA[k], ALPHA_BAR[k], ALPHA_BAR[k - 1] if k else 1.0
+        mean = (math.sqrt(lower) * beta * clean + math.sqrt(1 - beta) * (1 - lower) * x) / (1 - now)
+        x = mean + math.sqrt(beta * (1 - lower) / (1 - now)) * common.noise(torch.randn, x)
+    return x
+
+
+def ddim(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
+    """Each step mixes â with the predicted noise again, at a lower level. Nothing new is drawn."""
+    stride = K // steps
+    for k in reversed(range(0, steps * stride, stride)):
+        noise, lower = denoise(x, k), ALPHA_BAR[k - stride] if k else 1.0
+        x = math.sqrt(lower) * clip(clean_estimate(x, noise, k)) + math.sqrt(1 - lower) * noise
+    return x
+
+
+def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
+    """Follow the flow dx/dt = v(x, t) from t = 0 to 1."""
+    for step in range(steps):
+        x = x + denoise(x, K * step / steps) / steps
+    return clip(x)
+
+
+def sample(denoise: Denoise, zeros: Tensor, clip: Clip, args: Args) -> Tensor:
+    if args.method == "regression":
+        return clip(denoise(zeros, 0))
+    x = common.noise(torch.randn, zeros)
+    if args.method == "ddpm":
+        return ddpm(denoise, x, clip)
+    return {"ddim": ddim, "flow": euler}[args.method](denoise, x, clip, args.sampling_steps)
+
+
+# ---- The denoisers: noisy chunks (B, H, A) and a condition (B, C) -> (B, H, A) ----
+
+
+class StepEmbedding(nn.Module):
+    """Sines and cosines of the diffusion step, through an MLP. One step, or one for each window."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.frequencies = nn.Buffer(10_000 ** -torch.linspace(0, 1, math.ceil(size / 2)), persistent=False)
+        self.net = nn.Sequential(nn.Linear(2 * len(self.frequencies), 4 * size), nn.Mish(), nn.Linear(4 * size, size))
+
+    def forward(self, k: Tensor | float) -> Tensor:
+        angles = (k[:, None] if isinstance(k, Tensor) else k) * self.frequencies
+        return self.net(torch.cat([angles.sin(), angles.cos()], -1))
+
+
+class ResidualMLP(nn.Module):
+    def __init__(self, action_size: int, condition_size: int, args: Args) -> None:
+        super().__init__()
+        chunk_size, units = args.horizon * action_size, args.units
+        self.first = nn.Linear(chunk_size + condition_size, units)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(units), nn.Linear(units, 2 * units), nn.GELU(), nn.Linear(2 * units, units))
+            for _ in range(args.layers)
+        )
+        self.last = nn.Sequential(nn.LayerNorm(units), nn.Linear(units, chunk_size))
+
+    def forward(self, noisy: Tensor, condition: Tensor) -> Tensor:
+        x = self.first(torch.cat([noisy.flatten(1), condition], 1))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x).view_as(noisy)
+
+
+def conv_unit(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv1d(inputs, outputs, 5, padding=2), nn.GroupNorm(8, outputs), nn.Mish())
+
+
+class FiLMBlock(nn.Module):
+    """A residual block whose channels the condition scales and shifts (feature-wise linear modulation)."""
+
+    def __init__(self, inputs: int, outputs: int, condition_size: int) -> None:
+        super().__init__()
+        self.first, self.second = conv_unit(inputs, outputs), conv_unit(outputs, outputs)
+        self.film = nn.Sequential(nn.Mish(), nn.Linear(condition_size, 2 * outputs))
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv1d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        scale, shift = self.film(condition)[..., None].chunk(2, 1)
+        return self.second(scale * self.first(x) + shift) + self.skip(x)
+
+
+class UNet(nn.Module):
+    """Convolutions along time, with the action's dimensions as channels. Each level halves the length."""
+
+    def __init__(self, action_size: int, condition_size: int, args: Args) -> None:
+        super().__init__()
+        widths = [args.units * 2**level for level in range(args.layers)]
+        rising = list(pairwise(reversed(widths)))
+
+        def level(inputs: int, outputs: int) -> nn.ModuleList:
+            return nn.ModuleList(FiLMBlock(size, outputs, condition_size) for size in (inputs, outputs))
+
+        self.down = nn.ModuleList(level(*pair) for pair in pairwise([action_size, *widths]))
+        self.halve = nn.ModuleList([*(nn.Conv1d(width, width, 3, 2, 1) for width in widths[:-1]), nn.Identity()])
+        self.middle = level(widths[-1], widths[-1])
+        self.up = nn.ModuleList(level(2 * wide, narrow) for wide, narrow in rising)
+        self.double_length = nn.ModuleList(nn.ConvTranspose1d(narrow, narrow, 4, 2, 1) for _, narrow in rising)
+        self.last = nn.Sequential(conv_unit(widths[0], widths[0]), nn.Conv1d(widths[0], action_size, 1))
+
+    def forward(self, noisy: Tensor, condition: Tensor) -> Tensor:
+        def through(blocks: Any, x: Tensor) -> Tensor:
+            return blocks[1](blocks[0](x, condition), condition)
+
+        x, skips = noisy.mT, []
+        for blocks, halve in zip(self.down, self.halve, strict=True):
+            skips.append(through(blocks, x))
+            x = halve(skips[-1])
+
+        x = through(self.middle, x)
+        for blocks, double in zip(self.up, self.double_length, strict=True):  # as the authors', it leaves one skip
+            x = double(through(blocks, torch.cat([x, skips.pop()], 1)))
+        return self.last(x).mT
+
+
+# ---- The image encoder ----
+
+
+def spatial_softmax(maps: Tensor) -> Tensor:
+    """Each map's expected x and y under a softmax over its positions, from -1 to 1. (B, maps, h, w) -> (B, maps, 2)"""
+    weights = maps.flatten(2).softmax(-1).view_as(maps)
+    y, x = (torch.linspace(-1, 1, side, device=maps.device) for side in maps.shape[2:])
+    return torch.stack([weights.sum(2) @ x, weights.sum(3) @ y], -1)
+
+
+def crop(images: Tensor, share: float, at_random: bool) -> Tensor:
+    """Each image at a place of its own, or all at the centre. (B, channels, height, width)"""
+    height, width = (max(1, round(share * side)) for side in images.shape[2:])
+    crops = images.unfold(2, height, 1).unfold(3, width, 1)  # a view: (B, channels, tops, lefts, height, width)
+    count, _, tops, lefts = crops.shape[:4]
+    if not at_random:
+        return crops[:, :, tops // 2, lefts // 2]
+    return crops[torch.arange(count), :, torch.randint(tops, (count,)), torch.randint(lefts, (count,))]
+
+
+def normed_conv(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
+    """GroupNorm stands in for BatchNorm, whose running statistics would not suit the averaged weights."""
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.GroupNorm(outputs // 16 if outputs % 16 == 0 else 1, outputs))
+
+
+class ResNetBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = 1 if inputs == outputs else 2  # the sides halve wherever the channels change
+        self.first, self.second = normed_conv(inputs, outputs, 3, stride), normed_conv(outputs, outputs, 3, 1)
+        self.skip = nn.Identity() if inputs == outputs else normed_conv(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.second(F.relu(self.first(x))) + self.skip(x))
+
+
+class ImageEncoder(nn.Module):
+    """A ResNet that ends in keypoints. Stacked frames are channels."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
+        self.size, self.share = (min(height, args.image_size), min(width, args.image_size)), args.crop
+
+        depths = args.cnn_channels
+        stem = normed_conv(frames * channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        blocks = [ResNetBlock(*pair) for pair in pairwise([depths[0], *depths])]
+        self.maps = nn.Sequential(*stem, *blocks, nn.Conv2d(depths[-1], KEYPOINTS, 1))
+        self.last = nn.Linear(2 * KEYPOINTS, IMAGE_FEATURES)
+
+    def prepare(self, image: Tensor) -> Tensor:
+        """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
+        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.size).flatten(0, 1)
+        return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, O, channels, height, width) -> (B, O, features)"""
+        pixels = crop(images.flatten(0, 1), self.share, at_random=self.training)
+        pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels  # GroupNorm undoes any other scale
+        return self.last(spatial_softmax(self.maps(pixels)).flatten(1)).unflatten(0, images.shape[:2])
+
+
+# ---- The policy ----
+
+
+class Scaler(nn.Module):
+    """Shifts and scales each dimension. A constant one is shifted to 0, and its rounding errors are not magnified."""
+
+    own = ("low", "high")  # --init takes the rest, and leaves the range of this run's data
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.centre, self.scale, self.low, self.high = (nn.Buffer(torch.ones(shape)) for _ in range(4))
+
+    def fit(self, rows: Tensor, scaling: str) -> None:
+        low, high = rows.aminmax(dim=0)
+        centre = (high + low) / 2 if scaling == "limits" else rows.mean(0)
+        scale = (high - low) / 2 if scaling == "limits" else (rows - centre).square().mean(0).sqrt()
+        scale = torch.where(high - low > 1e-6 * centre.abs(), scale, centre.abs().clamp(min=1))
+        self.load_state_dict({"centre": centre, "scale": scale, "low": low, "high": high})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre) / self.scale
+
+    def clip(self, scaled: Tensor) -> Tensor:
+        return scaled.clamp(self(self.low), self(self.high))
+
+
+class Policy(nn.Module):
+    """A `history` has a row for each observed step: the raw vector, and then the images' features. (B, O, row)"""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        self.args, self.box = args, common.action_box(env.action_space)
+        self.low, self.high = (nn.Buffer(common.flat(x), persistent=False) for x in (self.box.low, self.box.high))
+        require((self.high - self.low).max() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
+
+        entries = dict(sorted(common.by_name(env.observation_space).items()))
+        self.images = {name: x for name, x in entries.items() if isinstance(x, Box) and common.is_image(x)}
+        self.vector_size = sum(common.vector_size(entries[name]) for name in entries.keys() - self.images.keys())
+        self.action_size, row_size = len(self.low), self.vector_size + IMAGE_FEATURES * len(self.images)
+        self.state_sizes = [1, args.obs_horizon * row_size, args.action_horizon * self.action_size]
+        self.facts: dict[str, Any] = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+
+        indices = (entry_indices(env, words) for words in (args.relative_to, args.relative_obs))
+        self.origin, self.points = (nn.Buffer(x, persistent=False) for x in indices)
+        fits = len(self.origin) == self.action_size and len(self.points) % self.action_size == 0
+        problem = f"--relative-to takes one point, and --relative-obs any number, each of {self.action_size} numbers."
+        require(fits or not (args.relative_to or args.relative_obs), problem)
+
+        self.obs_scaler, self.action_scaler = Scaler(args.obs_horizon, self.vector_size), Scaler(self.action_size)
+        self.encoders: Any = nn.ModuleList(ImageEncoder(space, args) for space in self.images.values())
+        self.step_embedding = StepEmbedding(args.step_features)
+        condition_size = args.step_features + args.obs_horizon * row_size
+        self.denoiser = {"mlp": ResidualMLP, "unet": UNet}[args.network](self.action_size, condition_size, args)
+
+    def prepare(self, obs: Any) -> Inputs:
+        entries = common.by_name(obs)
+        images = [encoder.prepare(entries.pop(name)) for name, encoder in zip(self.images, self.encoders, strict=True)]
+        return [common.flat(entries) if entries else self.low.new_zeros(0), *images]
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        vectors, *images = inputs
+        return torch.cat([vectors, *(encoder(x) for encoder, x in zip(self.encoders, images, strict=True))], -1)
+
+    def reframe(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The vectors as the network sees them, before scaling, and the actions' origin. -> (B, O, V), (B, 1, A)"""
+        seen, latest = vectors, vectors[:, -1:]
+        origin = latest[..., self.origin] if self.args.relative_to else torch.zeros_like(self.low)
+        if self.args.relative_obs:
+            repeated = origin.tile(len(self.points) // self.action_size)
+            seen = seen - torch.zeros_like(latest).index_copy(2, self.points, repeated)
+        if self.args.obs_differences:
+            seen = torch.cat([vectors[:, :-1] - latest, seen[:, -1:]], 1)
+        return seen, origin
+
+    def fit_scalers(self, vectors: Tensor, actions: Tensor) -> None:
+        seen, origin = self.reframe(vectors)
+        self.obs_scaler.fit(seen, self.args.scaling)
+        self.action_scaler.fit((actions - origin).flatten(0, 1), self.args.scaling)
+
+    def condition_on(self, history: Tensor) -> tuple[Denoise, Tensor]:
+        """The observations are encoded once, however many denoising steps follow."""
+        seen, origin = self.reframe(history[..., : self.vector_size])
+        features = torch.cat([self.obs_scaler(seen), history[..., self.vector_size :]], -1).flatten(1)
+
+        def denoise(x: Tensor, k: Tensor | float) -> Tensor:
+            return self.denoiser(x, torch.cat([self.step_embedding(k).expand(len(x), -1), features], 1))
+
+        return denoise, origin
+
+    def predict(self, history: Tensor) -> Tensor:
+        """Actions in the environment's units, from the present step on. -> (B, H - O + 1, A)"""
+        denoise, origin = self.condition_on(history)
+        zeros, scaler = history.new_zeros(len(history), self.args.horizon, self.action_size), self.action_scaler
+        chunk = sample(denoise, zeros, scaler.clip, self.args) * scaler.scale + scaler.centre + origin
+        return chunk[:, self.args.obs_horizon - 1 :].clamp(self.low, self.high)
+
+    def act(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Receding-horizon control, for episodes that began together. `queue` is the rest of the latest chunk."""
+        used, history, queue = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
+        row = self.encode([x[:, None] for x in inputs])
+        history = torch.cat([history.unflatten(1, (self.args.obs_horizon, -1))[:, 1:], row], 1)
+        history = torch.where(used[..., None] == 0, row, history)  # at a reset, the first observation is repeated
+
+        def replan() -> Tensor:
+            chunk = self.predict(history)[:, : self.args.action_horizon]
+            return chunk.flatten(1).clone(memory_format=torch.contiguous_format)
+
+        used = used % self.args.action_horizon
+        if torch.compiler.is_exporting():  # the program needs both branches
+            fresh = torch.cond(used[0, 0] == 0, replan, lambda: self.low.new_zeros(1, self.state_sizes[2]))
+            queue = torch.where(used == 0, fresh, queue)
+        elif used[0, 0] == 0:
+            queue = replan()
+
+        action = queue[:, : self.action_size].reshape(-1, *self.box.shape)
+        return action, torch.cat([used + 1, history.flatten(1), queue.roll(-self.action_size, 1)], 1)
+
+    def forward(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What --export writes."""
+        action, state = self.act([x[None] for x in self.prepare(obs)], state[None])
+        return action[0], state[0]
+
+
+# ---- One update, and the loop ----
+
+
+def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor) -> Tensor:
+    denoise, origin = policy.condition_on(policy.encode(inputs))
+    loss = {"ddpm": diffusion_loss, "ddim": diffusion_loss, "flow": flow_loss, "regression": regression_loss}
+    return loss[policy.args.method](denoise, policy.action_scaler(actions - origin))
+
+
+def learning_rate(step: int, args: Args) -> float:
+    """A linear warm-up, and then half a cosine down to 0 at the end of the budget."""
+    if step < args.warmup:
+        return args.lr * (step + 1) / args.warmup
+    return args.lr * (1 + math.cos(math.pi * (step - args.warmup) / (args.total_timesteps - args.warmup))) / 2
+
+
+def average_decay(step: int) -> float:
+    """min(0.9999, 1 - n^-0.75): the exponential moving average (EMA) lengthens its memory as training goes on."""
+    return min(0.9999, 1 - max(step, 1) ** -0.75)
+
+
+class DiffusionPolicy(nn.Module):
+    """`policy` is trained. `average`, the EMA of its weights, is what acts."""
+
+    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self.args, self.device = args, device
+        self.policy = Policy(env, args).to(device)
+        self.average = copy.deepcopy(self.policy).eval().requires_grad_(False)
+        self.batch_size = args.batch_size or (64 if self.policy.images else 256)
+
+        weights = self.policy.parameters()
+        self.optimizer = torch.optim.AdamW(weights, args.lr, (0.95, 0.999), weight_decay=args.weight_decay, fused=True)
+        self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    def update(self, inputs: Inputs, actions: Tensor, step: int) -> dict[str, Tensor]:
+        self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
+        loss = self.imitation_loss(self.policy, inputs, actions)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+
+        for averaged, weight in zip(self.average.parameters(), self.policy.parameters(), strict=True):
+            averaged.lerp_(weight.detach(), 1 - average_decay(step))
+        return {"losses/imitation": loss.detach()}
+
+
+def learn(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: common.Run, args: Args) -> None:
+    agent.average.fit_scalers(*data.vectors_and_actions())  # first, so that a checkpoint's statistics replace these
+    run.start(env, agent, None, data.files, optimizer=agent.optimizer)
+    if run.step == 0:  # the policy takes those statistics, and under --init the weights that were scored
+        agent.policy.load_state_dict(agent.average.state_dict())
+
+    while run.step < args.total_timesteps:
+        rows = data.training[torch.randint(len(data.training), (agent.batch_size,))]
+        metrics = agent.update(*data.batch(rows), run.step)
+        run.step += 1
+
+        common.require_finite(metrics, run.step)
+        if run.due("losses", args.log_every):
+            run.log(metrics | {"charts/learning_rate": learning_rate(run.step - 1, args)})
+        if run.evaluation_due():
+            run.log({f"eval/{name}": value for name, value in held_out_scores(agent, data).items()})
+            if args.env:
+                run.log_evaluation(common.evaluate(make_player(agent), args, make=make_env))
+        run.checkpoint()
+
+
+def held_out_scores(agent: DiffusionPolicy, data: Windows | None) -> dict[str, float]:
+    """The root mean square error of the actions that would be executed, in the environment's units."""
+    if data is None or not len(data.held_out):
+        return {}
+    policy, args, rows = agent.average, agent.args, data.held_out[:: 1 + len(data.held_out) // 4096]
+    with common.own_random_state(0):
+        batches = map(data.batch, rows.split(agent.batch_size))
+        errors = [policy.predict(policy.encode(x)) - actions[:, args.obs_horizon - 1 :] for x, actions in batches]
+    return {"held_out_error": torch.cat(errors)[:, : args.action_horizon].square().mean().sqrt().item()}
+
+
+def make_player(agent: DiffusionPolicy) -> common.Player:
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        return agent.average.act(torch.vmap(agent.average.prepare)(envs.obs(agent.device)), state)
+
+    return common.Player(act, torch.zeros(sum(agent.average.state_sizes), device=agent.device))
+
+
+# ---- The data, and the command line ----
+
+
+def window_rows(first: int, stop: int, args: Args) -> Tensor:
+    """An episode's windows, at least one, as rows of the data. Past either end, that row repeats. -> (windows, H)"""
+    earliest, latest = first - args.obs_horizon + 1, stop - args.horizon + args.action_horizon - 1
+    starts = torch.arange(earliest, max(earliest, latest) + 1)
+    return (starts[:, None] + torch.arange(args.horizon)).clamp(first, stop - 1)
+
+
+class Windows:
+    """The demonstrations end to end, and the rows of each window. Whole episodes are held out."""
+
+    def __init__(self, episodes: Episodes, policy: Policy, args: Args) -> None:
+        self.files, self.obs_horizon, self.device = episodes.files, args.obs_horizon, policy.low.device
+        obs, self.actions = episodes.tensors()
+        self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
+
+        windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]
+        count = args.num_demos or (len(windows) if args.env else max(1, len(windows) * 9 // 10))
+        require(count <= len(windows), f"--num-demos is {count}, but {episodes.name} has {len(windows)} episodes.")
+        self.training, self.held_out = torch.cat(windows).tensor_split([sum(map(len, windows[:count]))])
+        common.say(f"Data: {episodes.summary()}. Training on {len(self.training):,} windows of {count:,} episodes.")
+
+    def batch(self, rows: Tensor) -> tuple[Inputs, Tensor]:
+        """(B, H) -> each input (B, O, ...), and the actions (B, H, A)"""
+        return [x[rows[:, : self.obs_horizon]].to(self.device) for x in self.inputs], self.actions[rows].to(self.device)
+
+    def vectors_and_actions(self) -> tuple[Tensor, Tensor]:
+        """Of enough training windows for their statistics."""
+        rows = self.training[:: 1 + len(self.training) // 100_000]
+        return self.inputs[0][rows[:, : self.obs_horizon]].to(self.device), self.actions[rows].to(self.device)
+
+
+def check_settings(args: Args) -> None:
+    least, multiple = args.obs_horizon - 1 + args.action_horizon, 2 ** min(args.layers - 1, 17)
+    require(args.horizon >= least, f"--horizon must be at least {least}: --obs-horizon - 1 + --action-horizon.")
+    require(args.sampling_steps <= K or args.method != "ddim", f"--sampling-steps is at most {K} for DDIM.")
+    require(args.cnn_channels and args.crop, "--cnn-channels needs a block, and --crop must be above 0.")
+    fits = args.network != "unet" or (args.units % 8 == 0 and args.horizon % multiple == 0)
+    require(fits, f"A U-Net needs --units in multiples of 8, and with these --layers a --horizon in {multiple}s.")
+
+
+def train(args: Args) -> dict[str, float]:
+    args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
+    check_settings(args)
+    common.check_rendering(args, make_env)
+
+    with common.Run(args, args.total_timesteps) as run:
+        env, episodes = open_demonstrations(args)
+        agent = DiffusionPolicy(env, args, run.device)
+        data = Windows(episodes, agent.policy, args) if episodes else None
+        del episodes  # images would be held twice
+        if args.evaluate:
+            run.load(agent, args.evaluate)
+        elif data:
+            learn(agent, data, env, run, args)
+
+        if not run.result or args.render:
+            mode = "human" if args.render else None
+            scores = common.evaluate(make_player(agent), args, mode, make_env) if args.env else {}
+            run.finish(scores | held_out_scores(agent, data))
+        if args.video:
+            common.record_video(make_player(agent), args, run.dir, make_env)
+        if args.export:
+            facts = agent.average.facts | {"state_size": sum(agent.average.state_sizes)}
+            common.export(agent.average, env.observation_space, run.dir, run.step, **facts)
+        return run.report(plot="" if args.env else "losses/imitation")
+
+
+if __name__ == "__main__":
+    train(common.parse_args(Args, None, **PRESETS))

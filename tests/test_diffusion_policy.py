@@ -1,0 +1,395 @@
+"""Diffusion Policy's maths by value, its data windows, and its receding horizon."""
+
+import json
+import math
+import signal
+from pathlib import Path
+
+import gymnasium as gym
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from maths import close
+from scripts import Script, assert_same_run, checkpoint, metrics, refused
+from torch import nn
+
+import common
+import diffusion_policy as dp
+from examples import routes
+from folio_envs.data import read
+
+TINY = "--batch-size 4 --units 8 --layers 1 --horizon 4 --action-horizon 3 --sampling-steps 2 --cnn-channels 4"
+SCRIPT = Script("diffusion_policy", TINY)
+ARM = Dict({"hand": Box(-99, 99, (2,)), "marks": Box(-99, 99, (2, 2))})
+
+
+class Spaces(gym.Env):
+    def __init__(self, observations, actions=2):
+        self.observation_space, self.action_space = observations, Box(-99, 99, (actions,))
+
+
+def make_agent(observations=ARM, actions=2, **settings):
+    return dp.DiffusionPolicy(Spaces(observations, actions), dp.Args(**{"units": 8, "layers": 1} | settings))
+
+
+def unit_clip(x):
+    return x.clamp(-1, 1)
+
+
+def exact(method, actions):
+    """The denoiser that is right when the data are one chunk."""
+
+    def denoise(x, k):
+        k = torch.as_tensor(k).reshape(-1, 1, 1)
+        if method == "flow":
+            return (actions - x) / (1 - k / 100)
+        alpha_bar = torch.tensor(dp.ALPHA_BAR, dtype=torch.float64)[k]
+        return (x - alpha_bar.sqrt() * actions) / (1 - alpha_bar).sqrt()
+
+    return denoise
+
+
+# ---- Losses and samplers ----
+
+
+def test_the_cosine_schedule():
+    assert [dp.ALPHA_BAR[k] for k in (0, 49, 99)] == pytest.approx([0.999369, 0.493844, 2.4286e-7], rel=1e-5, abs=1e-11)
+    assert dp.BETA[99] == 0.999 and len(dp.BETA) == 100
+
+
+@pytest.mark.parametrize("method, loss, if_silent", [("ddpm", dp.diffusion_loss, 1), ("flow", dp.flow_loss, 1.25)])
+def test_the_exact_denoiser_has_no_loss_and_every_step_is_trained(method, loss, if_silent):
+    actions, steps = torch.full((4000, 4, 2), 0.5, dtype=torch.float64), []
+    assert loss(exact(method, actions), actions) < 1e-6
+    assert loss(lambda x, k: steps.append(k) or 0 * x, actions) == pytest.approx(if_silent, rel=0.03)
+    assert steps[0].long().unique().tolist() == list(range(100))
+
+
+def test_regression_is_shown_nothing_of_the_actions():
+    assert dp.regression_loss(lambda x, k: x + 1, torch.tensor([[[3.0], [1.0]]])) == 2
+
+
+@pytest.mark.parametrize("method, steps", [("ddpm", 10), ("ddim", 10), ("ddim", 16), ("flow", 10), ("flow", 1)])
+def test_the_exact_denoiser_gives_its_chunk_back_within_the_limits(method, steps):
+    actions = torch.tensor([[[0.3, -0.9], [1.7, 0.0]]], dtype=torch.float64)
+    args = dp.Args(method=method, sampling_steps=steps)
+    close(dp.sample(exact(method, actions), 0 * actions, unit_clip, args), unit_clip(actions), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "method, steps, expected",
+    [
+        ("ddim", 10, range(90, -1, -10)),
+        ("ddim", 16, range(90, -1, -6)),
+        ("ddpm", 10, range(99, -1, -1)),
+        ("flow", 4, [0, 25, 50, 75]),
+        ("regression", 10, [0]),
+    ],
+)
+def test_the_steps_that_a_sampler_visits(method, steps, expected):
+    visited, args = [], dp.Args(method=method, sampling_steps=steps)
+    dp.sample(lambda x, k: visited.append(k) or x, torch.zeros(1, 1, 1), unit_clip, args)
+    assert visited == list(expected)
+
+
+@pytest.mark.parametrize("method", ["ddpm", "ddim"])
+def test_a_sampler_passes_through_the_forward_processs_distributions(method):
+    """Given the exact noise, x_k has mean √ᾱ_k a and variance 1 - ᾱ_k."""
+    actions, seen = torch.full((10_000, 1, 1), 0.8, dtype=torch.float64), {}
+    denoise, args = exact(method, actions), dp.Args(method=method, sampling_steps=100)
+    dp.sample(lambda x, k: denoise(seen.setdefault(k, x), k), 0 * actions, unit_clip, args)
+    for k in (80, 49, 10, 1):
+        assert seen[k].mean() == pytest.approx(0.8 * math.sqrt(dp.ALPHA_BAR[k]), abs=0.04)
+        assert seen[k].var() == pytest.approx(1 - dp.ALPHA_BAR[k], rel=0.06)
+
+
+@pytest.mark.parametrize("method", ["flow", "ddim", "regression"])
+def test_samples_cover_both_modes_where_regression_takes_their_mean(method):
+    chunks = {"obs_horizon": 1, "horizon": 1, "action_horizon": 1}
+    agent = make_agent(Box(-1, 1, (1,)), 1, method=method, units=32, lr=1e-2, warmup=10, total_timesteps=400, **chunks)
+    obs, actions = torch.zeros(128, 1, 1), torch.tensor([-0.8, 0.8]).repeat(64).view(128, 1, 1)
+    for policy in (agent.policy, agent.average):
+        policy.fit_scalers(obs, actions)
+    for step in range(400):
+        agent.update([obs], actions, step)
+
+    samples = agent.average.predict(torch.zeros(1000, 1, 1))
+    if method == "regression":
+        assert samples.abs().max() < 0.1
+    else:
+        assert (samples > 0.5).float().mean() > 0.3 and (samples < -0.5).float().mean() > 0.3
+        assert (samples.abs() < 0.3).float().mean() < 0.08
+
+
+# ---- Networks ----
+
+
+def count(*modules):
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+@pytest.mark.parametrize(
+    "preset, block, expected",
+    [("paper", Box(0, 1, (9, 2)), 65_783_298), ("paper-images", Box(0, 255, (96, 96, 3), np.uint8), 251_511_938)],
+)
+def test_the_papers_parameter_counts(preset, block, expected):
+    args = common.resolve(dp.Args(preset=preset), **dp.PRESETS)
+    env = Spaces(Dict({"agent_pos": Box(0, 1, (2,)), "block": block}))
+    with torch.device("meta"):
+        policy = dp.Policy(env, args)
+    assert count(policy.denoiser, policy.step_embedding) == expected
+    for encoder in policy.encoders:
+        assert count(encoder.maps[:-1]) == 11_176_512  # ResNet-18's 11,689,512, less its head of 513,000
+
+
+def test_the_step_embedding_is_sines_and_then_cosines():
+    embedding = dp.StepEmbedding(6)
+    embedding.net = nn.Identity()
+    angles = torch.tensor([7, 0.07, 0.0007])
+    close(embedding(7), torch.cat([angles.sin(), angles.cos()]))
+    close(embedding(torch.tensor([0, 7]))[1], embedding(7))
+
+
+def test_film_multiplies_by_the_scale_itself():
+    block = dp.FiLMBlock(8, 8, 1)
+    block.first = block.second = block.film = nn.Identity()
+    condition = torch.tensor([[3.0] * 8 + [0.5] * 8])
+    close(block(torch.full((1, 8, 4), 2.0), condition), torch.full((1, 8, 4), 3 * 2 + 0.5 + 2))
+
+
+@pytest.mark.parametrize("network", ["mlp", "unet"])
+def test_every_weight_gets_a_gradient(network):
+    space = Dict({"camera": Box(0, 255, (40, 40, 3), np.uint8), "hand": Box(-1, 1, (2,))})
+    policy = make_agent(space, network=network, layers=3, units=16).policy
+    inputs = [torch.randn(3, 2, 2), torch.randint(256, (3, 2, 3, 40, 40), dtype=torch.uint8)]
+    dp.imitation_loss(policy, inputs, torch.randn(3, 16, 2)).backward()
+    assert all(weight.grad.any() for name, weight in policy.named_parameters() if name.endswith("weight"))
+
+
+def test_spatial_softmax():
+    maps = torch.zeros(1, 3, 3, 5)
+    maps[0, 1, 0, 0] = maps[0, 2, 1, 4] = 100
+    close(dp.spatial_softmax(maps), torch.tensor([[[0.0, 0], [-1, -1], [1, 0]]]), atol=1e-6, rtol=0)
+
+
+def test_crops_are_random_in_training_and_central_when_acting():
+    images = torch.arange(96 * 96).view(96, 96).expand(2000, 1, 96, 96)
+    assert dp.crop(images[:1], 0.875, at_random=False).equal(images[:1, :, 6:90, 6:90])
+    corners = dp.crop(images[..., :16, :16], 0.875, at_random=True)[:, 0, 0, 0]
+    assert corners.unique().tolist() == [96 * top + left for top in range(3) for left in range(3)]
+
+    agent, frames = (
+        make_agent(Box(0, 255, (32, 32, 3), np.uint8)),
+        torch.rand(1, 1, 3, 32, 32).expand(9, -1, -1, -1, -1),
+    )
+    spreads = [policy.encoders[0](frames).std(0).max() for policy in (agent.policy, agent.average)]
+    assert spreads[0] > 1e-3 and spreads[1] < 1e-6
+
+
+# ---- Scaling and relative actions ----
+
+
+@pytest.mark.parametrize("scaling, expected", [("limits", [-1, -1, 1]), ("standard", [-(0.5**0.5)] * 2 + [2**0.5])])
+def test_scaling_and_a_constant_dimension(scaling, expected):
+    rows, scaler = torch.tensor([[2.0, 7], [2, 7], [8, 7]]), dp.Scaler(2)
+    scaler.fit(rows, scaling)
+    close(scaler(rows), torch.tensor([expected, [0.0] * 3]).T)
+    close(scaler.clip(torch.tensor([[-9.0, -9], [9, 9]])), scaler(rows)[1:])
+
+
+@pytest.mark.parametrize("origin", [("hand",), ("0", "1")])
+def test_points_are_measured_from_the_latest_position(origin):
+    vectors = torch.tensor([[[1.0, 2, 10, 20, 30, 40], [2, 4, 10, 21, 30, 40]]])
+    relative = {"relative_to": origin, "relative_obs": ("marks",)}
+    seen, origin = make_agent(**relative).policy.reframe(vectors)
+    assert seen.tolist() == [[[-1, -2, 0, -1, 0, 0], [2, 4, 8, 17, 28, 36]]] and origin.tolist() == [[[2, 4]]]
+    seen, _ = make_agent(**relative, obs_differences=False).policy.reframe(vectors)
+    assert seen[0, 0].tolist() == [1, 2, 8, 16, 28, 36]
+
+
+def test_relative_actions_are_learned_as_offsets_and_follow_the_position():
+    policy, offset = make_agent(relative_to=("hand",), method="regression").policy, torch.tensor([3.0, -1])
+    vectors = 5 * torch.randint(-5, 5, (50, 2, 6)).float()
+    actions = (vectors[:, -1:, :2] + offset).expand(50, 16, 2)
+    policy.fit_scalers(vectors, actions)
+    close(policy.predict(torch.full((1, 2, 6), 60.0)), (60 + offset).expand(1, 15, 2))
+
+    policy.denoiser.forward = lambda x, condition: 0 * x
+    assert dp.imitation_loss(policy, [vectors], actions) == 0
+
+
+# ---- Windows, and the receding horizon ----
+
+
+def test_windows_are_padded_by_repeating_the_ends():
+    rows = dp.window_rows(100, 120, dp.Args()) - 100
+    assert len(rows) == 20 - 7
+    assert rows[0].tolist() == [0, *range(15)] and rows[-1].tolist() == [*range(11, 20), *[19] * 7]
+    assert dp.window_rows(5, 7, dp.Args()).tolist() == [[5, 5, *[6] * 14]]
+
+
+def test_batches_are_aligned_and_whole_episodes_are_held_out():
+    steps = np.arange(100.0)[:, None]
+    np.savez("data.npz", observations=steps, actions=-steps, timeouts=steps[:, 0] % 10 == 9)
+    agent = make_agent(Box(0, 99, (1,)), 1)
+    data = dp.Windows(read("data.npz"), agent.policy, agent.args)
+    (obs,), actions = data.batch(data.training)
+    assert obs.shape == (27, 2, 1) and obs.equal(-actions[:, :2])
+
+    assert (data.training // 10 == data.training[:, :1] // 10).all()
+    trained, held_out = (set((rows // 10).flatten().tolist()) for rows in (data.training, data.held_out))
+    assert len(trained) == 9 and held_out == set(range(10)) - trained
+
+
+def test_the_environment_gets_entries_1_to_8_and_the_history_slides(monkeypatch):
+    policy, histories = make_agent(Box(0, 99, (1,)), 1).average, []
+    policy.action_scaler.centre.zero_()
+    monkeypatch.setattr(dp, "sample", lambda *_: torch.arange(16.0).view(1, 16, 1))
+    predict = policy.predict
+    policy.predict = lambda history: histories.append(history.flatten().tolist()) or predict(history)
+
+    state, actions = torch.zeros(sum(policy.state_sizes)), []
+    for step in range(17):
+        action, state = policy(torch.tensor([10.0 + step]), state)
+        actions.append(action.item())
+    assert actions == [*range(1, 9), *range(1, 9), 1]
+    assert histories == [[10, 10], [17, 18], [25, 26]]
+
+
+# ---- The update ----
+
+
+def test_the_schedules():
+    assert [dp.average_decay(n) for n in (0, 1, 2, 16, 10**4, 10**6)] == pytest.approx(
+        [0, 0, 0.4054, 0.875, 0.999, 0.9999], abs=1e-5
+    )
+    args = dp.Args(lr=2, warmup=10, total_timesteps=110)
+    assert [dp.learning_rate(step, args) for step in (0, 9, 10, 60, 110)] == pytest.approx([0.2, 2, 2, 1, 0])
+
+
+def test_the_average_follows_the_weights_and_is_what_acts():
+    agent = make_agent(Box(-1, 1, (2,)), warmup=0, lr=0.1, method="regression")
+    before = agent.average.denoiser.first.weight.clone()
+    agent.update([torch.randn(4, 2, 2)], torch.randn(4, 16, 2), step=16)
+    close(agent.average.denoiser.first.weight, 0.875 * before + 0.125 * agent.policy.denoiser.first.weight)
+
+    agent.policy.denoiser = None
+    env = common.make_env(common.RunArgs("folio_envs:TwoRoutes-v0"))
+    agent.average.action_scaler.fit(torch.tensor([[-1.0, -1], [1, 1]]), "limits")
+    assert len(list(common.play(dp.make_player(agent), env, seed=0))) > 1
+
+
+# ---- Whole runs ----
+
+
+def save_robot(**changes):
+    """Ten episodes with a camera, and no rewards."""
+    random = np.random.default_rng(0)
+    joints = random.normal(size=(60, 2))
+    arrays = {"observations/joints": joints, "observations/camera": random.integers(0, 256, (60, 12, 10, 3), np.uint8)}
+    np.savez("robot.npz", **arrays | {"actions": joints + 1, "timeouts": np.arange(60) % 6 == 5} | changes)
+    return f"--dataset robot.npz --run-dir run --device cpu --total-timesteps 6 --eval-every 3 {TINY}"
+
+
+def test_with_no_environment_it_scores_held_out_episodes_and_exports():
+    result = SCRIPT.cli(f"{save_robot()} --relative-to joints --relative-obs joints --image-size 8")
+    assert "return_mean" not in result and [row[0] for row in metrics() if row[1] == "eval/held_out_error"] == [3]
+    assert SCRIPT.cli("--evaluate run/last.pt --device cpu --export") == pytest.approx(result, abs=0.2)
+
+    policy, facts = torch.export.load("run/policy.pt2").module(), json.loads(Path("run/policy.json").read_text())
+    obs = {"camera": torch.zeros(12, 10, 3, dtype=torch.uint8), "joints": torch.zeros(2)}
+    action, state = policy(obs, torch.zeros(facts["state_size"]))
+    assert action.shape == (2,) and state[0] == 1
+
+    random_state = torch.get_rng_state()
+    assert policy(obs, state)[0].equal(state[-6:-4])
+    assert torch.get_rng_state().equal(random_state)  # within a chunk, nothing is sampled
+
+
+def test_the_held_out_error_is_that_of_the_executed_actions(monkeypatch):
+    np.savez(
+        "data.npz", observations=np.zeros((32, 1)), actions=np.arange(32.0) % 16, timeouts=np.arange(32) % 16 == 15
+    )
+    agent = make_agent(Box(0, 99, (1,)), 1, horizon=4, action_horizon=2)
+    data = dp.Windows(read("data.npz"), agent.policy, agent.args)
+    data.held_out = data.held_out[3:4]  # at step 3, so the executed actions are 3 and 4
+    agent.average.predict = lambda history: torch.zeros(1, 3, 1)
+    assert dp.held_out_scores(agent, data) == {"held_out_error": pytest.approx(math.sqrt((9 + 16) / 2))}
+
+
+def test_a_stopped_run_resumes_exactly(monkeypatch):
+    stops, checkpoint_here = [3, 27], common.Run.checkpoint
+
+    def interrupt(run):
+        if stops and run.step == stops[0]:
+            signal.raise_signal(signal.SIGTERM)
+        checkpoint_here(run)
+
+    monkeypatch.setattr(common.Run, "checkpoint", interrupt)
+    flags = "--num-demos 4 --total-timesteps 30"
+    while stops:
+        with pytest.raises(SystemExit):
+            SCRIPT.train(flags, observations="image")
+        assert checkpoint()["step"] == stops.pop(0)
+
+    stops.append(3)  # which a run that began again would meet
+    SCRIPT.train(flags, observations="image")
+    stops.clear()
+    SCRIPT.train(f"{flags} --run-dir whole", observations="image")
+    assert_same_run("run", "whole")
+
+
+def test_units_of_observations_and_actions_do_not_matter():
+    joints, results = np.random.default_rng(1).normal(size=(60, 2)), []
+    for scale in (1, 2**-20):
+        flags = save_robot(**{"observations/joints": joints / scale, "actions": joints * scale})
+        results.append(SCRIPT.cli(f"{flags} --obs-keys joints --overwrite")["held_out_error"] / scale)
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags, phrases",
+    [
+        ("--action-horizon 4", ["--horizon", "at least 5"]),
+        ("--network unet --layers 4", ["--horizon", "8"]),
+        ("--network unet --units 12", ["--units", "8"]),
+        ("--method ddim --sampling-steps 101", ["--sampling-steps", "100"]),
+        ("--crop 0", ["--crop"]),
+        ("--num-demos 6", ["--num-demos", "5 episodes"]),
+        ("--relative-to hand", ["hand", "index below 2"]),
+        ("--relative-to 0", ["--relative-to", "2 numbers"]),
+        ("--relative-obs 0 1", ["--relative-to"]),
+        ("--env Pendulum-v1", ["--dataset"]),
+        ("--env CartPole-v1", ["Discrete", "continuous"]),
+    ],
+)
+def test_mistakes_are_refused(flags, phrases):
+    with refused(*phrases):
+        SCRIPT.train(flags)
+    assert not list(Path().iterdir())
+
+
+def test_shuffled_rows_are_refused():
+    obs, after = np.random.default_rng(0).normal(size=(2, 50, 2))
+    np.savez("data.npz", observations=obs, next_observations=after, actions=obs)
+    with refused("time order"):
+        SCRIPT.cli("--dataset data.npz")
+
+
+def test_the_example_draws_a_picture():
+    SCRIPT.train("--env folio_envs:TwoRoutes-v0 --total-timesteps 2")
+    routes.main((Path("run/last.pt"),) * 2, samples=3)
+    assert imageio.imread("run/routes.png").std() > 0
+
+    SCRIPT.train("--total-timesteps 2 --overwrite")
+    with refused("TwoRoutes-v0"):
+        routes.main((Path("run/last.pt"),))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--method ddim --scaling limits"])
+def test_it_learns_to_pass_the_obstacle(flags):
+    quick = "--total-timesteps 1500 --units 96 --layers 2 --batch-size 128 --lr 5e-3 --warmup 100 --device cpu"
+    assert SCRIPT.cli(f"{quick} {flags}")["success_rate"] >= 0.8
