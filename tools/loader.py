@@ -21,6 +21,7 @@ SCRIPTS = {
     "dagger": "Imitate an expert that you can query",
     "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
     "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
+    "diffusion_policy": "Imitate demonstrations that solve a task in several ways, with no simulator",
     "sac_rnn": "Continuous control where one observation does not tell the state",
     "diayn": "Find distinct skills with no reward",
     "diffusion_critic": "Learn from a fixed data set with rewards, with no simulator",
