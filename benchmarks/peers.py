@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 DEMOS = "runs/demos/pendulum_expert_sb2.npz"
-GOALS = {"Pendulum-v1": -250, "CartPole-v1": 475, "Hopper-v5": 1000}
+GOALS = {"Pendulum-v1": -250, "CartPole-v1": 475, "Hopper-v5": 1200}  # a hopper that stands still earns 1,000
 
 
 class Finished(Exception):

@@ -27,11 +27,12 @@ import tyro
 from run import RESULTS, write_rows
 
 PPO: dict[str, Any] = {"algo": "rl", "num_envs": 16}
+HOPPER: dict[str, Any] = {"env": "Hopper-v5", "total_timesteps": 10**6, "gamma": 0.99, "lam": 0.95}
 RACES: dict[str, tuple[str, dict[str, Any], list[str]]] = {  # our script, its settings, and the peers
     "gail": ("gail", {"demos": peers.DEMOS, "num_envs": 16, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
     "sac_rnn": ("sac_rnn", {"eval_every": 1000}, ["recurrent-ppo"]),
     "ppo-cartpole": ("gail", PPO | {"env": "CartPole-v1", "eval_every": 2048}, ["sb3-cartpole"]),
-    "ppo-hopper": ("gail", PPO | {"env": "Hopper-v5", "eval_every": 8192, "total_timesteps": 10**6}, ["sb3-hopper"]),
+    "ppo-hopper": ("gail", PPO | HOPPER | {"eval_every": 8192}, ["sb3-hopper"]),
 }
 
 
