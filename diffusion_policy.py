@@ -307,8 +307,9 @@ class ImageEncoder(nn.Module):
 
     def prepare(self, image: Tensor) -> Tensor:
         """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
-        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.size).flatten(0, 1)
-        return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
+        frames = common.as_frames(image)
+        small = frames if frames.shape[2:] == self.size else F.adaptive_avg_pool2d(frames.float(), self.size)
+        return small.flatten(0, 1).to(image.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
@@ -555,8 +556,7 @@ class Windows:
         return [x[rows[:, : self.obs_horizon]].to(self.device) for x in self.inputs], self.actions[rows].to(self.device)
 
     def vectors_and_actions(self) -> tuple[Tensor, Tensor]:
-        """Of enough training windows for their statistics."""
-        rows = self.training[:: 1 + len(self.training) // 100_000]
+        rows = self.training[:: 1 + len(self.training) // 100_000]  # enough for their statistics
         return self.inputs[0][rows[:, : self.obs_horizon]].to(self.device), self.actions[rows].to(self.device)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Graph
 from torch import Tensor
 
 from .._common import common, require, say
@@ -28,6 +28,7 @@ def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
 
     with make_env(args) as env:
         box = common.action_box(env.action_space)  # refused before any download
+        require(not isinstance(env.observation_space, Graph), "No recording holds Graph observations. Use dagger.py.")
         if args.evaluate:
             return env, None
         episodes = read_demonstrations(args.dataset, env, args.obs_keys)
