@@ -34,7 +34,7 @@ class Args(common.RunArgs):
     """TD-MPC2. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 4000  # the budget, in environment steps
+    total_timesteps: Count = 3500  # the budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
@@ -46,7 +46,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_frames: Size = 3  # the encoder sees this many of an image's latest frames
     normalize: bool = True  # standardise observations, and divide rewards by their root mean square
-    prefill: Whole | None = 500  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
+    prefill: Whole | None = 1000  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
     update_every: Positive | None = None  # environment steps per update; None is one update per decision
     buffer_size: Count = 200_000  # time steps that the replay buffer keeps
     batch_size: Count = 64  # B, windows per update
@@ -78,7 +78,7 @@ class Args(common.RunArgs):
     lr: Positive = 1e-3  # Adam's learning rate
     encoder_lr_scale: Positive = 0.3  # the encoder's, as a multiple of that
     max_grad_norm: Positive = 20.0  # each gradient is clipped to this norm
-    tau: Fraction = 0.01  # rate of Polyak averaging, for the target heads and the scale of Q
+    tau: Fraction = 0.04  # rate of Polyak averaging, for the target heads and the scale of Q
 
     # Planning
     mpc: bool = True  # plan at each decision; without it, act and export with the policy network alone
@@ -103,7 +103,7 @@ class Args(common.RunArgs):
 PAPER: dict[str, Any] = {
     "action_repeat": 2, "normalize": False, "prefill": None, "buffer_size": 1_000_000, "batch_size": 256,
     "latent_size": 512, "units": 512, "encoder_units": 256, "cnn_depth": 32, "num_q": 5, "dropout": 0.01,
-    "discount_range": (0.95, 0.995), "lr": 3e-4,
+    "discount_range": (0.95, 0.995), "lr": 3e-4, "tau": 0.01,
     "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "5M": PAPER, "1M": PAPER | {"latent_size": 128, "units": 384, "cnn_depth": 8, "num_q": 2}}
