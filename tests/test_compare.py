@@ -129,7 +129,7 @@ def test_unequal_budgets_and_evaluations_are_warned_of(undrawn, capsys):
     write_run("a2", 2, 1, script="one", eval_episodes=5)
     reported()
     err = capsys.readouterr().err
-    assert "budgets differ on E-v0: 20 for one, two; 40 for three" in err and "; 5 for one" in err
+    assert "budgets differ on E-v0: 20 for one and two; 40 for three" in err and "; 5 for one" in err
 
 
 @pytest.mark.parametrize(

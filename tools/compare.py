@@ -35,8 +35,8 @@ def warn(message: str) -> None:
     print(tables.printable(f"Warning: {message}"), file=sys.stderr)
 
 
-def few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def few(names: list[str], between: str = ", ") -> str:
+    return between.join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def by_method(groups: list[list[Run]]) -> Methods:
@@ -65,7 +65,8 @@ def warn_if_unfair(methods: Methods) -> None:
                     holders[getattr(run, field)][method] = None
             holders.pop("", None)
             if len(holders) > 1:
-                found[what, "; ".join(f"{value} for {few(list(who))}" for value, who in holders.items())].append(task)
+                values = "; ".join(f"{value} for {few(list(who), ' and ')}" for value, who in holders.items())
+                found[what, values].append(task)
     for (what, values), where in found.items():
         warn(f"the {what} differ on {few(where)}: {values}.")
 
@@ -75,8 +76,9 @@ def in_common(methods: Methods) -> Methods:
     kept = {method: tasks for method, tasks in methods.items() if len(tasks) > 1}
     every_task = list(dict.fromkeys(task for tasks in kept.values() for task in tasks))
     shared = [task for task in every_task if all(task in tasks for tasks in kept.values())]
-    if kept and (narrow := [method for method in methods if method not in kept]):
-        warn(f"left out of the comparison across tasks, for having one task: {few(narrow)}.")
+    narrow = [method for method in methods if method not in kept]
+    if narrow and len(set().union(*methods.values())) > 1:
+        warn(f"left out of the comparison across tasks, for having one task: {few(narrow, ' and ')}.")
     for method, tasks in kept.items():
         if lacking := [task for task in every_task if task not in tasks]:
             warn(f"left out of the comparison across tasks, as {method} has no run there: {few(lacking)}.")
