@@ -85,13 +85,13 @@ def trial_table(searched: optuna.Study, plan: Plan) -> tables.Rows:
 
 def final_jobs(best: optuna.trial.FrozenTrial, plan: Plan, options: argparse.Namespace) -> dict[str, list[Job]]:
     space, folder, seeds = plan.space, plan.folder / "final", options.final_seeds
+    start = {"start": plan.jobs("Starting settings", {}, seeds, folder / "start")}
     if space.texts(best.params) == space.texts(space.at_start):
         print("No trial beat the starting settings.", file=sys.stderr)
-        return {"start": plan.jobs("Starting settings", {}, seeds, folder / "start")}
-    jobs = {"best": plan.jobs("Best settings", best.params, seeds, folder / f"trial-{best.number}")}
-    return (
-        jobs if options.no_baseline else jobs | {"start": plan.jobs("Starting settings", {}, seeds, folder / "start")}
-    )
+        return start
+
+    tuned = {"best": plan.jobs("Best settings", best.params, seeds, folder / f"trial-{best.number}")}
+    return tuned if options.no_baseline else tuned | start
 
 
 def confirm(jobs: dict[str, list[Job]], plan: Plan, seeds: list[int], workers: cluster.Workers) -> str:
