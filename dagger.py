@@ -296,7 +296,6 @@ class Moments(nn.Module):
     """The mean and standard deviation of some rows."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
-    has_spread = property(lambda self: (self.std < 1e30).all())
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()

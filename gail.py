@@ -582,7 +582,6 @@ class Moments(nn.Module):
     """The mean and standard deviation of several groups of rows, each group counting equally."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
-    has_spread = property(lambda self: self.count > 0 and (self.std > 1e-12).any())
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()

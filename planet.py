@@ -635,7 +635,6 @@ class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
-    has_spread = property(lambda self: self.var.any())
 
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()

@@ -575,7 +575,8 @@ def make_rows(agent: SAC, envs: common.Batch, decision: Tensors) -> Tensors:
     """Each environment's latest arrival, with the decision that led to it. Nothing crosses a reset."""
     rows = {name: decision[name].cpu() * ~envs.first[:, None] for name in DECIDED}
     rows["obs"] = envs.vectors()[:, agent.inputs.kept.cpu()]
-    rows |= {"reward": envs.reward, "terminal": envs.terminated, "step": envs.column("episode_length", int)}
+    rows["step"] = torch.tensor([len(env.actions) for env in envs])
+    rows |= {"reward": envs.reward, "terminal": envs.terminated}
     return {name: value.to(agent.device) for name, value in rows.items()}
 
 
@@ -605,7 +606,6 @@ class Moments(nn.Module):
     """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
-    has_spread = property(lambda self: self.var.any())
 
     def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
         super().__init__()

@@ -1,5 +1,9 @@
 """Playing a policy's evaluation episodes as a batch, for their scores or for a video."""
 
+import copy
+import math
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -8,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.utils.env_checker import data_equivalence
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -98,20 +103,40 @@ def summarise(finished: Iterable[Recorder]) -> dict[str, float]:
     )
 
 
+def play_out(player: Player, envs: Envs, first: int, count: int) -> list[Any]:
+    """That many evaluation episodes at once, to their ends. Returns their first observations."""
+    with own_random_state(first):
+        steps = play_together(player, envs, range(FIRST_SEED + first, FIRST_SEED + first + count))
+        starts = copy.deepcopy([env.obs for env in next(steps)[0]])
+        deque(steps, maxlen=0)
+    return starts
+
+
+def finished_episodes(player: Player, envs: Envs, episodes: int) -> Iterator[Recorder]:
+    """Copies of an environment that ignores its reset's seed would all play one episode, so it plays them in turn."""
+    done, at_once = 0, 1 if player.alone else len(envs)
+    while done < episodes:
+        count = min(at_once, episodes - done)
+        start, *others = play_out(player, envs, done, count)
+        yield envs[0]
+
+        if done == 0 and others and all(data_equivalence(start, other, exact=True) for other in others):
+            twins = math.isclose(envs[0].episode_return, envs[1].episode_return, rel_tol=1e-4)
+            (again,) = play_out(player, envs, 1, 1)  # the second episode, in the copy that has played the first
+            repeats = math.isclose(envs[0].episode_return, envs[1].episode_return, rel_tol=1e-4)
+            if not data_equivalence(start, again, exact=True) or (twins and not repeats):
+                warnings.warn("The environment ignores reset's seed, so its episodes take turns.", stacklevel=1)
+                done, at_once = 2, 1
+                yield envs[0]
+                continue
+        yield from envs[1:count]
+        done += count
+
+
 def score(player: Player, envs: Envs, episodes: int) -> dict[str, float]:
     """Of the first evaluation episodes, in environments that are open already."""
-
-    def finished() -> Iterator[Recorder]:
-        at_once = 1 if player.alone else len(envs)
-        for first in range(0, episodes, at_once):
-            seeds = range(FIRST_SEED + first, FIRST_SEED + min(first + at_once, episodes))
-            with own_random_state(first):
-                for _ in play_together(player, envs, seeds):
-                    pass
-            yield from envs[: len(seeds)]
-
     with globals_kept():
-        return summarise(finished())
+        return summarise(finished_episodes(player, envs, episodes))
 
 
 def evaluate(

@@ -16,6 +16,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from .errors import UserError
 from .recorder import seed_globals
@@ -78,6 +79,8 @@ class Worker(Member):
 
     def obey(self, verb: str, argument: Any) -> Any:
         try:
+            if verb == "reset":
+                torch.manual_seed(argument)
             return self.open(argument) if verb == "open" else super().obey(verb, argument)
         except Exception as error:
             trace = f"In the environment's process:\n{traceback.format_exc()}"

@@ -122,7 +122,14 @@ class Expert:
 
         function: Any = getattr(module, function_name, None)
         require(callable(function), f"{self.name}: {module_name} has no function {function_name}.")
-        self.ask = lambda: function(copy.deepcopy(self.seen()[0]))
+
+        def ask() -> Any:
+            env = self.env
+            if env.args.num_envs > 1 or env.args.env_processes:  # np.random is then not the episode's own
+                common.recorder.seed_globals(hash((env.episode_seed, env.episode_length)))
+            return function(copy.deepcopy(self.seen()[0]))
+
+        self.ask = ask
         self.files = [Path(file)] if (file := getattr(module, "__file__", None)) else []
 
     def load_program(self, path: Path) -> None:

@@ -20,6 +20,10 @@ def expert(obs):
     return float(obs[0] / 4 - obs[1] / 8)
 
 
+def shaky(obs):
+    return np.random.uniform(2, 3, 2)
+
+
 def corner(obs):
     return [obs[0] / 4, 2]
 
@@ -56,6 +60,32 @@ class GlobalDraws(Probe):
     def step(self, action):
         obs, _, *rest = super().step(action)
         return obs, self.draw() if self.steps != 2 else 0.0, *rest
+
+
+class SelfSeeded(Probe):
+    """It ignores the reset's seed. Its noise is in the first observation, or else in the rewards alone."""
+
+    def __init__(self, noisy_start):
+        super().__init__()
+        self.own, self.noisy_start = np.random.default_rng(0), noisy_start
+
+    def observe(self, space):
+        return np.array([self.steps, self.own.normal() * self.noisy_start])
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + self.own.normal(), *rest
+
+
+class Weighed(Probe):
+    """The second entry of its observation is a constant."""
+
+    def __init__(self, mass):
+        super().__init__()
+        self.mass = mass
+
+    def observe(self, space):
+        return np.array([self.steps, self.mass], float)
 
 
 class TwoLicences(Probe):
@@ -97,5 +127,5 @@ class Sleepy(Probe):
         return super().step(action)
 
 
-for env in (Sleepy, Numbered, GlobalDraws, TwoLicences, Failing, Gated):
+for env in (Sleepy, SelfSeeded, Weighed, Numbered, GlobalDraws, TwoLicences, Failing, Gated):
     gym.register(f"{env.__name__}-v0", env)

@@ -64,6 +64,14 @@ def test_statistics_that_never_saw_a_spread_are_fitted():
     assert now["reward_moments.count"] == 12 and now["policy.moments.mean"] == then["policy.moments.mean"]
 
 
+@pytest.mark.parametrize("script", [DREAMER, GAIL, DAGGER], ids=lambda script: script.name)
+def test_an_entry_that_was_constant_is_measured_in_its_own_size(script):
+    source(script, "--env parallel_envs:Weighed-v0", mass=4)
+    script.train("--env parallel_envs:Weighed-v0 --init start.pt", mass=6)
+    spreads = [value for name, value in statistics("run/last.pt").items() if name.endswith((".var", ".std"))]
+    assert spreads[0][1] == (16 if script is DREAMER else 4)
+
+
 def test_another_scripts_world_model_fits(capsys):
     source(DREAMER)
     PLANET.train("--init start.pt --total-timesteps 4")

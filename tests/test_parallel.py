@@ -28,6 +28,7 @@ from scripts import (
     metrics,
     only,
     refused,
+    same_weights,
     wait_until,
 )
 
@@ -182,6 +183,27 @@ def test_evaluation_makes_do_with_the_copies_that_a_simulator_allows(capsys):
     assert "since one more did not open: RuntimeError('no licence')" in capsys.readouterr().err
     with pytest.raises(RuntimeError, match="no licence"):
         TOY.train(f"{flags} --num-envs 3 --overwrite")
+
+
+@pytest.mark.parametrize("noisy_start", [True, False])
+def test_an_environment_that_ignores_its_seed_plays_its_episodes_in_turn(noisy_start):
+    with pytest.warns(UserWarning, match="ignores reset's seed"):
+        result = TOY.train("--env parallel_envs:SelfSeeded-v0 --eval-episodes 5", noisy_start=noisy_start)
+    alone = TOY.cli("--evaluate run/last.pt --eval-envs 1")
+    assert result["return_std"] > 0.5 and alone["return_mean"] == pytest.approx(result["return_mean"])
+
+
+def test_an_expert_that_draws_from_numpy_gets_new_numbers_and_resumes_exactly():
+    flags = "--expert parallel_envs:shaky --num-envs 2"
+    DAGGER.train(f"{flags} --total-timesteps 30")
+    assert len(torch.load("run/replay/0-30.pt")["label"].unique(dim=0)) == 30
+    DAGGER.train(flags), DAGGER.train(f"{flags} --run-dir whole")
+    assert same_weights("run/last.pt", "whole/last.pt")
+
+
+def test_recurrent_windows_count_decisions_under_a_wrapper_that_repeats_them():
+    SAC_RNN.train("--wrappers 'common.environment:ActionRepeat(repeat=2)'")
+    assert torch.load(max(Path("run/replay").iterdir()))["step"].unique().tolist() == [0, 1, 2, 3, 4]
 
 
 def test_refusals():
