@@ -22,7 +22,6 @@ TINY = {
 
 @pytest.mark.slow
 def test_the_study_goes_from_a_search_to_an_exported_policy(monkeypatch):
-    pytest.importorskip("optuna")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     commands = importlib.import_module("study").commands()

@@ -16,8 +16,6 @@ import pytest
 from scripts import DAGGER, ROOT, Killed, assert_same_run, wait_until
 from test_sweep import HELD, alive
 
-pytest.importorskip("optuna")
-
 from tools import cluster, runs, search, sweep, tune
 from tools.search_space import Space
 
