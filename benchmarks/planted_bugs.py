@@ -27,7 +27,8 @@ def first_failure(script: str, project: Path, former: str) -> str:
     """The test that caught it before, or else among the script's own, and then the shared ones that run it."""
     own = "pvn_phases" if script in ("pvn_dagger", "pvn_bidomain", "pvn_sureal") else script
     shared = [f"tests/test_{name}.py" for name in SHARED]
-    selections = [[f"tests/{former}"]] * bool(former) + [[f"tests/test_{own}.py"], [*shared, "-k", script]]
+    references = [f"tests/{path.name}" for path in project.glob(f"tests/test_reference_{script}.py")]
+    selections = [[f"tests/{former}"]] * bool(former) + [[f"tests/test_{own}.py", *references], [*shared, "-k", script]]
     for selection in selections:
         command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=no", "-m", "not slow", *selection]
         output = subprocess.run(command, cwd=project, capture_output=True, text=True).stdout

@@ -5,7 +5,6 @@ The algorithms are in the scripts; nothing here knows of them.
 
 import importlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from .env_checks import opening_env, require_rendering
@@ -42,8 +41,6 @@ from .spaces import (
     is_image,
     vector_size,
 )
-
-Init = Path | None
 
 
 def released_names(script: str, module: str) -> Callable[[str], Any]:

@@ -1,7 +1,7 @@
-"""Keeping a replay beside last.pt, in chunks, so that a checkpoint costs only the rows that are new."""
+"""Keeping a replay beside last.pt, in chunks, so that a checkpoint costs only the rows that are new or revised."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,11 +9,17 @@ from torch import Tensor
 from .errors import require
 from .files import load, save
 
-Chunk = tuple[int, int]  # the file replay/START-STOP.pt holds rows START .. STOP - 1
+# The file replay/START-STOP.pt holds rows START .. STOP - 1. START-STOP-COUNT.pt holds later values of some of them.
+Chunk = tuple[int, ...]
+NUMBERS = "row numbers"  # the key under which the second kind says which
+PIECE_BYTES = 2**28  # the most in one such file, since its rows are copied before they are written
 
 
 class Ring(Protocol):
-    """A replay whose row number i, of `count` so far, lies at index i % capacity of each column."""
+    """A replay whose row number i, of `count` so far, lies at index i % capacity of each column.
+
+    One that rewrites older rows names those columns in `revisable`, and marks the indices in `revised`, a bool tensor.
+    """
 
     columns: dict[str, Tensor]
     capacity: int
@@ -21,7 +27,7 @@ class Ring(Protocol):
 
 
 def chunk_path(folder: Path, chunk: Chunk) -> Path:
-    return folder / "replay" / f"{chunk[0]}-{chunk[1]}.pt"
+    return folder / "replay" / f"{'-'.join(map(str, chunk))}.pt"
 
 
 def save_new_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> list[Chunk]:
@@ -32,13 +38,34 @@ def save_new_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> list[Chunk
         return chunks
     index = torch.arange(*new) % replay.capacity
     save({name: column[index] for name, column in replay.columns.items()}, chunk_path(folder, new))
-    return [chunk for chunk in chunks if chunk[1] > oldest] + [new]
+    chunks = [chunk for chunk in chunks if chunk[1] > oldest]
+    if hasattr(replay, "revised"):
+        chunks = save_revisions(replay, chunks, torch.arange(oldest, new[0]), folder)
+    return [*chunks, new]
+
+
+def save_revisions(replay: Any, chunks: list[Chunk], rows: Tensor, folder: Path) -> list[Chunk]:
+    """Write what has changed in the older `rows`. Once their files are twice the rows' size, replace them all."""
+    row_bytes = sum(column[0].nbytes for column in replay.columns.values())
+    if sum(chunk_path(folder, chunk).stat().st_size for chunk in chunks) > 2 * len(rows) * row_bytes:
+        chunks, names = [], replay.columns
+    else:
+        rows, names = rows[replay.revised[rows % replay.capacity]], replay.revisable
+
+    for piece in filter(len, rows.split(1 + PIECE_BYTES // row_bytes)):
+        chunks = [*chunks, (int(piece[0]), int(piece[-1]) + 1, replay.count)]
+        values = {name: replay.columns[name][piece % replay.capacity] for name in names}
+        save(values | {NUMBERS: piece.clone()}, chunk_path(folder, chunks[-1]))
+    replay.revised.zero_()
+    return chunks
 
 
 def load_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> None:
     for chunk in chunks:
-        for name, rows in load(chunk_path(folder, chunk)).items():
+        saved = load(chunk_path(folder, chunk))
+        numbers = saved.pop(NUMBERS, torch.arange(*chunk[:2]))
+        for name, rows in saved.items():
             fits = name in replay.columns and rows.shape[1:] == replay.columns[name].shape[1:]
             require(fits, f"{folder} holds a {name} unlike the environment's. Undo its edit, or change --run-dir.")
-            replay.columns[name][torch.arange(*chunk) % replay.capacity] = rows
+            replay.columns[name][numbers % replay.capacity] = rows
         replay.count = chunk[1]

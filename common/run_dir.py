@@ -19,7 +19,7 @@ from .files import ALWAYS, WRITTEN, load
 from .flags import RunArgs, plain, script_of, settings, stored_flags
 
 RUN_FILE = re.compile(
-    r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+|candidates/[0-9a-f]{32})\.pt"
+    r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+(-\d+)?|candidates/[0-9a-f]{32})\.pt"
     r"|policy\.(pt2|onnx)|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
 )
 REPLACED = ".replaced"  # holds the run that --overwrite replaces, until the new one has saved some progress

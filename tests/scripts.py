@@ -73,6 +73,8 @@ class Script:
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
 TINY_V3 = TINY_MODEL.replace("--stoch-size 3", "--groups 1 --classes 3")
 V3_QUICK = "--horizon 5 --total-timesteps 3000"
+TINY_NATURE = "--batch-size 2 --batch-length 3 --horizon 2 --train-ratio 1.5 --buffer-size 40 --warmup 2 --bins 11"
+TINY_NATURE += " --deter-size 8 --hidden 4 --units 8 --groups 1 --classes 3 --cnn-depth 1"
 TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_ROUNDS = "--round-steps 5 --updates 2 --batch-size 4 --units 8 --buffer-size 40"
 TINY_PPO = "--rollout-steps 5 --epochs 2 --batch-size 3 --units 8 --discriminator-steps 2 --no-anneal-lr"
@@ -80,6 +82,7 @@ TINY_DEMOS = "--num-demos 1 --random-steps 7"
 TINY_SAC = "--prefill 12 --batch-size 3 --units 8 --buffer-size 40 --update-every 2"
 TINY_MEMORY = "--window 3 --burn-in 2 --stride 2 --memory-units 4 --no-anneal-lr"
 TINY_STAGES = "--behavior-updates 25 --critic-updates 25 --batch-size 4 --units 8 --critic-units 8 --solver-calls 2"
+TINY_CHUNKS = "--batch-size 4 --units 8 --layers 1 --horizon 4 --action-horizon 3 --sampling-steps 2 --cnn-channels 4"
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
@@ -92,6 +95,7 @@ SCRIPTS = [
     DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
     DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", V3_QUICK, **WORLD_MODEL | TWO_WILD_UPDATES),
+    NATURE := Script("dreamer_v3_nature", TINY_NATURE, awkward=WORLD_MODEL["awkward"]),
     DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "dict"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
     GAIL := Script(
@@ -102,8 +106,9 @@ SCRIPTS = [
     ),
     DIAYN := Script("diayn", f"{TINY_SAC} --skills 2 --skill 1", **SOFT),
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
+    DIFFUSION_POLICY := Script("diffusion_policy", TINY_CHUNKS, awkward={"observations": "image"}),
 ]
-ONLINE = [script for script in SCRIPTS if script is not SFBC]  # those that train by stepping the environment
+ONLINE = [script for script in SCRIPTS if script not in (SFBC, DIFFUSION_POLICY)]  # those that step the environment
 WORLD_MODELS = [DREAMER, PLANET, DREAMER_V3]
 WITH_REPLAY = [script for script in ONLINE if script is not GAIL]
 FLAT = [script for script in SCRIPTS if script is not CTDAGGER]  # those that take a flat Box

@@ -6,22 +6,18 @@ import signal
 from pathlib import Path
 
 import gymnasium as gym
-import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from maths import close
-from scripts import Script, assert_same_run, checkpoint, metrics, refused
+from scripts import DIFFUSION_POLICY, TINY_CHUNKS, assert_same_run, checkpoint, metrics, refused
 from torch import nn
 
 import common
 import diffusion_policy as dp
-from examples import routes
 from folio_envs.data import read
 
-TINY = "--batch-size 4 --units 8 --layers 1 --horizon 4 --action-horizon 3 --sampling-steps 2 --cnn-channels 4"
-SCRIPT = Script("diffusion_policy", TINY)
 ARM = Dict({"hand": Box(-99, 99, (2,)), "marks": Box(-99, 99, (2, 2))})
 
 
@@ -290,13 +286,13 @@ def save_robot(**changes):
     joints = random.normal(size=(60, 2))
     arrays = {"observations/joints": joints, "observations/camera": random.integers(0, 256, (60, 12, 10, 3), np.uint8)}
     np.savez("robot.npz", **arrays | {"actions": joints + 1, "timeouts": np.arange(60) % 6 == 5} | changes)
-    return f"--dataset robot.npz --run-dir run --device cpu --total-timesteps 6 --eval-every 3 {TINY}"
+    return f"--dataset robot.npz --run-dir run --device cpu --total-timesteps 6 --eval-every 3 {TINY_CHUNKS}"
 
 
 def test_with_no_environment_it_scores_held_out_episodes_and_exports():
-    result = SCRIPT.cli(f"{save_robot()} --relative-to joints --relative-obs joints --image-size 8")
+    result = DIFFUSION_POLICY.cli(f"{save_robot()} --relative-to joints --relative-obs joints --image-size 8")
     assert "return_mean" not in result and [row[0] for row in metrics() if row[1] == "eval/held_out_error"] == [3]
-    assert SCRIPT.cli("--evaluate run/last.pt --device cpu --export") == pytest.approx(result, abs=0.2)
+    assert DIFFUSION_POLICY.cli("--evaluate run/last.pt --device cpu --export") == pytest.approx(result, abs=0.2)
 
     policy, facts = torch.export.load("run/policy.pt2").module(), json.loads(Path("run/policy.json").read_text())
     obs = {"camera": torch.zeros(12, 10, 3, dtype=torch.uint8), "joints": torch.zeros(2)}
@@ -331,13 +327,13 @@ def test_a_stopped_run_resumes_exactly(monkeypatch):
     flags = "--num-demos 4 --total-timesteps 30"
     while stops:
         with pytest.raises(SystemExit):
-            SCRIPT.train(flags, observations="image")
+            DIFFUSION_POLICY.train(flags, observations="image")
         assert checkpoint()["step"] == stops.pop(0)
 
     stops.append(3)  # which a run that began again would meet
-    SCRIPT.train(flags, observations="image")
+    DIFFUSION_POLICY.train(flags, observations="image")
     stops.clear()
-    SCRIPT.train(f"{flags} --run-dir whole", observations="image")
+    DIFFUSION_POLICY.train(f"{flags} --run-dir whole", observations="image")
     assert_same_run("run", "whole")
 
 
@@ -345,7 +341,7 @@ def test_units_of_observations_and_actions_do_not_matter():
     joints, results = np.random.default_rng(1).normal(size=(60, 2)), []
     for scale in (1, 2**-20):
         flags = save_robot(**{"observations/joints": joints / scale, "actions": joints * scale})
-        results.append(SCRIPT.cli(f"{flags} --obs-keys joints --overwrite")["held_out_error"] / scale)
+        results.append(DIFFUSION_POLICY.cli(f"{flags} --obs-keys joints --overwrite")["held_out_error"] / scale)
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
@@ -367,7 +363,7 @@ def test_units_of_observations_and_actions_do_not_matter():
 )
 def test_mistakes_are_refused(flags, phrases):
     with refused(*phrases):
-        SCRIPT.train(flags)
+        DIFFUSION_POLICY.train(flags)
     assert not list(Path().iterdir())
 
 
@@ -375,20 +371,10 @@ def test_shuffled_rows_are_refused():
     obs, after = np.random.default_rng(0).normal(size=(2, 50, 2))
     np.savez("data.npz", observations=obs, next_observations=after, actions=obs)
     with refused("time order"):
-        SCRIPT.cli("--dataset data.npz")
-
-
-def test_the_example_draws_a_picture():
-    SCRIPT.train("--env folio_envs:TwoRoutes-v0 --total-timesteps 2")
-    routes.main((Path("run/last.pt"),) * 2, samples=3)
-    assert imageio.imread("run/routes.png").std() > 0
-
-    SCRIPT.train("--total-timesteps 2 --overwrite")
-    with refused("TwoRoutes-v0"):
-        routes.main((Path("run/last.pt"),))
+        DIFFUSION_POLICY.cli("--dataset data.npz")
 
 
 @pytest.mark.slow
 def test_it_learns_to_pass_the_obstacle():
     quick = "--total-timesteps 1500 --units 96 --layers 2 --batch-size 128 --lr 5e-3 --warmup 100 --device cpu"
-    assert SCRIPT.cli(quick)["success_rate"] >= 0.7  # regression scores 0
+    assert DIFFUSION_POLICY.cli(quick)["success_rate"] >= 0.7  # regression scores 0

@@ -1,6 +1,7 @@
 """What the reference files do not cover: initialisation, replay, the schedule, the loop and the presets."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import parallel_envs
@@ -8,12 +9,11 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from maths import close
-from scripts import Script, checkpoint, refused
+from scripts import NATURE, Killed, assert_same_run, checkpoint, die, refused
 
+import common
 import dreamer_v3_nature as nature
 
-TINY = "--batch-size 2 --batch-length 3 --horizon 2 --train-ratio 1.5 --buffer-size 40 --warmup 2 --bins 11"
-NATURE = Script("dreamer_v3_nature", f"{TINY} --deter-size 8 --hidden 4 --units 8 --groups 1 --classes 3 --cnn-depth 1")
 both_kinds_of_space = pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
 
 
@@ -129,6 +129,40 @@ def test_an_update_overwrites_the_states_of_the_trained_steps_alone():
     assert replay.columns["h"][:9, 0].tolist() == [0, 1, -1, -4, -5, -6, 6, 7, 8]
     assert replay.columns["z"][:9, 0].tolist() == [0, 1, 2, 2, 2, 2, 0, 1, 2]
     assert replay.revised.nonzero().flatten().tolist() == [2, 3, 4, 5]
+
+
+def test_a_checkpoint_writes_what_changed_and_its_files_stay_bounded(monkeypatch):
+    monkeypatch.setattr(common.replay_files, "PIECE_BYTES", 200_000)
+    flags, files = "--buffer-size 3000 --batch-size 40 --batch-length 10", common.replay_files
+    replay, chunks, written = build(flags, observations="dict")[1], [], []
+    ring_bytes = sum(column.nbytes for column in replay.columns.values())
+    for column in replay.columns.values():
+        column.zero_()
+    replay.count = 3000
+
+    for _ in range(60):
+        index = fill(replay, 3).sample()[2]
+        replay.refresh(index, torch.randn(*index.shape, 11))
+        before, chunks = chunks, files.save_new_rows(replay, chunks, Path())
+        sizes = {chunk: files.chunk_path(Path(), chunk).stat().st_size for chunk in chunks}
+        written.append(sum(size for chunk, size in sizes.items() if chunk not in before))
+        assert sum(sizes.values()) < 2.1 * ring_bytes
+
+    assert sum(size > ring_bytes / 20 for size in written) == 2  # the first checkpoint, and one compaction
+    restored = build(flags, observations="dict")[1]
+    files.load_rows(restored, chunks, Path())
+    assert restored.count == replay.count
+    close(restored.columns, replay.columns, rtol=0, atol=0)
+
+
+def test_a_killed_run_resumes_with_its_refreshed_states(spy):
+    flags = "--pixels --num-envs 2 --batch-size 3 --eval-every 0 --eval-episodes 1"
+    spy.at_step[45] = die
+    with pytest.raises(Killed):
+        NATURE.train(f"{flags} --checkpoint-every 0")
+    assert any(set(torch.load(path)) == {"h", "z", "row numbers"} for path in Path("run/replay").iterdir())
+    NATURE.train(flags), NATURE.train(f"{flags} --run-dir whole")
+    assert_same_run("run", "whole")
 
 
 # ---- The schedule and the loop ----

@@ -9,6 +9,7 @@ import torch
 from scripts import (
     CTDAGGER,
     DIAYN,
+    DIFFUSION_POLICY,
     FLAT,
     GAIL,
     ONLINE,
@@ -68,7 +69,7 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
             (FLAT, "", {"actions": "largest"}, ["unbounded"]),
             ([CTDAGGER, SFBC], "", {"actions": "multi"}, ["Box"]),
             ([GAIL, SAC_RNN, DIAYN, SFBC], "", {"observations": "image"}, ["(9, 40, 3)", "dreamer.py"]),
-            ([SFBC], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
+            ([SFBC, DIFFUSION_POLICY], "", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
             ([SAC_RNN], "--obs-keep 2", {}, ["--obs-keep", "0 to 1"]),
             ([SAC_RNN], "--stride 4", {}, ["--stride", "--window"]),
             ([SAC_RNN], "--buffer-size 9", {}, ["--buffer-size", "10"]),

@@ -9,6 +9,7 @@ from scripts import (
     CTDAGGER,
     DAGGER,
     DIAYN,
+    DIFFUSION_POLICY,
     DREAMER,
     GAIL,
     PLANET,
@@ -21,7 +22,19 @@ from scripts import (
 )
 
 import dreamer
-from examples import candidates, flock, gallery, imagine, modes, read_memory, reward_map, robot_trainer, skills, visits
+from examples import (
+    candidates,
+    flock,
+    gallery,
+    imagine,
+    modes,
+    read_memory,
+    reward_map,
+    robot_trainer,
+    routes,
+    skills,
+    visits,
+)
 
 KINDS = [{}, {"actions": "discrete", "observations": "dict", "ending": "terminated"}]
 
@@ -142,3 +155,13 @@ def test_the_gallery_puts_videos_side_by_side():
         gallery.main((Path("run"),) * count, Path(f"{count}.gif"))
     one, two = imageio.imread("1.gif"), imageio.imread("2.gif")
     assert two.shape[1] == 2 * one.shape[1] and two.std() > 0
+
+
+def test_routes_draws_a_picture():
+    DIFFUSION_POLICY.train("--env folio_envs:TwoRoutes-v0 --total-timesteps 2")
+    routes.main((Path("run/last.pt"),) * 2, samples=3)
+    assert imageio.imread("run/routes.png").std() > 0
+
+    DIFFUSION_POLICY.train("--total-timesteps 2 --overwrite")
+    with refused("TwoRoutes-v0"):
+        routes.main((Path("run/last.pt"),))

@@ -16,10 +16,12 @@ import torch
 from scripts import (
     DAGGER,
     DIAYN,
+    DIFFUSION_POLICY,
     DREAMER,
     FLAT,
     FLAT_ONLINE,
     GAIL,
+    NATURE,
     ONLINE,
     PHASES,
     PVN,
@@ -201,14 +203,20 @@ def as_input(obs):
             ([DAGGER, GAIL], "", {"actions": "discrete", "length": 1, "ending": "terminated"}),
             ([GAIL], "--rnn", {}),
             ([SFBC], "--network large --picks 3 --solver-calls 4", {}),
+            ([DIFFUSION_POLICY], "--network unet --layers 2 --method ddim", {"actions": "float64"}),
+            ([DIFFUSION_POLICY], "--relative-to 0 1 --relative-obs 2 3", {"observations": "integer"}),
+            ([DIFFUSION_POLICY], "--method regression --obs-horizon 1 --image-size 8", {"observations": "stack"}),
             ([SAC_RNN, DIAYN, SFBC], "", {"actions": "float64", "observations": "integer"}),
             ([SAC_RNN], "--cell gru --obs-keep 1", {}),
             ([SAC_RNN], "--cell none", {}),
             ([SAC_RNN], "--reward-input", {}),
-            (WORLD_MODELS, "--action-repeat 2", {"actions": "float64", "observations": "integer"}),
+            ([*WORLD_MODELS, NATURE], "--action-repeat 2", {"actions": "float64", "observations": "integer"}),
             (WORLD_MODELS, "", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
             (WORLD_MODELS, "--grayscale --image-size 8", {"observations": "image"}),
-            (WORLD_MODELS, "", {"observations": "grey"}),
+            ([*WORLD_MODELS, NATURE], "", {"observations": "grey"}),
+            ([NATURE], "", {"actions": "discrete", "observations": "dict", "length": 1, "ending": "terminated"}),
+            ([NATURE], "", {"observations": "stack"}),
+            ([NATURE], "--pixels --image-size 8", {"observations": "discrete"}),
             (WORLD_MODELS, "--image-size 8", {"observations": "stack"}),
             (WORLD_MODELS, "--pixels --image-size 8", {"observations": "discrete"}),
         ]
@@ -227,7 +235,7 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
     for step, expected in enumerate(evaluated):
         if step % facts["action_repeat"] == 0:
             action, state = policy(as_input(env.render() if "--pixels" in shlex.split(flags) else obs), state)
-        if script in WORLD_MODELS:
+        if script in (*WORLD_MODELS, NATURE):
             assert state[slice(*facts["last_action"])].tolist() == action.flatten().tolist()
         assert action.shape == env.action_space.shape
         np.testing.assert_allclose(action.numpy(), expected, atol=1e-5)
@@ -236,7 +244,7 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
             state[facts["last_reward"]] = float(reward)
 
 
-@only(FLAT_ONLINE)
+@only([script for script in FLAT_ONLINE if script is not NATURE])  # which treats scales as its authors do
 def test_units_of_observations_and_rewards_do_not_matter(script):
     """Scaling by a power of two is exact in floating point, so the runs agree closely."""
 
