@@ -445,7 +445,6 @@ class Moments(nn.Module):
     """A running mean and variance (Welford's method). An image's pixels share one variance."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
-    has_spread = property(lambda self: self.var.any())
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
