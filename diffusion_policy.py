@@ -2,7 +2,6 @@
 
     python diffusion_policy.py                               # two good routes round an obstacle
     python diffusion_policy.py --env folio_envs:PushT-v0 --dataset pusht/pusht_cchi_v7_replay.zarr
-    python diffusion_policy.py --dataset my_robot --export   # no simulator: the error on held-out episodes
 
 Paper: Chi et al., Diffusion Policy: Visuomotor Policy Learning via Action Diffusion, RSS 2023,
 https://arxiv.org/abs/2303.04137. Departures from it (docs/diffusion_policy.md has the reasons):
@@ -572,6 +571,7 @@ def check_settings(args: Args) -> None:
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
     check_settings(args)
+    common.require_as_trained(args, "method", "scaling", "obs_differences", "relative_to", "relative_obs", ddim="ddpm")
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps) as run:

@@ -104,7 +104,7 @@ PAPER: dict[str, Any] = {
     "action_repeat": 2, "normalize": False, "prefill": None, "buffer_size": 1_000_000, "batch_size": 256,
     "latent_size": 512, "units": 512, "encoder_units": 256, "cnn_depth": 32, "num_q": 5, "dropout": 0.01,
     "discount_range": (0.95, 0.995), "lr": 3e-4, "tau": 0.01,
-    "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6,
+    "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6, "total_timesteps": 100_000,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "5M": PAPER, "1M": PAPER | {"latent_size": 128, "units": 384, "cnn_depth": 8, "num_q": 2}}
 
@@ -448,7 +448,7 @@ class Moments(nn.Module):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.tensor(0))
+        self.count, self.pooled = nn.Buffer(torch.tensor(0)), len(shape) > 1
         self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
 
     def track(self, x: Tensor) -> None:
@@ -550,7 +550,7 @@ class Replay:
         rows = torch.arange(oldest, self.count)
         ends = rows[self.read("ended", rows)]
         choices = self.read("t", ends).minimum((ends - oldest) // streams) - horizon + 1  # windows in each episode
-        require((choices > 0).any(), "--whole-windows found no finished episode of --horizon decisions. Drop the flag.")
+        require((choices > 0).any(), "No episode has filled --horizon. Raise --prefill, or drop --whole-windows.")
         episodes = (choices > 0).float().multinomial(windows, replacement=True)
         return ends[episodes] - streams * (horizon + (choices[episodes] * torch.rand(windows)).long())
 

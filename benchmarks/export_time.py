@@ -18,10 +18,13 @@ import common
 SCRIPTS = {
     "dreamer": "",
     "dreamer_v3": "",
+    "dreamer_v3_nature": "",
     "planet": "",
+    "tdmpc2": "",
     "dagger": "",
     "ctdagger": "--no-online",
     "gail": "--num-demos 1",
+    "diffusion_policy": "",
     "sac_rnn": "",
     "diayn": "",
     "diffusion_critic": "--behavior-updates 1 --critic-updates 1",

@@ -24,6 +24,7 @@ from .flags import (
     SizeOr0,
     Whole,
     parse_args,
+    require_as_trained,
     resolve,
 )
 from .outputs import export, export_policy, load_policy, write_video

@@ -133,6 +133,15 @@ def inherited(args: RunArgs, presets: dict[str, dict[str, Any]]) -> dict[str, An
     return {name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name] for name in names}
 
 
+def require_as_trained(args: RunArgs, *names: str, **alike: str) -> None:
+    """Flags that --evaluate and --init cannot change, as the weights depend on them. `alike` pairs equal choices."""
+    if path := args.evaluate or getattr(args, "init", None):
+        stored, now = read_checkpoint(Path(path).expanduser(), None)["args"], plain(args)
+        for name in filter(stored.__contains__, names):
+            then, given = (alike.get(str(flags[name]), flags[name]) for flags in (stored, now))
+            require(then == given, f"{path} was trained with {flag(name)} {stored[name]}, not {now[name]}. Keep it.")
+
+
 def own_name(name: str, cls: type[RunArgs]) -> str:
     """The field that a script has for this idea."""
     synonyms = next((names for names in SYNONYMS if name in names), ())

@@ -367,6 +367,15 @@ def test_mistakes_are_refused(flags, phrases):
     assert not list(Path().iterdir())
 
 
+def test_weights_are_not_read_under_another_method_or_scaling():
+    DIFFUSION_POLICY.train("--total-timesteps 2 --method ddpm --eval-episodes 1")
+    assert DIFFUSION_POLICY.cli("--evaluate run/last.pt --method ddim")["steps"] == 2
+    with refused("--method ddpm, not flow"):
+        DIFFUSION_POLICY.cli("--evaluate run/last.pt --method flow")
+    with refused("--scaling standard, not limits"):
+        DIFFUSION_POLICY.train("--init run/last.pt --run-dir other --method ddpm --scaling limits")
+
+
 def test_shuffled_rows_are_refused():
     obs, after = np.random.default_rng(0).normal(size=(2, 50, 2))
     np.savez("data.npz", observations=obs, next_observations=after, actions=obs)

@@ -4,8 +4,22 @@ import shutil
 from pathlib import Path
 
 import pytest
-from scripts import DAGGER, DREAMER, GAIL, PLANET, SAC_RNN, TOY, assert_same_run, changed, checkpoint, refused, weights
+from scripts import (
+    DAGGER,
+    DREAMER,
+    GAIL,
+    PLANET,
+    SAC_RNN,
+    TDMPC2,
+    TOY,
+    assert_same_run,
+    changed,
+    checkpoint,
+    refused,
+    weights,
+)
 
+SOURCE_AND_RUN = ("start.pt", "run/last.pt")
 STATISTICS = ("moments.", "units.mean", "units.std", "scaler.centre", "scaler.scale")
 
 
@@ -70,6 +84,15 @@ def test_an_entry_that_was_constant_is_measured_in_its_own_size(script):
     script.train("--env parallel_envs:Weighed-v0 --init start.pt", mass=6)
     spreads = [value for name, value in statistics("run/last.pt").items() if name.endswith((".var", ".std"))]
     assert spreads[0][1] == (16 if script is DREAMER else 4)
+
+
+@pytest.mark.parametrize("script", [DREAMER, TDMPC2], ids=lambda script: script.name)
+def test_the_constant_pixels_of_an_image_keep_its_shared_unit(script):
+    flags = "--env Pendulum-v1 --pixels --total-timesteps 4 --eval-episodes 1 --eval-max-steps 1"
+    with pytest.warns(UserWarning, match="evaluation cuts"):
+        source(script, flags), script.train(f"{flags} --init start.pt")
+    spreads = [[value for name, value in statistics(path).items() if name.endswith("var")] for path in SOURCE_AND_RUN]
+    assert spreads[0] == spreads[1] != []
 
 
 def test_another_scripts_world_model_fits(capsys):
