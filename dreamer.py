@@ -11,8 +11,8 @@ https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the re
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
 
-The file reads: world model, behaviour, update, loop. Encoders and replay follow.
-Shapes: L window length, B windows, H horizon, N dreams, S state, E embedding, A action.
+The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
+Shapes: L sequence length, B batch size, H horizon, N dreams, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
 
@@ -40,31 +40,31 @@ __getattr__ = common.released_names("dreamer", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """Dreamer (V1). Rerun a command to continue its run."""
+    """Dreamer (V1). Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 6000  # the budget, in environment steps
-    preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
-    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
+    total_timesteps: Count = 6000  # training budget, in environment steps
+    preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
+    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
 
-    # What the agent sees and does
+    # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
-    grayscale: bool = False  # average an image's channels
+    grayscale: bool = False  # convert images to grayscale, by averaging their channels
 
-    # Replay
+    # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
-    update_every: Positive = 4.0  # environment steps per update
-    buffer_size: Count = 500_000  # rows that the replay keeps
-    batch_size: Count = 16  # B, windows per update
-    batch_length: Count = 16  # L, rows per window
+    update_every: Positive = 4.0  # environment steps per gradient update
+    buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
+    batch_size: Count = 16  # B, sequences per batch
+    batch_length: Count = 16  # L, time steps per sequence
 
-    # Sizes
-    deter_size: Size = 64  # size of h, and of the RSSM's hidden layers
-    stoch_size: Size = 16  # size of z
+    # Network sizes
+    deter_size: Size = 64  # size of the deterministic state h, and of the RSSM's hidden layers
+    stoch_size: Size = 16  # size of the stochastic state z
     units: Size = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     reward_layers: SizeOr0 = 2  # hidden layers of the reward head
@@ -73,15 +73,15 @@ class Args(common.RunArgs):
     critic_layers: SizeOr0 = 2  # hidden layers of a critic
 
     # Learning the world model
-    model_lr: Positive = 2e-3  # Adam's rate for the world model
-    vector_scale: NonNegative = 10.0  # weight of a vector's squared error, summed over its entries
-    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
+    model_lr: Positive = 2e-3  # learning rate of the world model
+    vector_scale: NonNegative = 10.0  # weight of a vector's reconstruction loss, summed over its entries
+    image_scale: NonNegative = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
-    kl_scale: NonNegative = 1.0  # weight of the KL from posterior to prior
-    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
-    max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
+    kl_scale: NonNegative = 1.0  # weight of KL(posterior ‖ prior)
+    free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
+    max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
 
     # Learning behaviour
     horizon: Count = 10  # H, imagined steps
@@ -97,9 +97,9 @@ class Args(common.RunArgs):
     auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
     twin_critics: bool = False  # fit two critics and believe the lower
     target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
-    sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
+    sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
@@ -122,7 +122,7 @@ PAPER: dict[str, Any] = {
 
 
 class Output(nn.Linear):
-    """Answers in float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
+    """Outputs float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).float()
@@ -153,7 +153,7 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Tensor:
 
 
 class RSSM(nn.Module):
-    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+    """The recurrent state-space model. A latent state s = [h, z] has a deterministic and a stochastic part."""
 
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
@@ -169,28 +169,28 @@ class RSSM(nn.Module):
         return self.gru(F.relu(self.input(torch.cat([z, action], -1))), h)
 
     def prior(self, h: Tensor) -> Gaussian:
-        """p(z_t | h_t): the guess before o_t is seen."""
+        """p(z_t | h_t): the transition model's prediction, before o_t is seen."""
         mean, raw_std = self.prior_net(h).chunk(2, -1)
         return Gaussian(mean, F.softplus(raw_std) + 0.1)
 
     def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
-        """q(z_t | h_t, o_t): the belief once it is."""
+        """q(z_t | h_t, o_t): the filtering posterior, after o_t is seen."""
         mean, raw_std = self.posterior_net(torch.cat([h, embed], -1)).chunk(2, -1)
         return Gaussian(mean, F.softplus(raw_std) + 0.1)
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, with no time spent on σ
+        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, without computing σ
         return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
-        carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
+        carry = ~first[..., None]  # h, z and the action are all zeroed at an episode's start
         h = self.advance(state * carry, action * carry)
         posterior = self.posterior(h, embed)
         return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
 
     def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
-        """Filter a batch of windows. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        """Filter a batch of sequences. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
         state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
         states = []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
@@ -200,7 +200,7 @@ class RSSM(nn.Module):
 
 
 class WorldModel(nn.Module):
-    """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
+    """The RSSM, with an observation encoder and decoder, a reward head and a continue head."""
 
     def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
         super().__init__()
@@ -213,7 +213,7 @@ class WorldModel(nn.Module):
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
-        """Add a new row to the statistics that standardise observations and rewards."""
+        """Add a time step to the running statistics that standardise observations and rewards."""
         self.observations.track(row)
         if not row["first"]:
             self.reward_moments.track(row["reward"])
@@ -235,7 +235,7 @@ class WorldModel(nn.Module):
         return scale * self.reward_head(state).squeeze(-1) + offset
 
     def continues(self, state: Tensor) -> Tensor:
-        """c, the probability that the episode does not terminate on arrival at this state."""
+        """c, the probability that the episode does not terminate at this state."""
         if self.continue_head is None:
             return state.new_ones(state.shape[:-1])
         return self.continue_head(state).squeeze(-1).sigmoid()
@@ -254,7 +254,7 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
     observation_loss = model.observations.loss(states, batch)
 
     reward_error = model.reward_head(states).squeeze(-1) - model.reward_moments.standardise(batch["reward"])
-    reward_loss = 0.5 * reward_error.square() * ~batch["first"]  # a first row's action is unseen
+    reward_loss = 0.5 * reward_error.square() * ~batch["first"]  # a first step's action is unseen
 
     continue_loss = torch.zeros_like(kl)
     if model.continue_head is not None:
@@ -272,7 +272,7 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
 
 
 def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
-    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    """Open-loop prediction: filter `context` time steps, then predict the rest from the actions alone. (L, B, S)"""
     embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
     states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
     for action in batch["action"][context:]:
@@ -282,7 +282,7 @@ def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
 
 @torch.no_grad()
 def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
-    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    """A diagnostic: the reconstruction loss on the predicted half of each sequence, up to its next reset."""
     half = len(batch["first"]) // 2
     errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
     same_episode = batch["first"][half:].cumsum(0) == 0
@@ -570,7 +570,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
 
 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
-    """One update for every `update_every` steps after the prefill, once the replay holds a window."""
+    """One update for every `update_every` steps after the prefill, once the replay buffer holds a sequence."""
     args = agent.args
     if replay.count < args.batch_length * replay.streams:
         return
@@ -630,7 +630,7 @@ class Moments(nn.Module):
 
 
 class RewardMoments(Moments):
-    """If only a share p of rewards is not 0, the centre is p · mean, and the unit grows as if p were at least 0.02."""
+    """If a fraction p of rewards is nonzero, the centre is p · mean, and the scale is as if p were at least 0.02."""
 
     def __init__(self, sparse: bool) -> None:
         super().__init__(())
@@ -651,7 +651,7 @@ class RewardMoments(Moments):
 
 
 class VectorCodec(nn.Module):
-    """A Box, flattened, with an MLP each way."""
+    """An MLP encoder and decoder for a flattened Box."""
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
@@ -678,7 +678,7 @@ class VectorCodec(nn.Module):
 
 
 class ImageCodec(nn.Module):
-    """An image, kept as (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+    """A CNN encoder and decoder for an image (channels, height, width). Each layer halves its sides, to 4 or less."""
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
@@ -721,7 +721,7 @@ class ImageCodec(nn.Module):
 
 
 class Observations(nn.Module):
-    """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
+    """An encoder and a decoder for each entry of the observation. Embeddings are concatenated and losses summed."""
 
     def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
         super().__init__()
@@ -733,7 +733,7 @@ class Observations(nn.Module):
         self.embed_size = args.units * len(self.codecs)
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
-        """One raw observation, as the replay stores it."""
+        """One raw observation, as the replay buffer stores it."""
         entries = common.by_name(obs)
         return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
 
@@ -796,11 +796,11 @@ def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
     return BoxActions(common.action_box(space, takes_discrete=True), args)
 
 
-# ---- Experience ----
+# ---- The replay buffer ----
 
 
 class Replay:
-    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t).
+    """A circular replay buffer with one row per time step: (o_t, a_{t-1}, r_t, first_t, terminal_t).
 
     The environments add a row each in turn, so the rows of one lie `streams` apart.
     """
@@ -821,13 +821,13 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
-        """Windows (L, B, ...) of one environment each. They may span episodes, so the shortest is used too."""
+        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
         oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
         starts = torch.randint(oldest, stop, (windows,))
         index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}
-        batch["first"][0] = True  # a window knows nothing of its past
+        batch["first"][0] = True  # every sequence starts from a zero state
         return batch
 
 
@@ -840,7 +840,7 @@ def make_replay(agent: Dreamer, args: Args) -> Replay:
 def make_row(
     agent: Dreamer, obs: Any, action: Tensor | None = None, reward: float = 0, terminal: bool = False
 ) -> Tensors:
-    """A replay row from the environment's own values. With no action, `obs` came from a reset."""
+    """One time step for the replay buffer, from raw values. With no action, `obs` came from a reset."""
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:

@@ -1,4 +1,4 @@
-"""PlaNet: learn a model of the world, then choose each action by searching over futures imagined by it.
+"""PlaNet: model-based RL that learns a latent world model, and acts in it by model-predictive control (MPC).
 
     python planet.py --action-repeat 4                         # Pendulum, on a laptop's CPU
     python planet.py --env folio_envs:Navigation-v0 --collision-head --total-timesteps 8000
@@ -8,11 +8,11 @@ https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the rea
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, a small search, and padded convolutions. `--preset paper` has the paper's sizes.
 - Planning follows the model's means, unless `--sample-states`, and discounts a little.
-- A continue head lets the planner see termination, and an ending head lets it feel one beyond its horizon.
-- A categorical search takes discrete actions.
+- A continue head lets the planner see termination, and an ending head anticipates one beyond its horizon.
+- For discrete actions, the cross-entropy method (CEM) fits categorical distributions.
 
-The file reads: world model, its options, planner, update, loop. Encoders and replay follow.
-Shapes: L window length, B windows, H horizon, J candidates, K elites, S state, E embedding, A action.
+The file reads: world model, its options, planner, update, loop. Encoders and the replay buffer follow.
+Shapes: L sequence length, B batch size, H horizon, J candidates, K elites, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
 
@@ -41,69 +41,69 @@ __getattr__ = common.released_names("planet", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """PlaNet. Rerun a command to continue its run."""
+    """PlaNet. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 6000  # the budget, in environment steps
-    preset: Literal["paper"] | None = None  # the paper's sizes and rates; other flags override it
-    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
+    total_timesteps: Count = 6000  # training budget, in environment steps
+    preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
+    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
-    # What the agent sees and does
+    # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
-    grayscale: bool = False  # average an image's channels
+    grayscale: bool = False  # convert images to grayscale, by averaging their channels
     bit_depth: Count = 8  # bits kept of a uint8 image; noise replaces the rest
 
-    # Replay
+    # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
-    update_every: Positive = 4.0  # environment steps per update
-    buffer_size: Count = 500_000  # rows that the replay keeps
-    batch_size: Count = 16  # B, windows per update
-    batch_length: Count = 16  # L, rows per window
+    update_every: Positive = 4.0  # environment steps per gradient update
+    buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
+    batch_size: Count = 16  # B, sequences per batch
+    batch_length: Count = 16  # L, time steps per sequence
 
-    # Sizes
-    deter_size: Size = 64  # size of h, and of the RSSM's hidden layers
-    stoch_size: Size = 16  # size of z
+    # Network sizes
+    deter_size: Size = 64  # size of the deterministic state h, and of the RSSM's hidden layers
+    stoch_size: Size = 16  # size of the stochastic state z
     units: Size = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     reward_layers: SizeOr0 = 2  # hidden layers of the reward and collision heads
     continue_layers: SizeOr0 = 2  # hidden layers of the continue head
 
     # Learning the world model
-    model_lr: Positive = 2e-3  # Adam's rate for the world model
-    vector_scale: NonNegative = 100.0  # weight of a vector's squared error, summed over its entries
-    image_scale: NonNegative = 200.0  # weight of an image's squared error, averaged over its pixels
+    model_lr: Positive = 2e-3  # learning rate of the world model
+    vector_scale: NonNegative = 100.0  # weight of a vector's reconstruction loss, summed over its entries
+    image_scale: NonNegative = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
-    foresight: Discount = 0.97  # λ: plans also feel a termination about 1 / (1 - λ) decisions ahead; 0 is off
-    kl_scale: NonNegative = 1.0  # weight of the KL from posterior to prior
-    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
-    max_grad_norm: Positive = 100.0  # each gradient is clipped to this norm
+    foresight: Discount = 0.97  # λ: plans anticipate a termination about 1 / (1 - λ) decisions ahead; 0 is off
+    kl_scale: NonNegative = 1.0  # weight of KL(posterior ‖ prior)
+    free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
+    max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
     global_kl_beta: NonNegative = 0.0  # weight of the KL from the posterior to N(0, I)
-    overshooting_distance: Count = 1  # D: also train the prior's predictions 2 .. D steps ahead; 1 is off
-    overshooting_kl_beta: NonNegative = 1.0  # weight of their KL
-    overshooting_reward_scale: NonNegative = 0.0  # weight of the reward's squared error on them
+    overshooting_distance: Count = 1  # D, for latent overshooting: train the prior 2 .. D steps ahead too; 1 is off
+    overshooting_kl_beta: NonNegative = 1.0  # weight of the overshooting KL
+    overshooting_reward_scale: NonNegative = 0.0  # weight of the reward's squared error on overshooting's states
     collision_head: bool = False  # also predict info["collision"], and plan to avoid it
     detach_reward: bool = False  # reward and collision heads get their own optimiser, and do not shape the state
 
-    # Planning
-    horizon: Whole = 0  # H, decisions in a plan; 0 is 16 / --action-repeat, but at least 6
-    gamma: Fraction = 0.95  # γ, the discount per decision; the far end of a plan is the least sure
-    candidates: Count = 100  # J, plans tried in an iteration
-    elites: Count = 10  # K, the best of them, to which the search is refitted
-    iterations: Count = 3  # refits per decision
+    # Planning: MPC with the cross-entropy method (CEM)
+    horizon: Whole = 0  # H, the planning horizon in decisions; 0 is 16 / --action-repeat, but at least 6
+    gamma: Fraction = 0.95  # γ, the discount factor per decision; a plan's last steps are the least certain
+    candidates: Count = 100  # J, action sequences sampled in each CEM iteration
+    elites: Count = 10  # K, the best candidates, to which the sampling distribution is refitted
+    iterations: Count = 3  # CEM iterations per decision
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
-    action_noise: NonNegative = 0.3  # while collecting: σ of the noise, or chance of a random discrete action
-    sparse_rewards: bool = True  # a rare reward keeps its size, and the values their baseline, as it grows common
+    action_noise: NonNegative = 0.3  # exploration: σ of Gaussian noise, or ε of ε-greedy for discrete actions
+    sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
 
-    transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # the other two are the paper's ablations
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
@@ -121,7 +121,7 @@ PAPER: dict[str, Any] = {
 
 
 class Output(nn.Linear):
-    """Answers in float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
+    """Outputs float32 at any --precision: bf16 has too few digits for a KL or a sum of returns."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).float()
@@ -149,7 +149,7 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Tensor:
 
 
 class RSSM(nn.Module):
-    """The recurrent state-space model. A state s = [h, z] has a deterministic and a stochastic part."""
+    """The recurrent state-space model. A latent state s = [h, z] has a deterministic and a stochastic part."""
 
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
@@ -165,28 +165,28 @@ class RSSM(nn.Module):
         return self.gru(F.relu(self.input(torch.cat([z, action], -1))), h)
 
     def prior(self, h: Tensor) -> Gaussian:
-        """p(z_t | h_t): the guess before o_t is seen."""
+        """p(z_t | h_t): the transition model's prediction, before o_t is seen."""
         mean, raw_std = self.prior_net(h).chunk(2, -1)
         return Gaussian(mean, F.softplus(raw_std) + 0.1)
 
     def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
-        """q(z_t | h_t, o_t): the belief once it is."""
+        """q(z_t | h_t, o_t): the filtering posterior, after o_t is seen."""
         mean, raw_std = self.posterior_net(torch.cat([h, embed], -1)).chunk(2, -1)
         return Gaussian(mean, F.softplus(raw_std) + 0.1)
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, with no time spent on σ
+        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, without computing σ
         return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
-        carry = ~first[..., None]  # nothing crosses a reset: not h, not z, not the action
+        carry = ~first[..., None]  # h, z and the action are all zeroed at an episode's start
         h = self.advance(state * carry, action * carry)
         posterior = self.posterior(h, embed)
         return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
 
     def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
-        """Filter a batch of windows. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        """Filter a batch of sequences. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
         state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
         states = []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
@@ -224,7 +224,7 @@ TRANSITIONS = {"rssm": RSSM, "stochastic": StochasticModel, "deterministic": Det
 
 
 class WorldModel(nn.Module):
-    """The RSSM, with observations encoded into it, and observation, reward and continuation read out of it."""
+    """The RSSM, with an observation encoder and decoder, a reward head and a continue head."""
 
     def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
         super().__init__()
@@ -239,7 +239,7 @@ class WorldModel(nn.Module):
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
-        """Add a new row to the statistics that standardise observations and rewards."""
+        """Add a time step to the running statistics that standardise observations and rewards."""
         self.observations.track(row)
         if not row["first"]:
             self.reward_moments.track(row["reward"])
@@ -261,7 +261,7 @@ class WorldModel(nn.Module):
         return scale * self.reward_head(state).squeeze(-1) + offset
 
     def continues(self, state: Tensor) -> Tensor:
-        """c, the probability that the episode does not terminate on arrival at this state."""
+        """c, the probability that the episode does not terminate at this state."""
         if self.continue_head is None:
             return state.new_ones(state.shape[:-1])
         return self.continue_head(state).squeeze(-1).sigmoid()
@@ -283,7 +283,7 @@ class WorldModel(nn.Module):
 def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
     """The negative ELBO: β_o ½|ô - o|² + β_kl max(KL(q ‖ p), free nats) + β_r ½(r̂ - r)², mean over (L, B).
 
-    Returns it, with the options' terms added, in two parts: the rest and the reward heads'. Then come the metrics.
+    Returns the loss without the reward and collision terms, then those terms, then metrics. Options add their terms.
     """
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
@@ -295,7 +295,7 @@ def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor,
     options = termination_terms(model, states, batch, args) | global_prior_term(posterior, args)
 
     read = states.detach() if args.detach_reward else states
-    terms["reward"] = reward_error(model, read, batch["reward"]) * ~batch["first"]  # a first row's action is unseen
+    terms["reward"] = reward_error(model, read, batch["reward"]) * ~batch["first"]  # a first step's action is unseen
     reward_loss = args.reward_scale * terms["reward"]
     options |= collision_term(model, read, batch, args) | overshooting_terms(model, states, posterior, batch, args)
 
@@ -313,7 +313,7 @@ def reward_error(model: WorldModel, states: Tensor, rewards: Tensor) -> Tensor:
 
 
 def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
-    """States (L, B, S) from watching the first `context` rows, and predicting the rest from the actions alone."""
+    """Open-loop prediction: filter `context` time steps, then predict the rest from the actions alone. (L, B, S)"""
     embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
     states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
     for action in batch["action"][context:]:
@@ -323,7 +323,7 @@ def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
 
 @torch.no_grad()
 def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
-    """A diagnostic: the observation loss on the predicted half of each window, up to its next reset."""
+    """A diagnostic: the reconstruction loss on the predicted half of each sequence, up to its next reset."""
     half = len(batch["first"]) // 2
     errors = model.observations.loss(open_loop(model, batch, half), batch)[half:]
     same_episode = batch["first"][half:].cumsum(0) == 0
@@ -375,9 +375,9 @@ def cross_entropy(logits: Tensor, flags: Tensor) -> Tensor:
 
 
 def ending_error(logits: Tensor, batch: Tensors, foresight: float) -> Tensor:
-    """BCE(ê_t, λ sg ê_{t+1}), where a terminal row has e = 1. (L, B, 1) -> (L, B)"""
+    """BCE(ê_t, λ sg ê_{t+1}), where a terminal step has e = 1. (L, B, 1) -> (L, B)"""
     ending = torch.where(batch["terminal"], 1, logits.squeeze(-1).detach().sigmoid())
-    has_next = ~batch["first"].roll(-1, 0)  # false in the last row too, since a window's first row is `first`
+    has_next = ~batch["first"].roll(-1, 0)  # false at the last step too, since a sequence's step 0 is `first`
     return cross_entropy(logits, foresight * ending.roll(-1, 0)) * has_next
 
 
@@ -393,7 +393,7 @@ def overshoot(
     kl_sum = reward_sum = pairs = states.new_zeros(())
 
     for d in range(1, min(args.overshooting_distance, len(states) - 1) + 1):
-        valid = valid[:-1] & ~batch["first"][d:]  # (L - d, B): the last start has left the window
+        valid = valid[:-1] & ~batch["first"][d:]  # (L - d, B): the last start has left the sequence
         h = model.rssm.advance(states[:-1].flatten(0, 1), batch["action"][d:].flatten(0, 1)).unflatten(0, valid.shape)
         prior = model.rssm.prior(h)
         states = torch.cat([h, prior.sample()], -1)
@@ -408,11 +408,11 @@ def overshoot(
     return kl_sum / pairs.clamp(min=1), reward_sum / pairs.clamp(min=1)
 
 
-# ---- The planner: the cross-entropy method ----
+# ---- The planner: MPC with the cross-entropy method (CEM) ----
 
 
 class ContinuousSearch(NamedTuple):
-    """N(μ, σ²) over plans. Both are (H, B, 1, A)."""
+    """CEM's sampling distribution N(μ, σ²) over action sequences. Both are (H, B, 1, A)."""
 
     mean: Tensor
     std: Tensor
@@ -473,7 +473,7 @@ def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args
 
 
 def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions, args: Args) -> list[Search]:
-    """From each state (B, S): draw plans, score them, refit to the best, repeat. Returns every iteration's search."""
+    """CEM from each state (B, S): sample plans, score them, refit to the elites. Returns every iteration's search."""
     horizon = args.horizon or max(6, 16 // args.action_repeat)
     ones = start.new_ones(horizon, len(start), 1, actions.size)
     search: Search
@@ -517,7 +517,7 @@ class PlaNet(nn.Module):
         self.model_losses = torch.compile(model_losses, mode="reduce-overhead", disable=not args.compile)
 
     def update(self, batch: Tensors) -> Tensors:
-        """Fit the model to replayed windows. There is nothing else to learn."""
+        """One gradient step of the world model on a batch of sequences. There is no actor or critic to train."""
         self.model.zero_grad()
         with self.autocast:
             loss, reward_loss, metrics = self.model_losses(self.model, batch, self.args)
@@ -595,7 +595,7 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
 
 
 def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: int) -> None:
-    """One update for every `update_every` steps after the prefill, once the replay holds a window."""
+    """One update for every `update_every` steps after the prefill, once the replay buffer holds a sequence."""
     args = agent.args
     if replay.count < args.batch_length * replay.streams:
         return
@@ -661,7 +661,7 @@ class Moments(nn.Module):
 
 
 class RewardMoments(Moments):
-    """If only a share p of rewards is not 0, the centre is p · mean, and the unit grows as if p were at least 0.02."""
+    """If a fraction p of rewards is nonzero, the centre is p · mean, and the scale is as if p were at least 0.02."""
 
     def __init__(self, sparse: bool) -> None:
         super().__init__(())
@@ -682,7 +682,7 @@ class RewardMoments(Moments):
 
 
 class VectorCodec(nn.Module):
-    """A Box, flattened, with an MLP each way."""
+    """An MLP encoder and decoder for a flattened Box."""
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
@@ -709,7 +709,7 @@ class VectorCodec(nn.Module):
 
 
 class ImageCodec(nn.Module):
-    """An image, kept as (channels, height, width). Convolutions halve its sides to 4 or less, and back."""
+    """A CNN encoder and decoder for an image (channels, height, width). Each layer halves its sides, to 4 or less."""
 
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
@@ -758,7 +758,7 @@ class ImageCodec(nn.Module):
 
 
 class Observations(nn.Module):
-    """A codec for each entry of the observation. Their embeddings are concatenated and their losses summed."""
+    """An encoder and a decoder for each entry of the observation. Embeddings are concatenated and losses summed."""
 
     def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
         super().__init__()
@@ -770,7 +770,7 @@ class Observations(nn.Module):
         self.embed_size = args.units * len(self.codecs)
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
-        """One raw observation, as the replay stores it."""
+        """One raw observation, as the replay buffer stores it."""
         entries = common.by_name(obs)
         return {name: codec.prepare(entries[name]) for name, codec in self.codecs.items()}
 
@@ -833,11 +833,11 @@ def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
     return BoxActions(common.action_box(space, takes_discrete=True), args)
 
 
-# ---- Experience ----
+# ---- The replay buffer ----
 
 
 class Replay:
-    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_t, first_t, terminal_t).
+    """A circular replay buffer with one row per time step: (o_t, a_{t-1}, r_t, first_t, terminal_t).
 
     The environments add a row each in turn, so the rows of one lie `streams` apart.
     """
@@ -858,13 +858,13 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
-        """Windows (L, B, ...) of one environment each. They may span episodes, so the shortest is used too."""
+        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
         oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
         starts = torch.randint(oldest, stop, (windows,))
         index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}
-        batch["first"][0] = True  # a window knows nothing of its past
+        batch["first"][0] = True  # every sequence starts from a zero state
         return batch
 
 
@@ -882,7 +882,7 @@ def make_row(
     terminal: bool = False,
     collision: bool = False,
 ) -> Tensors:
-    """A replay row from the environment's own values. With no action, `obs` came from a reset."""
+    """One time step for the replay buffer, from raw values. With no action, `obs` came from a reset."""
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:
