@@ -1,4 +1,4 @@
-"""Dreamer: learn a model of the world, then train an actor and a critic on rollouts imagined by it.
+"""Dreamer: model-based RL that learns a latent world model, and trains an actor and a critic on imagined rollouts.
 
     python dreamer.py                                          # Pendulum, on a laptop's CPU
     python dreamer.py --env my_module:MyEnv-v0 --total-timesteps 50000
@@ -7,12 +7,12 @@ Paper: Hafner et al., Dream to Control: Learning Behaviors by Latent Imagination
 https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the reasons):
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, ReLU, and padded convolutions that take any image size. `--preset paper` has the paper's sizes.
-- Dreams start from every second replayed state, which halves their cost.
+- Imagined rollouts start from every second replayed state, which halves their cost.
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
 
 The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
-Shapes: L sequence length, B batch size, H horizon, N dreams, S state, E embedding, A action.
+Shapes: L sequence length, B batch size, H horizon, N rollouts, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
 
@@ -83,20 +83,20 @@ class Args(common.RunArgs):
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
 
-    # Learning behaviour
-    horizon: Count = 10  # H, imagined steps
-    dream_every: Count = 2  # dream from every Nth state of a window
-    gamma: Discount = 0.98  # γ, the discount per decision
-    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
-    actor_lr: Positive = 1e-3  # Adam's rate for the actor
-    critic_lr: Positive = 1e-3  # Adam's rate for the critics and the temperature
-    init_std: Positive = 0.7  # the continuous actor's σ before training
-    action_noise: NonNegative = 0.3  # σ of the noise on continuous actions while collecting
-    entropy_bonus: NonNegative = 0.03  # weight of the entropy in the actor's objective
-    temperature: NonNegative = 0.0  # α of the soft return; above 0 it replaces the noise and the bonus
+    # Learning the actor and the critic
+    horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
+    dream_every: Count = 2  # start an imagined rollout from every Nth state of a sequence
+    gamma: Discount = 0.98  # γ, the discount factor per decision
+    lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps after one step, 1 only at the horizon
+    actor_lr: Positive = 1e-3  # learning rate of the actor
+    critic_lr: Positive = 1e-3  # learning rate of the critics and the temperature
+    init_std: Positive = 0.7  # initial standard deviation of the continuous actor
+    action_noise: NonNegative = 0.3  # σ of the Gaussian exploration noise on continuous actions
+    entropy_bonus: NonNegative = 0.03  # η, weight of the entropy bonus in the actor's objective
+    temperature: NonNegative = 0.0  # entropy temperature α, as in SAC; above 0 it replaces the noise and the bonus
     auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
-    twin_critics: bool = False  # fit two critics and believe the lower
-    target_critic_every: Whole = 0  # updates between frozen copies for the critics' targets; 0 is no copy
+    twin_critics: bool = False  # train two critics, and use the minimum of their values
+    target_critic_every: Whole = 0  # updates between copies to the critics' target networks; 0 uses none
     sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
@@ -242,9 +242,9 @@ class WorldModel(nn.Module):
 
 
 def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats), mean over (L, B).
+    """The negative ELBO: β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats).
 
-    Returns the loss, the posterior states (L, B, S) and metrics.
+    Returns its mean over (L, B), the posterior states (L, B, S) and metrics.
     """
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
@@ -293,7 +293,7 @@ def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
 
 
 class ContinuousActor(nn.Module):
-    """a = tanh(u), u ~ N(m, σ²)"""
+    """A tanh-squashed Gaussian policy: a = tanh(u), u ~ N(m, σ²)"""
 
     def __init__(self, state_size: int, action_size: int, args: Args) -> None:
         super().__init__()
@@ -347,7 +347,7 @@ def one_hot_max(scores: Tensor) -> Tensor:
 
 
 class Critic(nn.Module):
-    """One or two value networks, with frozen copies if the targets are to come from those."""
+    """One or two value networks, with optional target networks (`frozen`)."""
 
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
@@ -376,7 +376,7 @@ class Dream(NamedTuple):
 
 
 def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
-    """Roll the prior forward from `start` (N, S) under the actor. No observation is decoded."""
+    """An imagined rollout: follow the prior from `start` (N, S) under the actor. No observation is decoded."""
     states, log_probs, entropies = [start], [], []
     for _ in range(args.horizon):
         action, log_prob, entropy = actor.sample(states[-1].detach())
@@ -399,14 +399,14 @@ def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: 
 
 
 def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
-    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted chance of reaching step k. (N,), (H, N) -> (H, N)"""
+    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted probability of reaching k. (N,), (H, N) -> (H, N)"""
     return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
 
 
 def actor_loss(dream: Dream, returns: Tensor, values: Tensor, weights: Tensor, pathwise: bool, bonus: float) -> Tensor:
     """-mean w_k (objective + bonus · entropy). All are (H, N).
 
-    Pathwise, the objective is R_k itself: its gradient runs back through critic, reward head and dynamics.
+    For pathwise gradients the objective is R_k itself, backpropagated through critic, reward head and dynamics.
     A discrete action passes no gradient, so there it is REINFORCE's log π(a_k | s_k) sg(R_k - v_k).
     """
     objective = returns if pathwise else dream.log_probs * (returns - values).detach()
@@ -454,12 +454,12 @@ class Dreamer(nn.Module):
         self.imagine = torch.compile(imagine, mode="reduce-overhead", disable=not args.compile)
 
     def values(self, states: Tensor, frozen: bool = False) -> Tensor:
-        """Each critic's v(s): the worth of the mean reward for ever, plus a learned difference."""
+        """Each critic's v(s): the baseline mean reward / (1 - γ), plus a learned residual."""
         _, mean_reward = self.model.reward_units()
         return mean_reward / (1 - self.args.gamma) + self.critic(states, frozen)
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
-        """The losses of actor, critic and temperature on one dream from each start state, and metrics."""
+        """The losses of actor, critic and temperature on one imagined rollout from each start state, and metrics."""
         args, log_alpha = self.args, self.temperature["log_alpha"]
         dream = self.imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
@@ -485,7 +485,7 @@ class Dreamer(nn.Module):
         return losses, metrics | ({"charts/alpha": log_alpha.exp()} if args.soft else {})
 
     def update(self, batch: Tensors) -> Tensors:
-        """Fit the model to replayed windows; then dream from their states, and improve on the dreams."""
+        """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
         torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
         with self.autocast:
             loss, states, metrics = self.model_loss(self.model, batch, self.args)
@@ -502,7 +502,7 @@ class Dreamer(nn.Module):
         return {tag: value.detach() for tag, value in (metrics | dream_metrics).items()}
 
     def descend(self, name: str, loss: Tensor) -> Tensors:
-        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        """One gradient step on one network. The gradient may pass through the others, but is not kept there."""
         optimizer = self.optimizers[name]
         parameters = optimizer.param_groups[0]["params"]
         optimizer.zero_grad()
@@ -557,7 +557,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         memory["state"][envs.first] = 0
 
         for env in envs:
-            row = make_row(agent, env.obs, env.action, env.reward, env.terminated)  # a time limit is not terminal
+            row = make_row(agent, env.obs, env.action, env.reward, env.terminated)  # truncation is not terminal
             replay.add(row)
             agent.model.track(row)
 
