@@ -1,4 +1,4 @@
-"""DreamerV3: Dreamer with discrete latents, and losses whose size does not depend on the task.
+"""DreamerV3: Dreamer with discrete latents, and losses whose scale does not depend on the task.
 
     python dreamer_v3.py                                       # Pendulum, on a laptop's CPU
     python dreamer_v3.py --env my_module:MyEnv-v0 --total-timesteps 50000
@@ -7,10 +7,10 @@ Paper: Hafner et al., Mastering Diverse Domains through World Models, 2023, http
 A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreamer_v3.md has the reasons):
 - Observations and rewards are standardised before symlog and the two-hot heads, which alone do not remove an offset.
 - Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
-- Dreams start from every second replayed state, and the critic learns from dreams alone.
+- Imagined rollouts start from every second replayed state, and the critic learns from them alone.
 
 The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
-Shapes: L sequence length, B batch size, H horizon, N dreams, S state, E embedding, A action, G groups, C classes.
+Shapes: L sequence length, B batch size, H horizon, N rollouts, S state, E embedding, A action, G groups, C classes.
 `sg` is stop-gradient.
 """
 
@@ -62,8 +62,8 @@ class Args(common.RunArgs):
 
     # Network sizes
     deter_size: Size = 64  # size of the deterministic state h
-    groups: Size = 16  # G, categorical variables in z
-    classes: Size = 8  # C, classes of each
+    groups: Size = 16  # G, categorical variables in the stochastic state z
+    classes: Size = 8  # C, classes of each categorical variable
     units: Size = 64  # width of every hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     prior_layers: SizeOr0 = 1  # hidden layers of the prior
@@ -71,7 +71,7 @@ class Args(common.RunArgs):
     head_layers: SizeOr0 = 2  # hidden layers of the reward and continue heads
     actor_layers: SizeOr0 = 2  # hidden layers of the actor
     critic_layers: SizeOr0 = 2  # hidden layers of the critic
-    bins: Size = 41  # of the reward head and the critic; an odd number
+    bins: Size = 41  # two-hot bins of the reward head and the critic; an odd number
     bin_limit: Positive = 10.0  # the outermost bins lie at ±symexp of this
 
     # Learning the world model
@@ -80,24 +80,24 @@ class Args(common.RunArgs):
     image_scale: NonNegative = 1000.0  # weight of an image's reconstruction loss, averaged over its pixels
     reward_scale: NonNegative = 50.0  # weight of the reward head's cross-entropy
     continue_scale: NonNegative = 50.0  # weight of the continue head's cross-entropy
-    dynamics_scale: NonNegative = 0.5  # weight of the KL that moves the prior
-    representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
+    dynamics_scale: NonNegative = 0.5  # weight of the dynamics loss, the KL that trains the prior
+    representation_scale: NonNegative = 0.1  # weight of the representation loss, the KL that trains the posterior
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
-    unimix: Fraction = 0.01  # the uniform share of every categorical distribution
+    unimix: Fraction = 0.01  # weight of the uniform distribution mixed into every categorical
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
 
-    # Learning behaviour
-    horizon: Count = 10  # H, imagined steps
-    dream_every: Count = 2  # dream from every Nth state of a window
-    gamma: Discount = 0.98  # γ, the discount per decision
-    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
-    actor_lr: Positive = 1e-3  # Adam's rate for the actor
-    critic_lr: Positive = 2e-3  # Adam's rate for the critic
-    entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy beside the normalised advantage
-    spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
-    slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
+    # Learning the actor and the critic
+    horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
+    dream_every: Count = 2  # start an imagined rollout from every Nth state of a sequence
+    gamma: Discount = 0.98  # γ, the discount factor per decision
+    lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps after one step, 1 only at the horizon
+    actor_lr: Positive = 1e-3  # learning rate of the actor
+    critic_lr: Positive = 2e-3  # learning rate of the critic
+    entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy bonus beside the normalised advantage
+    spread_rate: Fraction = 0.01  # moving-average rate of the percentiles for return normalisation
+    slow_rate: Fraction = 0.02  # Polyak averaging rate of the slow critic
     sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
-    rewarded_windows: Whole = 0  # of each batch, how many are drawn to hold a reward other than 0; for very rare ones
+    rewarded_windows: Whole = 0  # sequences per batch drawn to contain a nonzero reward; for very sparse rewards
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
@@ -132,7 +132,7 @@ def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
-    """`gain` scales the output layer's first weights."""
+    """`gain` scales the output layer's initial weights."""
     output = nn.Linear(units if layers else inputs, outputs)
     for parameter in output.parameters():
         parameter.data *= gain
@@ -140,7 +140,7 @@ def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -
 
 
 def symlog(x: Tensor) -> Tensor:
-    """Near x for small x, and logarithmic beyond."""
+    """sign(x) log(1 + |x|): near x for small x, and logarithmic beyond."""
     return x.sign() * x.abs().log1p()
 
 
@@ -149,7 +149,7 @@ def symexp(x: Tensor) -> Tensor:
 
 
 class TwoHotHead(nn.Module):
-    """Regression as classification over bins, so that the gradient's size does not depend on the target's."""
+    """Regression as classification over bins, so that the gradient's scale does not depend on the target's."""
 
     def __init__(self, state_size: int, layers: int, args: Args) -> None:
         super().__init__()
@@ -168,7 +168,7 @@ class TwoHotHead(nn.Module):
         return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
 
     def loss(self, log_probs: Tensor, *targets: Tensor) -> Tensor:
-        """Summed over targets: the cross-entropy from the distribution on two neighbouring bins with that mean."""
+        """Cross-entropy with each target's two-hot encoding (two neighbouring bins, with that mean), summed."""
         target = torch.stack(targets, -1).detach()
         above = torch.bucketize(target, self.bins).clamp(1, len(self.bins) - 1)
         below = above - 1
@@ -178,7 +178,7 @@ class TwoHotHead(nn.Module):
 
 
 class Categorical(NamedTuple):
-    """G independent choices among C classes. A value is their one-hot vectors side by side, (..., G C)."""
+    """G independent categorical variables of C classes. A value is their one-hot vectors concatenated, (..., G C)."""
 
     probs: Tensor  # (..., G, C)
 
@@ -187,9 +187,9 @@ class Categorical(NamedTuple):
         return self.probs.flatten(-2)
 
     def sample(self) -> Tensor:
-        """Straight through: the value is one-hot, and the gradient is that of the probabilities."""
+        """The straight-through estimator: the value is one-hot, and the gradient is that of the probabilities."""
         fixed = self.probs.detach()
-        one_hot = one_hot_max(fixed / -torch.rand_like(fixed).log())  # the winner of a race of exponential clocks
+        one_hot = one_hot_max(fixed / -torch.rand_like(fixed).log())  # equivalent to the Gumbel-max trick
         return (one_hot + (self.probs - fixed)).flatten(-2)
 
     def log_prob(self, x: Tensor) -> Tensor:
@@ -215,7 +215,7 @@ def kl_divergence(q: Tensor, p: Tensor) -> Tensor:
 
 
 def balanced_kl(q: Tensor, p: Tensor, args: Args) -> Tensor:
-    """One KL, twice: the prior moves quickly towards the posterior, and the posterior slowly towards the prior."""
+    """KL balancing: the prior moves quickly towards the posterior, and the posterior slowly towards the prior."""
     dynamics = kl_divergence(q.detach(), p).clamp(min=args.free_nats)
     representation = kl_divergence(q, p.detach()).clamp(min=args.free_nats)
     return args.dynamics_scale * dynamics + args.representation_scale * representation
@@ -310,9 +310,9 @@ class WorldModel(nn.Module):
 
 
 def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """β_o ½|ô - symlog o|² + β_r twohot(r̂, r) + β_c BCE(ĉ, 1 - terminal) + the balanced KL, mean over (L, B).
+    """The negative ELBO: β_o ½|ô - symlog o|² + β_r twohot(r̂, r) + β_c BCE(ĉ, 1 - terminal) + the balanced KL.
 
-    Returns the loss, the posterior states (L, B, S) and metrics.
+    Returns its mean over (L, B), the posterior states (L, B, S) and metrics.
     """
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
@@ -379,7 +379,7 @@ class Gaussian(NamedTuple):
 
 
 class ContinuousActor(nn.Module):
-    """a ~ N(tanh m, σ²), with σ between 0.1 and 1. It is clipped to [-1, 1] only on its way to being used."""
+    """a ~ N(tanh m, σ²), with σ between 0.1 and 1. It is clipped to [-1, 1] only for the model or environment."""
 
     def __init__(self, state_size: int, action_size: int, args: Args) -> None:
         super().__init__()
@@ -415,7 +415,7 @@ class DiscreteActor(nn.Module):
 
 
 class Critic(nn.Module):
-    """A two-hot value network, and a slow average of its weights that holds it steady."""
+    """A two-hot value network, and the slow critic: a Polyak average of its weights that regularises it."""
 
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
@@ -429,7 +429,7 @@ class Critic(nn.Module):
 
 
 class ReturnSpread(nn.Module):
-    """max(1, 95th - 5th percentile of R), as running averages. It shrinks large returns, and magnifies none."""
+    """Return normalisation: max(1, 95th - 5th percentile of R), as moving averages. It never scales returns up."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -452,7 +452,7 @@ class Dream(NamedTuple):
 
 @torch.no_grad()
 def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
-    """Roll the prior forward from `start` (N, S) under the actor. No observation is decoded, and no graph kept."""
+    """An imagined rollout: follow the prior from `start` (N, S) under the actor, with no decoding and no gradients."""
     states, actions = [start], []
     for _ in range(args.horizon):
         actions.append(actor(states[-1]).sample())
@@ -473,7 +473,7 @@ def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: 
 
 
 def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
-    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted chance of reaching step k. (N,), (H, N) -> (H, N)"""
+    """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted probability of reaching k. (N,), (H, N) -> (H, N)"""
     return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
 
 
@@ -515,12 +515,12 @@ class Dreamer(nn.Module):
         self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
-        """The losses of actor and critic on one dream from each start state, and metrics."""
+        """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
         args = self.args
         dream = imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
 
-        base = self.model.reward_units()[1] / (1 - args.gamma)  # the mean reward for ever; the critic adds to it
+        base = self.model.reward_units()[1] / (1 - args.gamma)  # the value baseline; the critic adds a residual
         taught = self.critic.live(dream.states[:-1])  # log p over the bins, for v_0 .. v_{H-1}
         last = self.critic.live(dream.states[-1:])  # v_H has no target, so it stays out of the backward pass
         values = base + torch.cat([self.critic.live.mean(part.detach()) for part in (taught, last)])
@@ -538,7 +538,7 @@ class Dreamer(nn.Module):
         return losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
 
     def losses(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """Fit the model to replayed windows, and improve on dreams from their states. Each loss reaches one network."""
+        """The model's loss on a batch, plus the actor's and critic's on imagined rollouts. Each reaches one network."""
         loss, states, metrics = model_loss(self.model, batch, self.args)
 
         rows = slice((len(states) - 1) % self.args.dream_every, None, self.args.dream_every)
@@ -609,7 +609,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         memory["state"][envs.first] = 0
 
         for env in envs:
-            row = make_row(agent, env.obs, env.action, env.reward, env.terminated)  # a time limit is not terminal
+            row = make_row(agent, env.obs, env.action, env.reward, env.terminated)  # truncation is not terminal
             replay.add(row)
             agent.model.track(row)
 
@@ -875,7 +875,7 @@ class Replay:
         """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
         oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
         starts = torch.randint(oldest, stop, (windows,))
-        if rewarded:  # move that many to hold a reward in their later half, if a search of fixed cost finds enough
+        if rewarded:  # move that many so that their second half has a reward, if a fixed-cost search finds enough
             rows = torch.randint(oldest, self.count, (2**14,))
             rows = rows[self.columns["reward"][rows % self.capacity] != 0][: min(rewarded, windows)]
             before = torch.randint(length // 2, length, rows.shape)
