@@ -1,4 +1,4 @@
-"""What surrounds a run: flags, checkpoints, logs, opening an environment and scoring a policy in it.
+"""What surrounds a run: flags, checkpoints, logs, opening an environment and evaluating a policy in it.
 
 The algorithms are in the scripts; nothing here knows of them.
 """

@@ -99,7 +99,7 @@ class Observations:
 
 
 class Actions:
-    """A Box and a Discrete stay. Several Boxes become one, and several choices a Discrete over their combinations.
+    """A Box and a Discrete stay. Several Boxes become one, and multi-discrete actions a single Discrete.
 
     An action's `numbers` are those of its parts, flattened and joined.
     """

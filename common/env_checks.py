@@ -147,7 +147,7 @@ def misfit(root: str, value: Any, space: gym.Space, exactly: bool = False) -> st
 
 
 def notices_about(env: gym.Env, observations: Observations) -> list[str]:
-    """What a user should hear before training."""
+    """Warnings to print before training."""
     notices = [f"{name} is not made of numbers, so it is left out." for name in observations.left_out]
     for keys, part in observations.parts.items():
         if isinstance(part, gym.spaces.Box) and len(part.shape) == 2 and min(part.shape) >= 8 and not is_image(part):

@@ -24,7 +24,7 @@ RESERVED = {"return", "return_mean", "return_std", "steps", "seconds", "episodes
 
 
 class ActionRepeat(gym.Wrapper):
-    """Holds an action for up to `repeat` steps, and sums the rewards."""
+    """Repeats an action for up to `repeat` steps, and sums the rewards."""
 
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""Several environments that step together, as a script's loop sees them."""
+"""Parallel (vectorised) environments, as a script's loop sees them."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -85,7 +85,7 @@ class Envs(Batch):
         return max(env.total_steps for env in self)
 
     def abandon(self) -> None:
-        """End every open episode."""
+        """End every episode in progress."""
         for env in self:
             env.ended = True
 
@@ -126,7 +126,7 @@ class Envs(Batch):
         return self[0].state_dict() | {"copies": [env.state_dict() for env in self[1:]]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Play the open episodes again, side by side."""
+        """Restore the episodes in progress, by repeating their actions in parallel."""
         each = dict(zip(self, [saved, *saved.get("copies", ())], strict=True))
         played = {env: env.recall(state) for env, state in each.items()}
         self.advance({env: state["seed"] for env, state in each.items() if "seed" in state}, {})

@@ -1,4 +1,4 @@
-"""Playing a policy's evaluation episodes as a batch, for their scores or for a video."""
+"""Rolling out a policy's evaluation episodes as a batch, for their scores or for a video."""
 
 import copy
 import math
@@ -85,7 +85,7 @@ def play(player: Player, env: Recorder, seed: int) -> Iterator[Any]:
 
 
 def summarise(finished: Iterable[Recorder]) -> dict[str, float]:
-    """The returns' mean and deviation, and the mean of each entry of `env.scores` over the episodes that have it."""
+    """The returns' mean and standard deviation, and the mean of each of `env.scores` over the episodes that have it."""
     returns, cut, columns = [], 0, dict[str, list[float]]()
     for env in finished:
         returns.append(env.episode_return)
@@ -96,7 +96,7 @@ def summarise(finished: Iterable[Recorder]) -> dict[str, float]:
     means = {name: float(np.mean(values)) for name, values in columns.items()}
     if "success_rate" in columns:  # an episode that never mentions success has failed
         means["success_rate"] = sum(columns["success_rate"]) / len(returns)
-    if env.has_wrapper_attr("summarise_scores"):  # for a score that is no mean over episodes
+    if env.has_wrapper_attr("summarise_scores"):  # for a score that is not a mean over episodes
         means |= env.get_wrapper_attr("summarise_scores")(means)
     return (
         {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))} | means | {"episodes_cut": cut}
@@ -134,7 +134,7 @@ def finished_episodes(player: Player, envs: Envs, episodes: int) -> Iterator[Rec
 
 
 def score(player: Player, envs: Envs, episodes: int) -> dict[str, float]:
-    """Of the first evaluation episodes, in environments that are open already."""
+    """Evaluate on the first `episodes` seeds, in environments that are open already."""
     with globals_kept():
         return summarise(finished_episodes(player, envs, episodes))
 
@@ -142,7 +142,7 @@ def score(player: Player, envs: Envs, episodes: int) -> dict[str, float]:
 def evaluate(
     player: Player, args: RunArgs, render_mode: str | None = None, make: Callable[..., Recorder] = make_env
 ) -> dict[str, float]:
-    """Of --eval-episodes episodes, in environments of their own."""
+    """Evaluate for --eval-episodes episodes, in environments of their own."""
     at_once = args.eval_envs or (args.num_envs if args.env_processes or not args.eval_every else MOST_AT_ONCE)
     count = 1 if player.alone or render_mode else min(at_once, args.eval_episodes)
     with make(args, render_mode) as env:
@@ -152,7 +152,7 @@ def evaluate(
 def record_video(
     players: Player | Sequence[Player], args: RunArgs, folder: Path, make: Callable[..., Recorder] = make_env
 ) -> None:
-    """Of the last evaluation episode, played by each player in turn."""
+    """Record a video of the last evaluation episode, played by each player in turn."""
     last, players = args.eval_episodes - 1, [players] if isinstance(players, Player) else players
     with make(args, "rgb_array") as env, own_random_state(last), globals_kept():
         frames = (env.render() for player in players for _ in play(player, env, FIRST_SEED + last))

@@ -24,7 +24,7 @@ ALWAYS = ("last.pt", "args.json", "metrics.csv")
 
 @contextmanager
 def write_atomically(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, then rename it: a reader sees the old file or the new one, never a part."""
+    """Yield a scratch path, then rename it: a reader sees the old file or the new one, never a partial one."""
     partial = path.with_name(f".partial.{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

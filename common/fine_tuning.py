@@ -1,4 +1,4 @@
-"""Starting from another run's weights, for --init."""
+"""Fine-tuning: starting from another run's weights, for --init."""
 
 from pathlib import Path
 from typing import Any

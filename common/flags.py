@@ -36,35 +36,35 @@ Discount = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below
 class RunArgs:
     env: str = ""  # Gymnasium id; each script has its own default
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"g": 9.81}'
-    seed: Whole = 1  # on a CPU, the same seed gives the same weights
+    seed: Whole = 1  # random seed; on a CPU, the same seed gives the same weights
 
-    run_dir: Path | None = None  # a run already here is continued; None is runs/SCRIPT/ENV-HASH/seed-N
+    run_dir: Path | None = None  # a run already here is resumed; None is runs/SCRIPT/ENV-HASH/seed-N
     overwrite: bool = False  # start afresh, removing the files of the run in that folder
-    evaluate: Path | None = None  # score this checkpoint with its stored settings, and train nothing
-    video: bool = False  # also write video.mp4, one evaluation episode
-    export: bool = False  # also write policy.pt2, which runs with torch alone
+    evaluate: Path | None = None  # evaluate this checkpoint with its stored settings, without training
+    video: bool = False  # also record one evaluation episode as video.mp4
+    export: bool = False  # also export the policy as policy.pt2, which runs with torch alone
     render: bool = False  # show the final evaluation live
     eval_every: Whole = 2000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     eval_episodes: Count = 20  # episodes per evaluation; episode i resets with seed 1000 + i
     log_every: Count = 100  # steps between logged losses
     checkpoint_every: NonNegative = 60  # seconds between checkpoints
-    keep_every: Whole = 0  # steps between numbered copies of the weights; 0 keeps none
+    keep_every: Whole = 0  # steps between numbered checkpoints of the weights; 0 keeps none
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto is cuda where there is one, else cpu
-    threads: Count = 1  # torch threads; small networks are quickest on one
+    threads: Count = 1  # CPU threads for torch; small networks are quickest on one
     compile: bool = False  # compile the update with torch.compile
     resolved: tyro.conf.Suppress[bool] = False  # the preset or checkpoint has been applied
 
     _: KW_ONLY
-    num_envs: Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")] = 1  # environments that step together
-    env_processes: bool = False  # give each a process of its own, which pays if a step takes over a millisecond
-    eval_envs: Whole = 0  # evaluation episodes at once; 0 is 32, or --num-envs with --env-processes or --eval-every 0
-    wrappers: tuple[str, ...] = ()  # applied in order, each module:Class or 'module:Class(key=literal, ...)'
+    num_envs: Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")] = 1  # parallel environments
+    env_processes: bool = False  # one subprocess per environment; faster if a step takes over a millisecond
+    eval_envs: Whole = 0  # parallel evaluation episodes; 0 is 32, or --num-envs with --env-processes or --eval-every 0
+    wrappers: tuple[str, ...] = ()  # Gymnasium wrappers, in order: module:Class or 'module:Class(key=literal, ...)'
     log_info: tuple[str, ...] = ()  # keys of an episode's last info, to log and to average into the result
     onnx: bool = False  # --export, and also write policy.onnx
     track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "folio-rl"  # its project
-    wandb_entity: str = ""  # its team; by default your own
-    eval_max_steps: Whole = 200_000  # evaluation cuts an episode here; 0 cuts at 10,000 unless there is a time limit
+    wandb_project_name: str = "folio-rl"  # the W&B project
+    wandb_entity: str = ""  # the W&B team; by default your own
+    eval_max_steps: Whole = 200_000  # step limit of an evaluation episode; 0 is its own time limit, or else 10,000
     eval_sampled: bool = False  # evaluate and export the stochastic policy, which acts as it does in training
     rules: tyro.conf.Suppress[int] = 2  # for reading spaces and data; a run keeps those that it began with
 
@@ -82,7 +82,7 @@ SCORING = ("eval_episodes", "eval_max_steps", "eval_sampled", "log_info")  # the
 OPENING = ("eval_every", "eval_envs", "env_processes")  # these decide how many copies a simulator must allow
 MAX_KWARGS, MAX_NESTING = 1_000_000, 32  # characters and levels of --env-kwargs
 
-# One idea's flags. The docs use the first, and a script that has any of them takes them all.
+# Aliases of one flag. The docs use the first, and a script that has any of them takes them all.
 SYNONYMS = [
     ("dataset", "demos", "data"),
     ("actor_lr", "policy_lr"),
@@ -107,13 +107,13 @@ def plain(args: RunArgs) -> dict[str, Any]:
 
 
 def settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that decide what is learned. The others may change while a run is continued."""
+    """The flags that decide what is learned. The others may change when a run is resumed."""
     kept = {name: flags[name] for name in flags.keys() - BOOKKEEPING - {"total_timesteps", "preset"}}
     return {"wrappers": [], "num_envs": 1, "init": None} | kept | {"env_kwargs": json.loads(flags["env_kwargs"])}
 
 
 def stored_flags(saved: dict[str, Any], args: RunArgs) -> dict[str, Any]:
-    """A checkpoint's. One that was added since has the value that gives the old behaviour."""
+    """A checkpoint's flags. One that was added since has the value that gives the old behaviour."""
     return plain(type(args)()) | args.FORMER | saved["args"]
 
 
@@ -143,7 +143,7 @@ def require_as_trained(args: RunArgs, *names: str, **alike: str) -> None:
 
 
 def own_name(name: str, cls: type[RunArgs]) -> str:
-    """The field that a script has for this idea."""
+    """The field that a script has for this flag or its aliases."""
     synonyms = next((names for names in SYNONYMS if name in names), ())
     return next((other for other in (name, *synonyms) if hasattr(cls, other)), name)
 

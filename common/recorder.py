@@ -1,4 +1,4 @@
-"""Keeping count of an environment's episodes, and finding the way back into the open one."""
+"""Recording an environment's episode statistics, and restoring the episode in progress when a run resumes."""
 
 import math
 import random
@@ -21,7 +21,7 @@ SUCCESS = ("is_success", "success")
 
 
 def seed_globals(seed: int) -> None:
-    """Many environments draw from these two."""
+    """Many environments draw from np.random and random."""
     np.random.seed(seed % 2**32)
     random.seed(int(seed))
 
@@ -81,7 +81,7 @@ class Recorder(gym.Wrapper):
 
     @property
     def action(self) -> Any:
-        """The one that led to `obs`, as a tensor, or None after a reset."""
+        """The action that led to `obs`, as a tensor, or None after a reset."""
         return torch.tensor(self.actions[-1]) if self.actions else None
 
     @property

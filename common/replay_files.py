@@ -1,4 +1,4 @@
-"""Keeping a replay beside last.pt, in chunks, so that a checkpoint costs only the rows that are new or revised."""
+"""Saving a replay buffer beside last.pt, in chunks, so that a checkpoint writes only new or revised rows."""
 
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ PIECE_BYTES = 2**28  # the most in one such file, since its rows are copied befo
 
 
 class Ring(Protocol):
-    """A replay whose row number i, of `count` so far, lies at index i % capacity of each column.
+    """A circular replay buffer whose row number i, of `count` so far, lies at index i % capacity of each column.
 
     One that rewrites older rows names those columns in `revisable`, and marks the indices in `revised`, a bool tensor.
     """

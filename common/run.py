@@ -1,4 +1,4 @@
-"""A run's life: starting it, checkpointing it, continuing it exactly, and finishing it."""
+"""A run's life: starting it, checkpointing it, resuming it exactly, and finishing it."""
 
 import errno
 import json
@@ -143,7 +143,7 @@ class Run:
         /,
         **parts: Any,
     ) -> None:
-        """Continue the run if there is one. Checkpoints hold agent's children and each part's state_dict().
+        """Resume the run if there is one. Checkpoints hold agent's children and each part's state_dict().
 
         `sources` are input files. Their bytes, like the script's, decide the default directory, and must not change.
         """
@@ -304,7 +304,7 @@ class Run:
             self.logger.unsent.clear()
 
     def checkpoint(self) -> None:
-        """Call where the run could be continued. Saves if it is time to, and exits if a signal asked."""
+        """Call where the run could be resumed. Saves if it is time to, and exits if a signal asked."""
         self.bar.update(self.step - self.bar.n)
         if self.due("keep", self.args.keep_every):
             self.keep(f"step-{self.step}.pt")
@@ -335,7 +335,7 @@ class Run:
         self.logged_rows = self.logger.rows
 
     def log_episodes(self, envs: Envs) -> None:
-        """Each that has just ended, at the number of its last step, so that no two share one."""
+        """Log each episode that has just ended, at the number of its last step, so that no two share one."""
         for env in envs:
             for tag, value in env.episode_metrics().items() if env.ended else ():
                 self.logger.write(env.total_steps, self.seconds, tag, float(value))

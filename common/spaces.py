@@ -48,7 +48,7 @@ def as_frames(x: Tensor) -> Tensor:
 
 
 def by_name(obs: Any) -> dict[str, Any]:
-    """An observation, or its space, under the names of the replay's columns."""
+    """An observation, or its space, under the names of the replay buffer's columns."""
     if isinstance(obs, dict | Dict):
         return {f"observation.{key}": value for key, value in obs.items()}
     return {"observation": obs}
@@ -89,7 +89,7 @@ def flat(obs: Any) -> Tensor:
 
 
 def vector_size(space: gym.Space) -> int:
-    """Of the flattened observation, for a script that takes no images."""
+    """The length of the flattened observation, for a script that takes no images."""
     parts = parts_of(space).values()
     for part in parts:
         require(isinstance(part, Box), f"Unsupported observations: a {type(part).__name__}. dagger.py takes a Graph.")
@@ -100,7 +100,7 @@ def vector_size(space: gym.Space) -> int:
 
 
 def graph_sizes(env: gym.Env) -> tuple[int, int]:
-    """The count of nodes, which is that of the action's rows, and of each one's features."""
+    """The number of nodes, which is that of the action's rows, and the number of features per node."""
     space: Any = env.observation_space
     actions: Any = env.action_space
     require(

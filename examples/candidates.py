@@ -1,9 +1,9 @@
-"""Draw PlaNet's candidate plans narrowing over the iterations of one decision.
+"""Draw PlaNet's candidate plans narrowing over the iterations of the cross-entropy method (CEM), at one decision.
 
     python planet.py --action-repeat 4 --run-dir runs/planet-pendulum
     python examples/candidates.py runs/planet-pendulum/last.pt
 
-A column is an iteration. The upper rows show the plans' actions, and the last what the model expects them to earn.
+A column is an iteration. The upper rows show the plans' actions, and the last their predicted returns.
 """
 
 import sys
@@ -51,7 +51,7 @@ def main(
         checkpoint: a last.pt, best.pt or step-N.pt written by planet.py
         decision: which decision of the episode, from 0
         seed: the episode's reset seed
-        iterations: how many to run and draw
+        iterations: how many CEM iterations to run and draw
         out: the picture; None is candidates.png beside the checkpoint
     """
     common.require(decision >= 0 and iterations >= 1, "--decision must be at least 0, and --iterations at least 1.")

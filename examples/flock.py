@@ -40,7 +40,7 @@ def main(checkpoint: Path, /, seed: int = 1000) -> None:
 
     Args:
         checkpoint: a last.pt or best.pt, trained on Flocking
-        seed: of the episode
+        seed: the episode's reset seed
     """
     saved = common.files.load(checkpoint)
     script: Any = ctdagger if saved.get("script") == "ctdagger" else dagger

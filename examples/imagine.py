@@ -1,9 +1,9 @@
-"""Draw what a Dreamer run's model imagines beside what really happened.
+"""Draw the open-loop predictions of Dreamer's world model beside the real trajectory.
 
     python dreamer.py --run-dir runs/pendulum
     python examples/imagine.py runs/pendulum/last.pt
 
-The model watches the start of an evaluation episode. From then on it is given the actions alone.
+The model observes the start of an evaluation episode. From then on it is given the actions alone.
 """
 
 import sys
@@ -24,7 +24,7 @@ MOST_TRACES, MOST_FRAMES = 8, 10
 
 
 def record(agent: dreamer.Dreamer, args: dreamer.Args, seed: int, length: int) -> dreamer.Tensors:
-    """The first rows of one episode, stacked."""
+    """The first time steps of one episode, stacked."""
     with dreamer.make_env(args) as env:
         steps = islice(common.play(dreamer.make_player(agent), env, seed), length)
         rows = [dreamer.make_row(agent, env.obs, env.action, env.reward, env.terminated) for _ in steps]
@@ -69,12 +69,12 @@ def draw_trace(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, cont
 
 
 def main(checkpoint: Path, /, context: int = 5, horizon: int = 40, seed: int = 1000, out: Path | None = None) -> None:
-    """Draw what a run's model imagines beside what really happened.
+    """Draw the world model's open-loop predictions beside the real trajectory.
 
     Args:
         checkpoint: a last.pt, best.pt or step-N.pt written by dreamer.py
         context: observations that the model sees
-        horizon: decisions that it then imagines
+        horizon: length of the imagined rollout that follows, in decisions
         seed: the episode's reset seed
         out: the picture; None is imagined.png beside the checkpoint
     """

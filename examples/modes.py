@@ -3,7 +3,7 @@
     python diffusion_critic.py --run-dir runs/car
     python examples/modes.py runs/car/last.pt
 
-The states are rows of the data. The picture shows those nearest to the line through the first evaluation episode's
+The states come from the dataset. The picture shows those nearest to the line through the first evaluation episode's
 state after `--steps` steps, along one entry of the observation.
 """
 
@@ -27,9 +27,9 @@ def main(checkpoint: Path, /, entry: int = 0, dimension: int = 0, steps: int = 2
 
     Args:
         checkpoint: a last.pt of diffusion_critic.py
-        entry: of the flattened observation, for the horizontal axis
-        dimension: of the action, for the vertical axis
-        steps: played before the state through which the line goes
+        entry: index into the flattened observation, for the horizontal axis
+        dimension: index into the action, for the vertical axis
+        steps: environment steps before the state through which the line goes
     """
     args = replace(common.resolve(sfbc.Args(evaluate=checkpoint)), evaluate=None)
     env, data = sfbc.open_task(args)

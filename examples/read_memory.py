@@ -1,10 +1,10 @@
-"""Read what the observation hides out of recurrent SAC's memory, with a linear map.
+"""Decode a POMDP's hidden state from recurrent SAC's memory, with a linear probe.
 
     python sac_rnn.py --run-dir runs/sac
     python examples/read_memory.py runs/sac/last.pt
 
-The environment must put that number in info["hidden"], as PendulumNoVelocity and CueRecall do. The map is fitted on 20
-episodes and drawn on 4 others. Beside it is the same fit from the observation alone.
+The environment must put that number in info["hidden"], as PendulumNoVelocity and CueRecall do. The probe is fitted on
+20 episodes and drawn on 4 others. Beside it is the same fit from the observation alone.
 """
 
 import sys
@@ -23,7 +23,7 @@ SHOWN, SHOWN_STEPS = 4, 50
 
 
 def record(agent: sac_rnn.SAC, env: common.Recorder, seed: int) -> dict[str, np.ndarray]:
-    """For each step, the hidden number, the observation, and the actor's state after reading that."""
+    """For each step, the hidden number, the observation, and the actor's recurrent state after reading that."""
     rows = []
     for decision in common.play(sac_rnn.make_player(agent), env, seed):
         common.require("hidden" in env.info, 'The environment must put a number in info["hidden"].')

@@ -75,8 +75,8 @@ def main(checkpoints: tuple[Path, ...], /, entries: tuple[int, int] = (0, 1)) ->
     """Writes reward_map.png beside the last checkpoint.
 
     Args:
-        checkpoints: of gail.py
-        entries: of the flattened observation, for the two axes
+        checkpoints: written by gail.py
+        entries: indices into the flattened observation, for the two axes
     """
     common.require(checkpoints, "Name at least one checkpoint of gail.py.")
     figure = Figure(figsize=(5 * len(checkpoints), 4), layout="constrained")

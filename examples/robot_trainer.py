@@ -103,7 +103,7 @@ def robot(args: dreamer.Args, folder: Path) -> None:
 
 
 class Inbox:
-    """Hands out each episode file once. Its names are checkpointed together with the replay that holds their rows."""
+    """Hands out each episode file once. Its names are checkpointed with the replay buffer that holds their steps."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -120,7 +120,7 @@ class Inbox:
 
 
 def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tensors], int]:
-    """The file's replay rows and its count of steps. Raises if it is damaged or does not fit the agent."""
+    """The file's rows for the replay buffer, and its step count. Raises if it is damaged or does not fit the agent."""
     with np.load(path) as file:
         episode = dict(file)
     space, decisions = agent.observation_space, len(episode["action"])

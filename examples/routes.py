@@ -1,4 +1,4 @@
-"""Draw the chunks that Diffusion Policy samples at the start of TwoRoutes-v0, and the episodes that follow.
+"""Draw the action chunks that Diffusion Policy samples at the start of TwoRoutes-v0, and the episodes that follow.
 
     python diffusion_policy.py --run-dir runs/routes
     python diffusion_policy.py --run-dir runs/routes-regression --method regression --total-timesteps 2000
@@ -51,7 +51,7 @@ def main(checkpoints: tuple[Path, ...], /, samples: int = 40) -> None:
 
     Args:
         checkpoints: each a last.pt of diffusion_policy.py
-        samples: chunks, and episodes, in each panel
+        samples: action chunks, and episodes, in each panel
     """
     common.require(checkpoints and samples > 0, "Name at least one checkpoint, and at least one of --samples.")
     figure = Figure(figsize=(3.4 * (1 + len(checkpoints)), 3.9), layout="constrained")

@@ -1,4 +1,4 @@
-"""Draw every skill's paths, one colour each, and print where each ends and how far apart the closest two are.
+"""Draw every skill's trajectories, one colour each, and print where each ends and how far apart the closest two are.
 
     python diayn.py --run-dir runs/diayn
     python examples/skills.py runs/diayn/last.pt

@@ -1,4 +1,4 @@
-"""Draw one of PVN's flights: what the drone sees, where it expects to pass and to stop, and the path flown.
+"""Draw one of PVN's flights: what the drone sees, its predicted visitation distributions, and the path flown.
 
 python pvn_supervised.py --run-dir runs/pvn
 python examples/visits.py runs/pvn/last.pt --episode 3
@@ -23,8 +23,8 @@ def main(checkpoint: Path, /, episode: int = 0) -> None:
     """Writes visits.png beside the checkpoint.
 
     Args:
-        checkpoint: of any PVN script
-        episode: which unseen task
+        checkpoint: written by any PVN script
+        episode: index of the unseen task
     """
     stored = pvn.read_pvn(checkpoint)["args"]
     args = pvn.SharedArgs(**{name: stored[name] for name in vars(pvn.SharedArgs()) if name in stored})

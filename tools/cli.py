@@ -10,11 +10,11 @@ from .loader import PACKAGE, ROOT, SCRIPTS, find, load, parse
 
 COMMANDS = {
     "copy": "Write a script and all that it needs into your project",
-    "data": "Say what a recording holds, and whether it fits an environment",
-    "record": "Play an expert, and write a recording that every script reads",
+    "data": "Summarise a dataset, and say whether it fits an environment",
+    "record": "Roll out an expert, and save its demonstrations as a dataset",
     "sweep": "Run a script over seeds and settings, here or on a cluster",
-    "tune": "Search for better settings, and score the best on fresh seeds",
-    "report": "Make tables and curves from finished runs, and compare methods across tasks",
+    "tune": "Tune hyperparameters, and evaluate the best on fresh seeds",
+    "report": "Make tables and learning curves from finished runs, and compare methods across tasks",
 }
 
 

@@ -44,7 +44,7 @@ class Workers(NamedTuple):
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workers", type=int, help="runs at once; by default, cores / --threads, or on Slurm all")
+    parser.add_argument("--workers", type=int, help="parallel runs; by default, cores / --threads, or on Slurm all")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--address", help="join this Dask scheduler, such as tcp://HOST:8786")
     where.add_argument("--slurm", action="store_true", help="ask Slurm for one job per worker")
@@ -52,9 +52,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     slurm = parser.add_argument_group("with --slurm")
     slurm.add_argument("--partition")
     slurm.add_argument("--account")
-    slurm.add_argument("--time", help="each job's limit, 04:00:00 by default; a job that ends is replaced")
-    slurm.add_argument("--memory", help="each job's, 4GB by default")
-    slurm.add_argument("--gpus", type=int, help="for each job")
+    slurm.add_argument("--time", help="each job's time limit, 04:00:00 by default; a job that ends is replaced")
+    slurm.add_argument("--memory", help="memory per job, 4GB by default")
+    slurm.add_argument("--gpus", type=int, help="GPUs per job")
     slurm.add_argument("--interface", help="the network on which nodes reach this machine, such as ib0")
     slurm.add_argument("--dry-run", action="store_true", help="print the job script and submit nothing")
 

@@ -1,4 +1,4 @@
-"""Say what a recording holds, and draw its returns and a few frames.
+"""Summarise a dataset, and plot its returns and a few frames.
 
   folio-rl data my_demos.npz
   folio-rl data my_demos.npz --env Pendulum-v1
@@ -55,7 +55,7 @@ def describe(name: str, array: np.ndarray, column: Column) -> list[str]:
 
 
 def entries(recording: Recording) -> tuple[tables.Rows, dict[str, np.ndarray]]:
-    """A table of them, and each camera's frames from the first episode."""
+    """A table of the entries, and each camera's frames from the first episode."""
     rows, frames = [["Entry", "Shape", "Type", "Least", "Greatest"]], {}
     for kind, columns in (("obs", recording.obs), ("action", recording.action)):
         for name in in_order(columns):
@@ -85,7 +85,7 @@ def parse(argv: list[str]) -> Namespace:
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a D4RL id or a Minari id")
     add_env_flags(parser, required=False)
     parser.add_argument("--obs-keys", nargs="+", default=(), metavar="KEY", help="the entries to use; NEW=OLD renames")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="the picture, a .png; runs/data/NAME.png by default")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="the figure, a .png; runs/data/NAME.png by default")
     options = parser.parse_args(argv)
 
     name = re.sub(r"[^\w.-]", "_", Path(options.path).resolve().name)[:60].lstrip(".")

@@ -1,4 +1,4 @@
-"""The picture of a recording: each episode's return and length, and frames from the first."""
+"""The figure of a dataset: each episode's return and length, and frames from the first."""
 
 from pathlib import Path
 from typing import Any

@@ -19,7 +19,7 @@ iqm = partial(stats.trim_mean, proportiontocut=0.25)
 
 
 def estimate(values: np.ndarray, resamples: int) -> tuple[Any, Any, Any]:
-    """The interquartile mean over axis 0 and its interval's ends, which one seed does not have."""
+    """The interquartile mean over axis 0 and its confidence interval, which one seed does not have."""
     if len(values) < 2:
         return values[0], np.nan * values[0], np.nan * values[0]
     batch = max(1, BATCH // values.size)
@@ -60,7 +60,7 @@ def improvement(tasks: Tasks) -> np.ndarray:
 
 
 def stratified(statistic: Callable[[Tasks], np.ndarray], tasks: Tasks, resamples: int) -> np.ndarray:
-    """The statistic and the ends of its 95% interval, on a new last axis. Runs are resampled within each task."""
+    """The statistic and its 95% stratified bootstrap interval, on a new last axis. Runs are resampled per task."""
     middle, counts = statistic(tasks), [len(task) for task in tasks]
     if min(counts) < 2:  # an interval would leave out that task's variance
         return np.stack([middle, np.nan * middle, np.nan * middle], -1)

@@ -182,7 +182,7 @@ def train(job: Job) -> None:
 
     common.Run = Watched
     args = parse(name, job.argv)
-    args.overwrite &= "begun" not in job.status()  # a retry continues
+    args.overwrite &= "begun" not in job.status()  # a retry resumes
     try:
         job.tell(result=load(name).train(args))
     except common.UserError as error:

@@ -13,21 +13,21 @@ PACKAGE, HERE = __name__.rpartition(".")[0], Path(__file__).resolve().parent
 ROOT = HERE / "scripts" if (HERE / "scripts").is_dir() else HERE.parent  # in a wheel, or in a clone
 
 SCRIPTS = {
-    "dreamer": "Learn from few steps, also from images, with a world model and an actor",
-    "planet": "The same model with no actor: plan at every decision",
+    "dreamer": "Model-based RL with a world model and an actor, also from images",
+    "planet": "The same model with no actor: model-predictive control (MPC)",
     "dreamer_v3": "Dreamer with discrete latents and self-scaling losses",
     "dreamer_v3_nature": "DreamerV3 exactly as its authors' code has it, to compare with published scores",
     "tdmpc2": "Continuous control by planning in a latent model that has no decoder",
     "dagger": "Imitate an expert that you can query",
     "ctdagger": "The same for a swarm, with a convex policy that adapts in flight",
-    "gail": "Imitate recorded demonstrations, given a simulator; also cloning and PPO",
-    "diffusion_policy": "Imitate demonstrations that solve a task in several ways, with no simulator",
-    "sac_rnn": "Continuous control where one observation does not tell the state",
-    "diayn": "Find distinct skills with no reward",
-    "diffusion_critic": "Learn from a fixed data set with rewards, with no simulator",
+    "gail": "Imitate demonstrations, given a simulator; also behaviour cloning and PPO",
+    "diffusion_policy": "Imitate multimodal demonstrations, with no simulator",
+    "sac_rnn": "Off-policy RL for partially observable tasks (POMDPs)",
+    "diayn": "Unsupervised skill discovery, with no reward",
+    "diffusion_critic": "Offline RL from a fixed dataset with rewards",
     "pvn_supervised": "Teach a drone to follow written instructions",
     "pvn_dagger": "Then teach it to recover from its own mistakes",
-    "pvn_bidomain": "Then carry it over to images of another look",
+    "pvn_bidomain": "Then transfer it to another visual domain",
     "pvn_sureal": "Then improve its flying by reinforcement learning",
 }
 OWN: set[str] = set()  # the modules that this process takes from a copy

@@ -1,4 +1,4 @@
-"""Play an expert, and write a recording that every script reads.
+"""Roll out an expert, and save its demonstrations as a dataset for --dataset.
 
   folio-rl record --env Pendulum-v1 --expert folio_envs.experts:pendulum --episodes 20 --out pendulum.hdf5
 
@@ -104,12 +104,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ending in .hdf5, .h5 or .npz")
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--episodes", type=int, metavar="N", help="20 by default")
-    amount.add_argument("--steps", type=int, metavar="N", help="or this many steps, cutting the last episode")
+    amount.add_argument("--steps", type=int, metavar="N", help="or this many steps, truncating the last episode")
     noise = (
         "the standard deviation of Gaussian noise, where the bounds are ±1; or the chance of a random discrete action"
     )
     parser.add_argument("--noise", type=float, default=0.0, help=noise)
-    parser.add_argument("--seed", type=int, default=0, help="of the starts and the noise; 0 by default")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the initial states and the noise; 0 by default")
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     options = parser.parse_args(argv)
 

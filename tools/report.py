@@ -3,8 +3,8 @@
   folio-rl report runs/dreamer --out figures
   folio-rl report runs/dreamer runs/gail --name Dreamer script=dreamer --reference scores.csv
 
-A score is the interquartile mean (IQM) over seeds, with a 95% bootstrap interval. With several tasks, methods are also
-compared across them: by normalised scores, performance profiles and the probability of improvement.
+A score is the interquartile mean (IQM) over seeds, with a 95% bootstrap confidence interval. With several tasks,
+methods are also compared by normalised scores, performance profiles and the probability of improvement.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The search: Optuna proposes settings, the workers run them, and trials that fall behind are pruned."""
+"""The hyperparameter search: Optuna proposes settings, the workers run them, and trials that fall behind are pruned."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""Search a script's settings with Optuna, on Dask. Flags after -- go to every run.
+"""Tune a script's hyperparameters with Optuna, on Dask. Flags after -- go to every run.
 
   folio-rl tune gail --search policy-lr=1e-5:1e-2:log --search epochs=1:20 -- --algo rl --env CartPole-v1
 
