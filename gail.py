@@ -9,10 +9,10 @@ Schulman et al., Proximal Policy Optimization Algorithms, https://arxiv.org/abs/
 and the gradient penalty, Kostrikov et al., Discriminator-Actor-Critic, ICLR 2019, https://arxiv.org/abs/1809.02925.
 Departures from the first (docs/gail.md has the reasons):
 - PPO takes the place of TRPO, and D is the probability of the expert, not of the policy.
-- The discriminator takes several steps a round, with a gradient penalty. A terminated episode is absorbed.
+- The discriminator takes several steps an iteration, with a gradient penalty. Terminations enter an absorbing state.
 
-The file reads: networks, discriminator, generator, update, loop, cloning. Scaling follows.
-Shapes: N environments, R rows, one per step; O observation, A action, S recurrent state (0 without --rnn).
+The file reads: networks, discriminator, generator, update, loop, behaviour cloning. Normalisation follows.
+Shapes: N environments, R time steps; O observation, A action, S recurrent state (0 without --rnn).
 """
 
 from __future__ import annotations
@@ -44,56 +44,56 @@ __getattr__ = common.released_names("gail", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """GAIL. Rerun a command to continue its run."""
+    """GAIL. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 100_000  # the budget, in environment steps
+    total_timesteps: Count = 100_000  # training budget, in environment steps
     eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
-    algo: Literal["gail", "rl", "bc"] = "gail"  # rl learns from the environment's reward; bc is cloning alone
+    algo: Literal["gail", "rl", "bc"] = "gail"  # rl is PPO on the environment's reward; bc is behaviour cloning
 
     # Demonstrations
     demos: str = ""  # or --dataset: a recording's file or folder, or a D4RL or Minari id (docs/data.md)
-    expert: str = ""  # or else play module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
-    num_demos: Whole = 0  # episodes to use; 0 is all of a file's, or 20 of an expert's
-    subsample: Count = 1  # keep one row in this many
-    random_steps: Count = 1000  # steps of random actions, whose states join the expert's in standardising
+    expert: str = ""  # or roll out module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
+    num_demos: Whole = 0  # demonstration episodes to use; 0 is all of a file's, or 20 of an expert's
+    subsample: Count = 1  # keep one demonstrated transition in this many
+    random_steps: Count = 1000  # steps of random actions, pooled with the expert's to standardise observations
 
-    # Cloning them first
-    bc_epochs: int | None = None  # passes of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
-    bc_lr: Positive = 1e-3  # Adam's rate for cloning
-    warmup_iterations: Whole = 5  # after cloning, the policy waits this long for the critic and the discriminator
+    # Pretraining by behaviour cloning
+    bc_epochs: int | None = None  # epochs of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
+    bc_lr: Positive = 1e-3  # learning rate of behaviour cloning
+    warmup_iterations: Whole = 5  # iterations after cloning in which only the critic and the discriminator train
 
     # The discriminator
     reward_form: Literal["softplus", "logit", "logd"] = "softplus"  # -log(1 - D), log D - log(1 - D), or log D
-    absorbing: bool = True  # a terminated episode goes on in a state whose reward is learned too
-    discriminator_steps: Count = 8  # per iteration, each on a batch of both classes
-    discriminator_lr: Positive = 2e-3  # Adam's rate for it
-    gradient_penalty: NonNegative = 0.1  # c_gp, the weight of its squared slope between the classes
-    discriminator_entropy: NonNegative = 0.0  # c_H, the weight of a bonus for being unsure
+    absorbing: bool = True  # a terminated episode enters an absorbing state, whose reward is learned too
+    discriminator_steps: Count = 8  # gradient steps per iteration, each on an expert and a policy minibatch
+    discriminator_lr: Positive = 2e-3  # learning rate of the discriminator
+    gradient_penalty: NonNegative = 0.1  # c_gp, weight of the gradient penalty between expert and policy samples
+    discriminator_entropy: NonNegative = 0.0  # c_H, weight of the discriminator's entropy bonus
 
     # The generator
     generator: Literal["ppo_clip", "ppo_kl"] = "ppo_clip"  # PPO with a clipped ratio, or with an adaptive KL penalty
     rollout_steps: Count = 1024  # environment steps per iteration
-    epochs: Count = 10  # passes over each rollout
-    batch_size: Count = 256  # rows per update, of every network; --rnn rounds it up to whole episodes
-    gamma: Discount = 0.98  # γ, the discount
-    lam: Fraction = 0.8  # λ of the advantage estimate
-    clip: Positive = 0.2  # ε of ppo_clip
-    target_kl: Positive = 0.01  # d* of ppo_kl
-    entropy_bonus: NonNegative = 0.01  # c_ent, the weight of the policy's entropy
-    policy_lr: Positive = 2e-3  # Adam's rate for the policy
-    anneal_lr: bool = True  # lower that rate to 0 over the budget
-    critic_lr: Positive = 3e-3  # Adam's rate for the critic
-    max_grad_norm: Positive = 0.5  # the policy's and the critic's gradients are clipped to this norm
+    epochs: Count = 10  # PPO epochs over each rollout
+    batch_size: Count = 256  # minibatch size of every network, in transitions; --rnn rounds it up to whole episodes
+    gamma: Discount = 0.98  # γ, the discount factor
+    lam: Fraction = 0.8  # λ of generalised advantage estimation (GAE)
+    clip: Positive = 0.2  # ε, the clipping range of ppo_clip
+    target_kl: Positive = 0.01  # the KL divergence per iteration that ppo_kl aims for
+    entropy_bonus: NonNegative = 0.01  # c_ent, weight of the policy's entropy bonus
+    policy_lr: Positive = 2e-3  # learning rate of the policy
+    anneal_lr: bool = True  # anneal the policy's learning rate linearly to 0 over the budget
+    critic_lr: Positive = 3e-3  # learning rate of the critic
+    max_grad_norm: Positive = 0.5  # maximum norm for gradient clipping, of the policy and of the critic
 
-    # Sizes
+    # Network sizes
     units: Size = 64  # width of every hidden layer
-    rnn: bool = False  # give the policy and the critic an LSTM each
-    first_log_std: float = 0.0  # log σ of Box actions at the start, where the bounds are ±1
+    rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
+    first_log_std: float = 0.0  # initial log σ of continuous actions, where the bounds are ±1
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
 
 # ---- The policy and the critic ----
@@ -129,7 +129,7 @@ class Network(nn.Module):
         return self.mlp(torch.cat([obs, memory[0]], -1)), torch.cat([h[0], c[0]], -1)
 
     def unroll(self, obs: Tensor, first: Tensor, states: Tensor) -> Tensor:
-        """Several sequences end to end, each begun from the state of its `first` row. (R, O), (R,), (R, S)"""
+        """Several sequences end to end, each starting from the state at its `first` step. (R, O), (R,), (R, S)"""
         if self.lstm is None:
             return self.mlp(obs)
         padded = nn.utils.rnn.pad_sequence(list(obs.split(lengths(first))))
@@ -139,7 +139,7 @@ class Network(nn.Module):
 
 
 def lengths(first: Tensor) -> list[int]:
-    """Of the sequences that begin at each true row."""
+    """The lengths of the sequences that begin wherever `first` is true."""
     return np.diff([*first.nonzero().flatten().tolist(), len(first)]).tolist()
 
 
@@ -166,7 +166,7 @@ class Policy(nn.Module):
         return torch.randn(steps, self.actions.size) * self.log_std.exp().cpu()
 
     def act(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The likeliest actions, or draws, in the environment's units. (N, O), (N, S)"""
+        """Greedy or sampled actions, in the environment's units. (N, O), (N, S)"""
         outputs, states = self.net.step(self.moments.standardise(obs), states)
         outputs = outputs + self.noise(len(obs)).to(outputs) if self.sampled else outputs
         return self.actions.to_env(outputs), states
@@ -178,7 +178,7 @@ class Policy(nn.Module):
 
 
 def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
-    """-mean log π(a_E | s_E)"""
+    """The negative log-likelihood of the expert's actions, -mean log π(a_E | s_E)."""
     states = batch["obs"].new_zeros(len(batch["obs"]), policy.net.state_size)
     outputs = policy.net.unroll(batch["obs"], batch["first"], states)
     return -policy.distribution(outputs).log_prob(batch["action"]).mean()
@@ -188,7 +188,7 @@ def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
 
 
 def discriminator_inputs(rows: Tensors, absorbed: int = 0) -> Tensor:
-    """[s, clipped a, 0] for each row, and then [0, 0, 1], the absorbing state, `absorbed` times."""
+    """[s, clipped a, 0] for each transition, and then [0, 0, 1], the absorbing state, `absorbed` times."""
     real = F.pad(torch.cat([rows["obs"], rows["action"].clamp(-1, 1)], -1), (0, 1))
     absorbing = F.pad(real.new_ones(absorbed, 1), (real.shape[1] - 1, 0))
     return torch.cat([real, absorbing])
@@ -197,7 +197,7 @@ def discriminator_inputs(rows: Tensors, absorbed: int = 0) -> Tensor:
 def discriminator_loss(discriminator: nn.Module, expert: Tensor, learner: Tensor, args: Args) -> tuple[Tensor, Tensors]:
     """½ mean_E softplus(-ℓ) + ½ mean_π softplus(ℓ) - c_H H(D) + c_gp |∇ℓ(x̂)|², where D = sigmoid(ℓ) means "expert".
 
-    The first two terms are least at ℓ = log ρ_E / ρ_π. x̂ lies at random between a row of each class.
+    The first two terms are minimised at ℓ = log(ρ_E / ρ_π). x̂ interpolates between an expert and a policy sample.
     """
     logits = discriminator(torch.stack([expert, learner]))
     cross_entropy = 0.5 * F.softplus(-logits[0]).mean() + 0.5 * F.softplus(logits[1]).mean()
@@ -247,7 +247,7 @@ def estimate_values(critic: Network, rollout: Tensors, state: Tensor) -> tuple[T
 
 
 def advantages(rollout: Tensors, absorbing_reward: Tensor | float, gamma: float, lam: float) -> Tensor:
-    """A_t = δ_t + γλ A_{t+1} within an episode, with δ_t = r_t + γ V⁺_t - V(s_t).
+    """Generalised advantage estimation (GAE): A_t = δ_t + γλ A_{t+1} in an episode, δ_t = r_t + γ V⁺_t - V(s_t).
 
     V⁺ is the next value, also at a time limit. After a termination it is the absorbing state's reward, for ever.
     """
@@ -280,7 +280,7 @@ def adapt_beta(beta: float, kl: float, target: float) -> float:
 
 
 def minibatches(rows: Tensors, args: Args) -> Iterator[Tensors]:
-    """One shuffled pass. A recurrent network gets whole sequences."""
+    """One shuffled epoch. A recurrent network gets whole sequences."""
     count = len(rows["first"])
     groups = list(torch.randperm(count).split(args.batch_size))
     if args.rnn:
@@ -454,9 +454,9 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
 
 @torch.no_grad()
 def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, steps: int, run: common.Run) -> Tensors:
-    """A rollout, with each environment's rows after the last one's. An episode that it cuts goes on in the next.
+    """A rollout, ordered by environment and then by time. An episode that it cuts short continues in the next.
 
-    `start` and `ended` mark an episode's first and last rows. `first` and `end` mark those and the cuts.
+    `start` and `ended` mark an episode's first and last steps. `first` and `end` mark those and the cuts.
     """
     policy, device, rows = agent.policy, agent.device, []
     for noise in policy.noise(steps + -steps % len(envs)).to(device).split(len(envs)):
@@ -508,11 +508,11 @@ def evaluate(agent: GAIL, args: Args, render_mode: str | None = None) -> dict[st
     return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
-# ---- Before step 1: the statistics, the expert's rows, and behaviour cloning ----
+# ---- Before step 1: observation statistics, the expert's transitions, and behaviour cloning ----
 
 
 def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run: common.Run) -> None:
-    """The expert's states and a random policy's count equally."""
+    """Fit the observation statistics. The expert's states and a random policy's count equally."""
     if agent.progress.standardised:
         return
     if not agent.policy.moments.inherited:
@@ -536,7 +536,7 @@ def random_states(agent: GAIL, envs: common.Envs) -> Tensor:
 
 
 def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
-    """Standardised, with clipped actions, and every k-th row of each episode from a random offset."""
+    """Standardised, with clipped actions, and every k-th transition of each episode from a random offset."""
     rows = {name: column.to(device) for name, column in demos.rows.items()}
     first, k = rows["end"].roll(1), args.subsample
     offsets = np.random.default_rng(args.seed)
@@ -563,7 +563,7 @@ def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> N
             run.log_evaluation(scores)
             run.keep("bc.pt")
             if policy.log_std is not None:
-                policy.log_std.data.clamp_(min=-1.5)  # a clone is too sure of itself to explore
+                policy.log_std.data.clamp_(min=-1.5)  # a cloned policy's σ is too small to explore
         run.checkpoint()
 
 
@@ -579,7 +579,7 @@ def cloning_epochs(args: Args) -> int:
 
 
 class Moments(nn.Module):
-    """The mean and standard deviation of several groups of rows, each group counting equally."""
+    """The mean and standard deviation of several batches, each batch counting equally."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
 
