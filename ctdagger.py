@@ -37,45 +37,45 @@ __getattr__ = common.released_names("ctdagger", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """DAgger with a convexified GNN. Rerun a command to continue its run."""
+    """DAgger with a convexified GNN. Rerun a command to resume its run."""
 
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id, with Graph observations and info["expert_action"]
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
-    total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
+    total_timesteps: Count = 6000  # training budget, in environment steps; the expert labels each one
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
-    # Collecting
-    round_steps: Count = 200  # steps between fits
-    expert_decay: Fraction = 0.9  # the expert's share of the steps is multiplied by this each round; 1 is cloning
-    min_expert_share: Fraction = 0.5  # and falls no lower than this
-    buffer_size: Count = 100_000  # time steps that the data set keeps
+    # Data collection
+    round_steps: Count = 200  # environment steps per DAgger round
+    expert_decay: Fraction = 0.9  # per-round decay of the probability that the expert acts; 1 is behaviour cloning
+    min_expert_share: Fraction = 0.5  # lower bound on that probability
+    buffer_size: Count = 100_000  # capacity of the aggregated data set, in time steps
 
-    # Fitting
-    updates: Count = 100  # Adam steps per round
-    batch_size: Count = 20  # B, time steps per update
-    lr: Positive = 1e-3  # Adam's rate
+    # Supervised learning
+    updates: Count = 100  # gradient steps per round
+    batch_size: Count = 20  # B, time steps per minibatch
+    lr: Positive = 1e-3  # learning rate of the policy
 
     # The policy
-    taps: Size = 3  # K: a robot hears from K - 1 hops away
-    random_features: SizeOr0 = 64  # m, the cosines that approximate the Gaussian kernel
+    taps: Size = 3  # K, filter taps of the GNN: a robot hears from up to K - 1 hops away
+    random_features: SizeOr0 = 64  # m, random Fourier features that approximate the Gaussian (RBF) kernel
     kernel_gamma: Positive = 0.02  # γ in that kernel, exp(-γ |s - s'|²)
     radius: Positive = 5.0  # ρ, the bound on the nuclear norm of A
     half_convex: bool = False  # add an MLP's output to the convex model's
     layers: SizeOr0 = 2  # that MLP's hidden layers
-    units: Size = 32  # and their width
+    units: Size = 32  # width of each of those layers
 
     # At test time
     online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
-    online_lr: NonNegative = 0.01  # η, the size of their steps
+    online_lr: NonNegative = 0.01  # η, learning rate of the online step
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
 
 # ---- Delayed aggregation: what a robot knows of the others ----
 
 
 def shift(graph: GraphInstance, values: Tensor) -> Tensor:
-    """(S Y)_i = Σ_j S_ij Y_j: one exchange of messages, at the cost of the links. (N, any) -> (N, any)"""
+    """(S Y)_i = Σ_j S_ij Y_j: one round of message passing, in time linear in the links. (N, any) -> (N, any)"""
     if graph.edge_links is None:
         return torch.zeros_like(values)
     receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
@@ -84,7 +84,7 @@ def shift(graph: GraphInstance, values: Tensor) -> Tensor:
 
 
 def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
-    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: news from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
+    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: information from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
     features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
     heard = shift(graph, taps[:, :-1].flatten(1))
     return torch.cat([features, heard], 1).view_as(taps)
@@ -131,9 +131,9 @@ class Policy(nn.Module):
 
 
 def project(matrix: Tensor, radius: float) -> Tensor:
-    """Π(A), the nearest matrix whose singular values sum to at most ρ. Leading axes are a batch.
+    """Π(A), the projection onto the nuclear-norm ball: singular values sum to at most ρ. Leading axes are a batch.
 
-    Each σ falls by θ = max(0, max_j (σ_1 + ... + σ_j - ρ) / j) and stops at 0, which is what lowers the rank.
+    Each σ is soft-thresholded by θ = max(0, max_j (σ_1 + ... + σ_j - ρ) / j), which is what lowers the rank.
     """
     u, sigma, vh = torch.linalg.svd(matrix, full_matrices=False)
     excess = (sigma.cumsum(-1) - radius) / torch.ones_like(sigma).cumsum(-1)
@@ -150,7 +150,7 @@ def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
 
 
 def expert_share(step: int, args: Args) -> float:
-    """q = max(decay^n, floor) in round n = 1, 2, ..."""
+    """The probability that the expert acts (DAgger's β): q = max(decay^n, floor) in round n = 1, 2, ..."""
     return max(args.expert_decay ** (1 + step // args.round_steps), args.min_expert_share)
 
 
@@ -191,7 +191,7 @@ def online_gradients(policy: Policy, inputs: Tensor, actions: Tensor, degrees: T
 
 
 def mix(copies: Tensor, links: Tensor, degrees: Tensor) -> Tensor:
-    """Σ_j M_ij A_j, with M_ij = 1 / (1 + max(d_i, d_j)) on each link (i, j), and the rest of a row on M_ii."""
+    """Consensus, Σ_j M_ij A_j. The Metropolis weight of a link is 1 / (1 + max(d_i, d_j)), and M_ii has the rest."""
     i, j = links.T
     weights = 1 / (1 + degrees[i].maximum(degrees[j]))
     neighbours = torch.sparse_coo_tensor(links.T, weights, (len(copies),) * 2, check_invariants=False)
@@ -245,7 +245,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
 
 
 def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
-    """A round's updates, on all the labels so far."""
+    """A round's gradient steps, on the aggregated data set."""
     for _ in range(agent.args.updates):
         metrics = agent.update(replay.sample(agent.args.batch_size, agent.device))
         common.require_finite(metrics, run.step)
@@ -256,7 +256,7 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
 
 
 def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
-    """Each swarm's taps after its latest graph. Nothing crosses a reset. (environments, N, K F), before and after"""
+    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
     heard = []
     for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
         require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
@@ -350,7 +350,7 @@ def make_actions(env: gym.Env) -> BoxActions:
 
 
 class Replay:
-    """A ring of rows, one per time step. It holds what the policy saw and the labels, and no graphs."""
+    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels. It holds no graphs."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())

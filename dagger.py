@@ -12,7 +12,7 @@ Departures from them (docs/dagger.md has the reasons):
 - Actions are clipped to their bounds when acting, and flat observations are standardised.
 - A short schedule. `--preset paper` has the swarm paper's.
 
-The file reads: aggregation, policy, update, loop. Scaling and the data set follow.
+The file reads: aggregation, policy, update, loop. Normalisation and the data set follow.
 Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat observation has no N.
 """
 
@@ -43,38 +43,38 @@ __getattr__ = common.released_names("dagger", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """DAgger. Rerun a command to continue its run."""
+    """DAgger. Rerun a command to resume its run."""
 
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
-    total_timesteps: Count = 6000  # the budget, in environment steps; each is one label
+    total_timesteps: Count = 6000  # training budget, in environment steps; the expert labels each one
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
     eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
 
-    # Collecting
-    round_steps: Count = 200  # steps between fits
-    expert_decay: Fraction = 0.9  # the expert's share of the steps is multiplied by this each round; 1 is cloning
-    min_expert_share: Fraction = 0.5  # and falls no lower than this
-    buffer_size: Count = 100_000  # time steps that the data set keeps
+    # Data collection
+    round_steps: Count = 200  # environment steps per DAgger round
+    expert_decay: Fraction = 0.9  # per-round decay of the probability that the expert acts; 1 is behaviour cloning
+    min_expert_share: Fraction = 0.5  # lower bound on that probability
+    buffer_size: Count = 100_000  # capacity of the aggregated data set, in time steps
 
-    # Fitting
-    updates: Count = 100  # Adam steps per round
-    batch_size: Whole = 0  # B, time steps per update; 0 is 20 for a graph, 64 with images, and 256 otherwise
-    lr: Positive = 1e-3  # Adam's rate
+    # Supervised learning
+    updates: Count = 100  # gradient steps per round
+    batch_size: Whole = 0  # B, time steps per minibatch; 0 is 20 for a graph, 64 with images, and 256 otherwise
+    lr: Positive = 1e-3  # learning rate of the policy
 
     # The policy
-    taps: Size = 3  # K, for a graph: a robot hears from K - 1 hops away
-    layers: SizeOr0 = 2  # hidden layers
-    units: SizeOr0 = 0  # their width; 0 is 32 for a graph, and 128 otherwise
+    taps: Size = 3  # K, filter taps of the GNN: a robot hears from up to K - 1 hops away
+    layers: SizeOr0 = 2  # hidden layers of the MLP
+    units: SizeOr0 = 0  # width of each hidden layer; 0 is 32 for a graph, and 128 otherwise
 
     # Images
     pixels: bool = False  # the policy sees rendered frames, while the expert still sees the observation
-    stack_frames: Count = 1  # show the policy this many of the latest observations, so that it can see motion
+    stack_frames: Count = 1  # frame stacking: the policy sees this many of the latest observations
     image_size: Size = 48  # longer image sides are shrunk to this
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
 
 PAPER: dict[str, Any] = {
@@ -87,7 +87,7 @@ PAPER: dict[str, Any] = {
 
 
 def shift(graph: GraphInstance, values: Tensor) -> Tensor:
-    """(S Y)_i = Σ_j S_ij Y_j: one exchange of messages, at the cost of the links. (N, any) -> (N, any)"""
+    """(S Y)_i = Σ_j S_ij Y_j: one round of message passing, in time linear in the links. (N, any) -> (N, any)"""
     if graph.edge_links is None:
         return torch.zeros_like(values)
     receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
@@ -96,7 +96,7 @@ def shift(graph: GraphInstance, values: Tensor) -> Tensor:
 
 
 def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
-    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: news from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
+    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: information from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
     features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
     heard = shift(graph, taps[:, :-1].flatten(1))
     return torch.cat([features, heard], 1).view_as(taps)
@@ -183,7 +183,7 @@ def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
 
 
 def expert_share(step: int, args: Args) -> float:
-    """q = max(decay^n, floor) in round n = 1, 2, ..."""
+    """The probability that the expert acts (DAgger's β): q = max(decay^n, floor) in round n = 1, 2, ..."""
     return max(args.expert_decay ** (1 + step // args.round_steps), args.min_expert_share)
 
 
@@ -243,7 +243,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
 
 
 def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
-    """A round's updates, on all the labels so far."""
+    """A round's gradient steps, on the aggregated data set."""
     policy, rows = agent.policy, min(replay.count, replay.capacity)
     if policy.moments is not None and agent.input_shape[-1]:
         policy.moments.fit(replay.columns["inputs"][:rows])
@@ -258,7 +258,7 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
 
 
 def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
-    """Each swarm's taps after its latest graph. Nothing crosses a reset. (environments, N, K F), before and after"""
+    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
     heard = []
     for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
         require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
@@ -293,7 +293,7 @@ def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[
 
 
 class Moments(nn.Module):
-    """The mean and standard deviation of some rows."""
+    """The mean and standard deviation of the data set, refitted each round."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
 
@@ -375,7 +375,7 @@ def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
 
 
 class Replay:
-    """A ring of rows, one per time step. It holds what the policy saw and the labels, and no graphs."""
+    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels. It holds no graphs."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
