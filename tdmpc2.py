@@ -34,34 +34,34 @@ class Args(common.RunArgs):
     """TD-MPC2. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 3500  # the budget, in environment steps
+    total_timesteps: Count = 3500  # training budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
-    # What the agent sees, does and remembers
+    # Observations, actions and the replay buffer
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
-    image_frames: Size = 3  # the encoder sees this many of an image's latest frames
+    image_frames: Size = 3  # frame stacking: the encoder sees this many of an image's latest frames
     normalize: bool = True  # standardise observations, and divide rewards by their root mean square
     prefill: Whole | None = 1000  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
-    update_every: Positive | None = None  # environment steps per update; None is one update per decision
-    buffer_size: Count = 200_000  # time steps that the replay buffer keeps
-    batch_size: Count = 64  # B, windows per update
+    update_every: Positive | None = None  # environment steps per gradient update; None is one update per decision
+    buffer_size: Count = 200_000  # capacity of the replay buffer, in time steps
+    batch_size: Count = 64  # B, sequences (windows) per batch
     whole_windows: bool = False  # as the authors: draw a finished episode, then a window that lies inside it
 
-    # Sizes
-    latent_size: Size = 64  # Z
+    # Network sizes
+    latent_size: Size = 64  # Z, size of the latent state
     simnorm_size: Size = 8  # entries of the latent that share a softmax
     units: Size = 64  # width of the hidden layers, except the encoder's
-    encoder_units: Size = 64  # width of the encoder's
+    encoder_units: Size = 64  # width of the encoder's hidden layers
     encoder_layers: Size = 1  # hidden layers of the encoder
     cnn_depth: Size = 16  # channels of each convolution but the last, which has Z / 16
-    num_q: Size = 2  # heads of the Q-function
-    dropout: Discount = 0.0  # in the first layer of each head
-    bins: Size = 101  # classes with which rewards and values are predicted
+    num_q: Size = 2  # Q-functions (heads) in the ensemble
+    dropout: Discount = 0.0  # dropout rate in the first layer of each Q head
+    bins: Size = 101  # bins of the two-hot reward and value predictions
     bin_range: tuple[float, float] = (-10.0, 10.0)  # the first and last bin, in symlog space
     log_std_range: tuple[float, float] = (-10.0, 2.0)  # bounds of the policy's log standard deviation
 
@@ -69,25 +69,25 @@ class Args(common.RunArgs):
     horizon: Count = 3  # H, decisions in a window and in a plan
     discount_denom: Positive = 5.0  # γ = 1 - this / the decisions in a time limit, of 500 if none is declared
     discount_range: tuple[float, float] = (0.95, 0.99)  # bounds of γ; equal bounds fix it
-    rho: Fraction = 0.5  # ρ: step t of a window weighs ρ^t
-    consistency_scale: NonNegative = 20.0  # weight of the latent's squared error
+    rho: Fraction = 0.5  # ρ: the loss at step t of a window is weighted by ρ^t
+    consistency_scale: NonNegative = 20.0  # weight of the latent consistency loss, a squared error
     reward_scale: NonNegative = 0.1  # weight of the reward's cross-entropy
     value_scale: NonNegative = 0.1  # weight of the Q-function's cross-entropy
     termination_scale: NonNegative = 1.0  # weight of the termination head's cross-entropy
-    entropy_bonus: NonNegative = 1e-4  # weight of the policy's entropy
-    lr: Positive = 1e-3  # Adam's learning rate
-    encoder_lr_scale: Positive = 0.3  # the encoder's, as a multiple of that
-    max_grad_norm: Positive = 20.0  # each gradient is clipped to this norm
+    entropy_bonus: NonNegative = 1e-4  # β, weight of the policy's entropy bonus
+    lr: Positive = 1e-3  # learning rate of the world model and the policy
+    encoder_lr_scale: Positive = 0.3  # the encoder's learning rate, as a multiple of --lr
+    max_grad_norm: Positive = 20.0  # maximum norm for gradient clipping
     tau: Fraction = 0.04  # rate of Polyak averaging, for the target heads and the scale of Q
 
     # Planning
-    mpc: bool = True  # plan at each decision; without it, act and export with the policy network alone
-    candidates: Count = 64  # N, plans scored in an iteration
-    policy_candidates: Whole = 8  # those of them that the policy proposes
-    elites: Count = 8  # K, the best of them, to which the search is refitted
-    iterations: Count = 3  # refits per decision; 2 more with 20 or more action dimensions
-    temperature: NonNegative = 0.5  # an elite weighs exp(this · its value)
-    std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the search's σ, which starts at the upper one
+    mpc: bool = True  # act by model-predictive control; without it, act and export with the policy network alone
+    candidates: Count = 64  # N, action sequences scored in each MPPI iteration
+    policy_candidates: Whole = 8  # how many of the candidates the policy proposes
+    elites: Count = 8  # K, the best candidates, to which the sampling distribution is refitted
+    iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
+    temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
+    std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
     hard_termination: bool = False  # as the authors: a plan ends where termination is likelier than not
 
     def check(self) -> None:
@@ -179,7 +179,7 @@ class WorldModel(nn.Module):
         self.episodic = bool(state)
 
     def track(self, row: Tensors) -> None:
-        """Add a new row to the statistics. Rewards of 0 are left out, so that a sparse one keeps its size."""
+        """Add a time step to the running statistics. Rewards of 0 are left out, so that a sparse one keeps its size."""
         self.episodic |= bool(row["terminal"])
         for name, moments in zip(self.encoder.example, self.encoder.moments, strict=True):
             moments.track(row[name])
@@ -210,7 +210,7 @@ class WorldModel(nn.Module):
 
 
 def weighted_mean(losses: Tensor, mask: Tensor, rho: float) -> Tensor:
-    """Of ρ^t loss_t, over time and batch. (T, B) -> ()"""
+    """The mean of ρ^t loss_t, over time and batch. (T, B) -> ()"""
     return (rho ** torch.arange(len(losses), device=losses.device)[:, None] * mask * losses).mean()
 
 
@@ -282,7 +282,7 @@ class TDMPC2(nn.Module):
         self.policy_loss = torch.compile(policy_loss, disable=not args.compile)
 
     def update(self, batch: Tensors) -> Tensors:
-        """Fit the model, improve the policy against the new Q, and move the target heads."""
+        """Fit the model, improve the policy against the new Q, and Polyak-average the target heads."""
         model, args = self.model, self.args
         model.q.train()  # dropout is on for these two losses alone
         z, metrics = self.model_loss(model, batch, args)
@@ -438,7 +438,7 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
         run.checkpoint()
 
 
-# ---- Observations and experience ----
+# ---- Encoders and the replay buffer ----
 
 
 class Moments(nn.Module):
@@ -517,7 +517,7 @@ class Encoder(nn.Module):
 
 
 class Replay:
-    """A ring of rows (o_t, a_{t-1}, r_{t-1}, terminal, ended, t). Those of one environment lie `streams` apart."""
+    """A circular replay buffer of (o_t, a_{t-1}, r_{t-1}, terminal, ended, t). An env's rows lie `streams` apart."""
 
     def __init__(self, model: WorldModel, args: Args) -> None:
         self.args, self.capacity, self.count, self.streams = args, args.buffer_size, 0, args.num_envs
