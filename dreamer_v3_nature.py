@@ -9,7 +9,7 @@ tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dr
 - Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
 - Discrete observations arrive as one-hot vectors, and are reconstructed as any other vector is.
 
-The file reads: layers, world model, behaviour, update, replay, loop. `sg` is stop-gradient.
+The file reads: layers, world model, behaviour, update, replay buffer, loop. `sg` is stop-gradient.
 Shapes: T trained steps of a window, B windows, H horizon, N = T B rollouts, F state, E embedding, A action.
 """
 
@@ -41,52 +41,52 @@ class Args(common.RunArgs):
     """DreamerV3 as published in Nature. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 8000  # the budget, in environment steps
+    total_timesteps: Count = 8000  # training budget, in environment steps
     preset: Literal["paper", "dmc_proprio", "dmc_vision", "atari100k", "crafter"] | None = None  # the authors' settings
     size: Literal["tiny", "1m", "12m", "25m", "50m", "100m", "200m", "400m"] = "tiny"  # all but tiny are the authors'
-    precision: Literal["float32", "bf16"] = "float32"  # of an update; bf16 is for GPUs, and very slow on some CPUs
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
-    # What the agent sees and does
+    # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 64  # longer image sides are shrunk to this; each is then rounded up to a multiple of 16
 
-    # Replay
-    train_ratio: Positive = 64.0  # replayed steps that are trained on, per stored step
-    buffer_size: Count = 500_000  # time steps that the replay buffer keeps
-    batch_size: Count = 16  # B, windows per update
-    batch_length: Count = 8  # T, trained steps per window
+    # Replay buffer
+    train_ratio: Positive = 64.0  # replay ratio: time steps trained on, per time step stored
+    buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
+    batch_size: Count = 16  # B, sequences (windows) per batch
+    batch_length: Count = 8  # T, trained time steps per sequence
 
-    # Sizes
-    deter_size: SizeOr0 = 0  # size of h; 0 takes it from --size
+    # Network sizes
+    deter_size: SizeOr0 = 0  # size of the deterministic state h; 0 takes it from --size
     hidden: SizeOr0 = 0  # width of the RSSM's layers; 0 takes it from --size
     units: SizeOr0 = 0  # width of every other hidden layer; 0 takes it from --size
     classes: SizeOr0 = 0  # classes of each categorical variable in z; 0 takes it from --size
     cnn_depth: SizeOr0 = 0  # the convolutions have 2, 3, 4 and 4 times this many channels; 0 takes it from --size
-    groups: Size = 16  # categorical variables in z
+    groups: Size = 16  # categorical variables in the stochastic state z
     blocks: Size = 4  # blocks of the GRU's block-diagonal weights
-    bins: Size = 63  # of the reward head and the critic; an odd number
+    bins: Size = 63  # two-hot bins of the reward head and the critic; an odd number
 
     # Losses
-    dynamics_scale: NonNegative = 1.0  # weight of the KL that moves the prior
-    representation_scale: NonNegative = 0.1  # weight of the KL that moves the posterior
+    dynamics_scale: NonNegative = 1.0  # weight of the dynamics loss, the KL that trains the prior
+    representation_scale: NonNegative = 0.1  # weight of the representation loss, the KL that trains the posterior
     replay_value_scale: NonNegative = 0.3  # weight of the critic's loss on replayed steps
-    free_nats: NonNegative = 1.0  # a step's KL below this costs nothing
+    free_nats: NonNegative = 1.0  # free bits, in nats: a time step's KL is not penalised below this
     unimix: Fraction = 0.01  # the uniform share of each categorical variable in z
-    horizon: Count = 10  # H, imagined steps
-    gamma: Discount = 0.98  # γ, the discount per decision
-    lam: Fraction = 0.95  # λ; 0 trusts the critic after one step, 1 only at the horizon
-    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy beside the normalised advantage
+    horizon: Count = 10  # H, length of an imagined rollout
+    gamma: Discount = 0.98  # γ, the discount factor per decision
+    lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps from the critic after one step, 1 only at the horizon
+    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy bonus beside the normalised advantage
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
     warmup: Whole = 100  # updates over which the learning rate rises from 0
-    clip_ratio: Positive = 0.3  # a tensor's gradient is clipped to this share of the tensor's own norm
-    spread_rate: Fraction = 0.01  # how quickly the returns' percentiles follow each batch's
-    slow_rate: Fraction = 0.02  # how quickly the slow critic follows the live one
+    clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
+    spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
+    slow_rate: Fraction = 0.02  # rate of Polyak averaging for the slow critic
 
 
 # deter_size, then hidden and units, then classes and cnn_depth
@@ -120,7 +120,7 @@ def with_sizes(args: Args) -> Args:
 
 
 def initialise(module: Any, fan_in: int, gain: float = 1.0) -> Any:
-    """A normal distribution cut at ±2, which the factor 1.1368 brings back to a variance of 1 / fan_in."""
+    """A normal distribution truncated at ±2, which the factor 1.1368 brings back to a variance of 1 / fan_in."""
     nn.init.trunc_normal_(module.weight).data.mul_(gain * 1.1368 / math.sqrt(fan_in))
     nn.init.zeros_(module.bias)
     return module
@@ -177,7 +177,7 @@ def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
-    """`gain` scales the output layer's first weights."""
+    """`gain` scales the output layer's initial weights."""
     return nn.Sequential(*hidden_layers(inputs, units, layers), linear(units, outputs, gain))
 
 
@@ -192,7 +192,7 @@ def noise(kind: Literal["normal", "exponential"], like: Tensor) -> Tensor:
 
 
 def sample_one_hot(probs: Tensor) -> Tensor:
-    """The winner of a race of exponential clocks, which is the Gumbel-max trick."""
+    """A categorical sample by the Gumbel-max trick, in its form with exponential noise."""
     winner = (probs.detach() / noise("exponential", probs)).max(-1, keepdim=True).indices  # argmax is slower
     return torch.zeros_like(probs).scatter(-1, winner, 1.0)
 
@@ -265,12 +265,12 @@ class RSSM(nn.Module):
         return (1 - self.unimix) * probs + self.unimix / self.classes
 
     def prior(self, h: Tensor) -> Tensor:
-        """p(z_t | h_t): the guess before o_t is seen."""
+        """p(z_t | h_t): the transition model's prediction, before o_t is seen."""
         return self.probs(self.prior_net(h))
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """h_t, and the posterior q(z_t | h_t, o_t)."""
-        carry = ~first[:, None]  # nothing crosses a reset: not h, not z, not the action
+        carry = ~first[:, None]  # h, z and the action are all zeroed at an episode's start
         h, z = (state * carry).split(self.sizes, -1)
         h = self.advance(h, z, action * carry)
         return h, self.probs(self.posterior_net(torch.cat([h, embed], -1)))
@@ -280,7 +280,7 @@ class RSSM(nn.Module):
         states, posteriors = [], []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
             h, posterior = self.observe_step(state, action, embed, first)
-            z = sample_one_hot(posterior) + (posterior - posterior.detach())  # with the gradient of its probabilities
+            z = sample_one_hot(posterior) + (posterior - posterior.detach())  # straight-through gradients
             state = torch.cat([h, z.flatten(1)], -1)
             states.append(state)
             posteriors.append(posterior)
@@ -580,11 +580,11 @@ class Dreamer(nn.Module):
         return states, metrics
 
 
-# ---- Experience ----
+# ---- The replay buffer ----
 
 
 class Replay:
-    """A ring of time steps. Row t holds o_t, a_{t-1}, r_t, three flags, and the latest h_t and z_t computed there.
+    """A circular replay buffer. Row t holds o_t, a_{t-1}, r_t, three flags, and the latest h_t and z_t computed there.
 
     The environments add a row each in turn, so the rows of one lie `streams` apart. A window is a row of context,
     whose stored state starts the RSSM, and the T rows after it.
@@ -643,7 +643,7 @@ class Replay:
 
 
 def updates_earned(stored: int, args: Args) -> int:
-    """One once the replay buffer holds B T windows, and from then on train_ratio / (B T) for each stored step."""
+    """One update once the replay buffer holds B T windows, and then train_ratio / (B T) for each stored step."""
     batch_steps = args.batch_size * args.batch_length
     windows = stored - args.batch_length * args.num_envs
     return 0 if windows < batch_steps else 1 + int((windows - batch_steps) * args.train_ratio / batch_steps)
