@@ -1,4 +1,4 @@
-"""DIAYN: find distinct skills without any reward, by paying each skill for being recognisable from its states.
+"""DIAYN: unsupervised skill discovery, by maximising the mutual information between a skill and its states.
 
     python diayn.py                                          # four skills of a point in a square, in about a minute
     python diayn.py --env HalfCheetah-v5 --skill-entries 8 --total-timesteps 200000
@@ -9,7 +9,7 @@ Departures from it (docs/diayn.md has the reasons):
 - The policy is one squashed Gaussian, with twin critics and no value network.
 - Observations are standardised. Few skills, and small networks.
 
-The file reads: networks, losses, update, loop. The replay and scaling follow.
+The file reads: networks, losses, update, loop. The replay buffer and normalisation follow.
 Shapes: N transitions, K skills, M actions in an expectation; O observation, Z what actor and critic read, A action.
 """
 
@@ -39,33 +39,33 @@ __getattr__ = common.released_names("diayn", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """DIAYN. Rerun a command to continue its run."""
+    """DIAYN. Rerun a command to resume its run."""
 
     env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 20_000  # the budget, in environment steps
+    total_timesteps: Count = 20_000  # training budget, in environment steps
     eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
 
     # Skills
-    skills: Size = 4  # K, how many to find
-    skill_entries: tuple[int, ...] = ()  # φ, the entries of the flattened observation to differ in; by default all
+    skills: Size = 4  # K, the number of skills
+    skill_entries: tuple[int, ...] = ()  # φ, the flattened observation's entries for the discriminator; by default all
     skill: int | None = None  # the one for --evaluate, --video and --export; None is each in turn, or for export 0
-    alpha: Positive = 0.1  # α, the weight of varied actions against recognisable skills
+    alpha: Positive = 0.1  # α, the entropy temperature: it weighs varied actions against distinguishable skills
 
     # Learning
-    prefill: Whole = 1000  # steps of random actions before the first update
-    buffer_size: Count = 100_000  # transitions kept
+    prefill: Whole = 1000  # steps of random actions before learning starts
+    buffer_size: Count = 100_000  # replay buffer capacity, in transitions
     batch_size: Count = 128  # N, transitions per update
     update_every: Positive = 2.0  # environment steps per update
-    gamma: Discount = 0.98  # γ, the discount
-    tau: Fraction = 0.02  # τ, the share by which the target critic follows at each update
-    actor_lr: Positive = 1e-3  # Adam's rate for the actor
-    critic_lr: Positive = 1e-3  # Adam's rate for the critics
-    classifier_lr: Positive = 1e-3  # Adam's rate for the classifier
+    gamma: Discount = 0.98  # γ, the discount factor
+    tau: Fraction = 0.02  # τ, the Polyak averaging rate of the target critic
+    actor_lr: Positive = 1e-3  # learning rate of the actor
+    critic_lr: Positive = 1e-3  # learning rate of the critics
+    classifier_lr: Positive = 1e-3  # learning rate of the discriminator
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
     units: Size = 64  # width of every network's two hidden layers
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
 
 # ---- The networks ----
@@ -78,7 +78,7 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
 
 
 class Gaussian(nn.Module):
-    """a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
+    """A squashed Gaussian policy: a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
 
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
@@ -154,7 +154,7 @@ class DiscreteTwinQ(nn.Module):
 
 
 class Classifier(nn.Module):
-    """q(z | φ(s)). It is given neither the skill nor the action."""
+    """The discriminator q(z | φ(s)). It is given neither the skill nor the action."""
 
     def __init__(self, entries: Tensor, args: Args) -> None:
         super().__init__()
@@ -179,7 +179,7 @@ class Inputs(nn.Module):
         return torch.cat([self.standardise(obs), F.one_hot(skill, self.skills).float()], -1)
 
 
-# ---- The reward, and the losses ----
+# ---- The intrinsic reward, and the losses ----
 
 
 def skill_reward(logits: Tensor, skill: Tensor) -> Tensor:
@@ -195,7 +195,7 @@ def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
 def soft_target(
     reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float, probs: Tensor | None = None
 ) -> Tensor:
-    """Y = r + γ (1 - terminal) E[min_i Q̄_i(s', z, a') - α log π(a')]. A time limit is not terminal.
+    """TD target Y = r + γ (1 - terminal) E[min_i Q̄_i(s', z, a') - α log π(a')]. A time limit is not terminal.
 
     next_q is (2, M, N), and next_bonus, -α log π(a'), is (M, N).
     """
@@ -214,7 +214,7 @@ def actor_loss(q: Tensor, log_prob: Tensor, alpha: float, probs: Tensor | None =
 
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """θ̄ ← (1 - τ) θ̄ + τ θ"""
+    """Polyak averaging: θ̄ ← (1 - τ) θ̄ + τ θ"""
     for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
         slow.lerp_(fast, tau)
 
@@ -256,7 +256,7 @@ class DIAYN(nn.Module):
         args, skill = self.args, batch["skill"]
         now, after = self.inputs(batch["obs"], skill), self.inputs(batch["next_obs"], skill)
 
-        # The classifier and the skills want the same thing. The replay has no reward, so old steps get today's.
+        # Discriminator and policy cooperate. The replay buffer stores no reward: the current discriminator gives it.
         logits = self.classifier(self.inputs.standardise(batch["next_obs"]))
         reward = skill_reward(logits.detach(), skill)
         metrics = self.descend("classifier", F.cross_entropy(logits, skill))
@@ -286,7 +286,7 @@ class DIAYN(nn.Module):
         return action, log_prob, log_prob.exp() if self.discrete else None
 
     def descend(self, name: str, loss: Tensor) -> Tensors:
-        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        """One gradient step on one network. The gradient may pass through the others, but is not kept there."""
         optimizer = self.optimizers[name]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.zero_grad()
@@ -380,11 +380,11 @@ def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[s
     return common.evaluate(make_player(agent, skills), each_once, render_mode, make_env)
 
 
-# ---- The replay ----
+# ---- The replay buffer ----
 
 
 class Replay:
-    """A ring of rows, one per transition."""
+    """A circular replay buffer with a row per transition, sampled uniformly."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())

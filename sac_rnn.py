@@ -1,4 +1,4 @@
-"""Recurrent SAC: soft actor-critic with memory, trained on windows of a replay that stores the recurrent state.
+"""Recurrent SAC: off-policy soft actor-critic for POMDPs, with R2D2's prioritized sequence replay and burn-in.
 
     python sac_rnn.py                                        # Pendulum without the velocity, in about a minute
     python sac_rnn.py --cell none                            # the same without memory, which fails
@@ -8,11 +8,11 @@ Papers: Haarnoja et al., Soft Actor-Critic Algorithms and Applications, https://
 replay, Kapturowski et al., Recurrent Experience Replay in Distributed Reinforcement Learning (R2D2), ICLR 2019.
 Discrete actions follow Christodoulou, Soft Actor-Critic for Discrete Action Settings, https://arxiv.org/abs/1910.07207.
 Departures from them (docs/sac_rnn.md has the reasons):
-- One learner, one-step targets and short windows. Observations are standardised, and rewards scaled.
-- Small networks, high rates that fall to 0, and a target that follows quickly.
+- One learner, one-step TD targets and short sequences. Observations are standardised, and rewards scaled.
+- Small networks, high learning rates that are annealed to 0, and fast Polyak averaging.
 
-The file reads: networks, losses, update, replay, loop. Scaling and the exported policy follow.
-Shapes: N windows of B burn-in and L trained steps, K action samples, or every discrete action;
+The file reads: networks, losses, update, replay buffer, loop. Normalisation and the exported policy follow.
+Shapes: N sequences (windows) of B burn-in and L trained steps, K action samples, or every discrete action;
 X input, H state, Z features, A action.
 """
 
@@ -41,43 +41,43 @@ __getattr__ = common.released_names("sac_rnn", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """Recurrent SAC. Rerun a command to continue its run."""
+    """Recurrent SAC. Rerun a command to resume its run."""
 
     env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 15_000  # the budget, in environment steps
+    total_timesteps: Count = 15_000  # training budget, in environment steps
     eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
 
     # Memory
-    cell: Literal["lstm", "gru", "none"] = "lstm"  # none sees the current observation alone
+    cell: Literal["lstm", "gru", "none"] = "lstm"  # the recurrent cell; none sees the current observation alone
     obs_keep: tuple[int, ...] = ()  # see only these entries of the flattened observation; by default all
-    reward_input: bool = False  # the memory reads the last reward too
-    input_gain: Positive = 5.0  # multiplies what the memory reads, so that small changes show from the start
+    reward_input: bool = False  # also feed the previous reward to the RNN
+    input_gain: Positive = 5.0  # multiplies the RNN's input, so that small changes show from the start
 
-    # Replay
-    prefill: Whole = 1000  # steps of random actions before the first update
-    buffer_size: Count = 100_000  # rows kept: one per step, and one more per episode
-    batch_size: Count = 32  # N, windows per update
-    window: Count = 12  # L, trained steps per window; set it above the longest delay to be remembered
-    burn_in: Whole = 4  # B, earlier steps that refresh the state before a window
-    stride: Count = 4  # S, steps between the starts of windows
-    state_init: Literal["stored", "zero"] = "stored"  # the state from which burn-in starts
-    priority_exponent: Fraction = 0.6  # ω; 0 is uniform replay
-    importance_exponent: Fraction = 0.6  # β; 1 undoes the priorities' bias fully
-    priority_mix: Fraction = 0.9  # η, the weight of a window's largest error against its mean error
+    # Replay buffer
+    prefill: Whole = 1000  # steps of random actions before learning starts
+    buffer_size: Count = 100_000  # replay buffer capacity, in time steps; an episode's last observation counts too
+    batch_size: Count = 32  # N, sequences per update
+    window: Count = 12  # L, trained steps per sequence (BPTT length); set it above the longest delay to remember
+    burn_in: Whole = 4  # B, burn-in steps that refresh the recurrent state before a sequence
+    stride: Count = 4  # S, steps between the starts of sequences
+    state_init: Literal["stored", "zero"] = "stored"  # the recurrent state from which burn-in starts
+    priority_exponent: Fraction = 0.6  # ω, the exponent of prioritized replay; 0 is uniform replay
+    importance_exponent: Fraction = 0.6  # β, the importance-sampling exponent; 1 corrects the bias fully
+    priority_mix: Fraction = 0.9  # η, the weight of a sequence's largest TD error against its mean one
 
     # Learning
     update_every: Positive = 4.0  # environment steps per update
-    gamma: Discount = 0.95  # γ, the discount
-    tau: Fraction = 0.05  # τ, the share by which the target critic follows at each update
-    alpha: Positive = 0.05  # α at the start, where the reward's root mean square is 1
-    autotune: bool = True  # adapt α, so that the entropy stays near its target, -1 per dimension of a Box
-    action_samples: Count = 1  # K, actions drawn for each expectation
-    reparam: bool = True  # differentiate through the action; otherwise use the score-function gradient
-    actor_lr: Positive = 5e-3  # Adam's rate for the actor's head
-    critic_lr: Positive = 5e-3  # Adam's rate for the critic's heads
-    rnn_lr: Positive = 3e-3  # Adam's rate for both encoders; lower it first if training is unstable
-    alpha_lr: Positive = 3e-3  # Adam's rate for log α
-    anneal_lr: bool = True  # lower every rate to 0 over the second half of the budget
+    gamma: Discount = 0.95  # γ, the discount factor
+    tau: Fraction = 0.05  # τ, the Polyak averaging rate of the target critic
+    alpha: Positive = 0.05  # α, the initial entropy temperature, for rewards scaled to a root mean square of 1
+    autotune: bool = True  # tune α so that the entropy stays near its target, -1 per dimension of a Box
+    action_samples: Count = 1  # K, actions sampled for each expectation
+    reparam: bool = True  # use the reparameterisation trick; otherwise the score-function (REINFORCE) gradient
+    actor_lr: Positive = 5e-3  # learning rate of the actor's head
+    critic_lr: Positive = 5e-3  # learning rate of the critic's heads
+    rnn_lr: Positive = 3e-3  # learning rate of both recurrent encoders; lower it first if training is unstable
+    alpha_lr: Positive = 3e-3  # learning rate of log α
+    anneal_lr: bool = True  # anneal every learning rate to 0 over the second half of training
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
 
     # Sizes
@@ -86,11 +86,11 @@ class Args(common.RunArgs):
 
     # Discrete actions
     entropy_share: Fraction = 0.5  # the target entropy, as a share of the uniform policy's
-    discrete_alpha: Positive = 0.5  # α at the start, if it adapts; a low one saturates the softmax before Q means much
+    discrete_alpha: Positive = 0.5  # initial α, if it is tuned; a low one saturates the softmax before Q is learned
 
-    sparse_rewards: bool = True  # rewards of 0 do not shrink the unit in which rewards are measured
+    sparse_rewards: bool = True  # leave rewards of 0 out of the reward normalisation
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
@@ -164,7 +164,7 @@ class Encoder(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
+    """A squashed Gaussian policy: a = tanh u, with u ~ N(μ, σ²), and μ and σ from an MLP."""
 
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
@@ -265,7 +265,7 @@ def unroll(encoder: Encoder, x: Tensor, recorded: Tensor, burn_in: Tensor, args:
 
 
 def average(values: Tensor, mask: Tensor) -> Tensor:
-    """⟨v⟩, over the real steps."""
+    """⟨v⟩, the mean over the steps that are not padding."""
     return (values * mask).sum() / mask.sum()
 
 
@@ -277,7 +277,7 @@ def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
 def soft_target(
     reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float, probs: Tensor | None = None
 ) -> Tensor:
-    """Y = r + γ (1 - terminal) E[min_i Q̄_i(z', a') - α log π(a')]. A time limit is not terminal.
+    """TD target Y = r + γ (1 - terminal) E[min_i Q̄_i(z', a') - α log π(a')]. A time limit is not terminal.
 
     next_q is (2, K, L, N), and next_bonus, -α log π(a'), is (K, L, N).
     """
@@ -285,7 +285,7 @@ def soft_target(
 
 
 def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
-    """Σ_i ⟨w ½ δ_i²⟩. (2, L, N), (N,), (L, N)"""
+    """Σ_i ⟨w ½ δ_i²⟩, for TD errors δ and importance weights w. (2, L, N), (N,), (L, N)"""
     return average(weight * 0.5 * errors.square().sum(0), mask)
 
 
@@ -308,7 +308,7 @@ def window_priority(errors: Tensor, mask: Tensor, mix: float) -> Tensor:
 
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """θ̄ ← (1 - τ) θ̄ + τ θ"""
+    """Polyak averaging: θ̄ ← (1 - τ) θ̄ + τ θ"""
     for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
         slow.lerp_(fast, tau)
 
@@ -393,7 +393,7 @@ class SAC(nn.Module):
         return metrics, window_priority(q.detach() - target, mask, args.priority_mix)
 
     def descend(self, name: str, loss: Tensor) -> Tensors:
-        """One step on one network. The gradient may pass through the others, but is not kept there."""
+        """One gradient step on one network. The gradient may pass through the others, but is not kept there."""
         optimizer = self.optimizers[name]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.zero_grad()
@@ -416,14 +416,14 @@ class SAC(nn.Module):
         return norms
 
 
-# ---- The replay ----
+# ---- The replay buffer ----
 
 
 class Replay:
-    """A ring of rows. Row t is the arrival at o_t: (o_t, a_{t-1}, r_{t-1}, terminal, t, and both states h_t).
+    """A prioritized replay buffer. Row t is a time step: (o_t, a_{t-1}, r_{t-1}, terminal, t, and both states h_t).
 
     The environments add a row each in turn, so the rows of one lie `streams` apart.
-    A window is known by the row of its first trained step. It can be drawn while that row's priority is above 0.
+    A window (a sequence) is indexed by its first trained row, and can be sampled while that row's priority is above 0.
     """
 
     def __init__(self, example: Tensors, args: Args) -> None:
@@ -455,7 +455,7 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
     def sample(self, windows: int, device: torch.device | str = "cpu") -> tuple[Tensors, Tensor]:
-        """Windows drawn with P ∝ p^ω, and their slots. w = (live windows · P)^-β, over the batch's largest."""
+        """Windows sampled with P ∝ p^ω, and their slots. Importance weights are P^-β, over the batch's largest."""
         slots, shares = self.tree.sample(windows)
         weight = (shares / shares.min()).float() ** -self.args.importance_exponent
         return {name: value.to(device) for name, value in (self.gather(slots) | {"weight": weight}).items()}, slots
@@ -558,7 +558,7 @@ DECIDED = ("action", "actor_state", "critic_state")
 
 @torch.no_grad()
 def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) -> Tensors:
-    """Each environment's action, and both states after reading its row. Random play advances them too."""
+    """Each environment's action, and both states after reading its row. Random actions advance them too."""
     x = agent.inputs(rows)[None]
     features, actor_state = agent.actor.encoder(x, rows["actor_state"])
     _, critic_state = agent.critic.encoder(x, rows["critic_state"])
@@ -572,7 +572,7 @@ def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) 
 
 
 def make_rows(agent: SAC, envs: common.Batch, decision: Tensors) -> Tensors:
-    """Each environment's latest arrival, with the decision that led to it. Nothing crosses a reset."""
+    """Each environment's latest time step, with the decision that led to it. Nothing crosses a reset."""
     rows = {name: decision[name].cpu() * ~envs.first[:, None] for name in DECIDED}
     rows["obs"] = envs.vectors()[:, agent.inputs.kept.cpu()]
     rows["step"] = torch.tensor([len(env.actions) for env in envs])
