@@ -10,8 +10,8 @@ Departures from the first (docs/diffusion_critic.md has the reasons):
 - States are standardised, and candidates clipped to the bounds.
 - Small networks and a short schedule. `--preset paper` has the authors'.
 
-The file reads: diffusion, sampler, critic, acting, update, loop. The data and their scaling follow.
-Shapes: N rows, M candidates for each; S state, A action.
+The file reads: diffusion, sampler, critic, acting, update, loop. The data and their normalisation follow.
+Shapes: N transitions, M candidates for each; S state, A action.
 """
 
 from __future__ import annotations
@@ -44,51 +44,51 @@ __getattr__ = common.released_names("diffusion_critic", __name__)
 
 @dataclass
 class Args(common.RunArgs):
-    """SfBC, from offline data. Rerun a command to continue its run."""
+    """SfBC, from offline data. Rerun a command to resume its run."""
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
     dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
-    total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last round
-    preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
+    total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last round
+    preset: Literal["paper"] | None = None  # the authors' hyperparameters; other flags override them
     eval_every: Whole = 0  # updates between evaluations, beside those at the end of each stage
 
     # The behaviour model
-    behavior: str = ""  # take it from this checkpoint, and train the critic alone
-    behavior_updates: Count = 5000  # the length of its stage
-    behavior_lr: Positive = 3e-3  # Adam's rate for it
-    anneal_lr: bool = True  # lower that rate to 0 over its stage
+    behavior: str = ""  # load the behaviour model from this checkpoint, and train the critic alone
+    behavior_updates: Count = 5000  # gradient steps of the behaviour model
+    behavior_lr: Positive = 3e-3  # learning rate of the behaviour model
+    anneal_lr: bool = True  # anneal that learning rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
-    units: Size = 64  # sets every width in it; the authors' is 256
-    standardise: bool = True  # shift and scale each entry of the state
+    units: Size = 64  # scales every layer's width in that network; the authors' is 256
+    standardise: bool = True  # normalise each entry of the state by the data set's mean and standard deviation
 
     # Sampling from it
-    solver_calls: Count = 15  # D, network calls per action
+    solver_calls: Count = 15  # D, DPM-Solver's network evaluations per action
     grid: Literal["time", "lambda"] = "time"  # space them evenly in t, or in the log signal-to-noise ratio
 
     # The critic
-    rounds: Count = 2  # K, fits of the critic, with a pass of planning between each two
-    critic_updates: Count = 10_000  # the length of a round
-    critic_lr: Positive = 1e-3  # Adam's rate for it
-    critic_units: tuple[Size, ...] = (128, 128)  # its hidden layers
-    batch_size: Count = 256  # rows per update, of both networks
-    reset_critic: bool = True  # start each round from the same first weights, with a new optimiser
-    gamma: Fraction = 0.99  # γ, the discount
-    min_return_std: NonNegative = 0.0  # a floor under v, the spread by which targets are divided
+    rounds: Count = 2  # K, rounds of fitting the critic, with in-sample planning between them
+    critic_updates: Count = 10_000  # gradient steps of the critic per round
+    critic_lr: Positive = 1e-3  # learning rate of the critic
+    critic_units: tuple[Size, ...] = (128, 128)  # widths of the critic's hidden layers
+    batch_size: Count = 256  # transitions per update, for both networks
+    reset_critic: bool = True  # start each round from the same initial weights, with a new optimiser
+    gamma: Fraction = 0.99  # γ, the discount factor
+    min_return_std: NonNegative = 0.0  # lower bound on v, the standard deviation by which targets are divided
 
-    # Planning
-    planning_candidates: Count = 4  # M, actions drawn for each state of the data
-    alpha: NonNegative = 20.0  # α, how sharply a state's value leans to its best candidate
-    recursion: Literal["code", "paper"] = "code"  # take the maximum with V at the row itself, or at the next
+    # In-sample planning
+    planning_candidates: Count = 4  # M, actions sampled for each state of the data set
+    alpha: NonNegative = 20.0  # α, the inverse temperature of the softmax over candidates in a state's value
+    recursion: Literal["code", "paper"] = "code"  # take the maximum with V at the same time step, or at the next
 
     # Acting
-    candidates: Count = 32  # actions drawn for each decision; 1 is the behaviour model alone
+    candidates: Count = 32  # actions sampled for each decision; 1 is the behaviour model alone
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
-    scale_updates: bool = True  # the preset's stage lengths suit a million rows; scale them with the data
+    scale_updates: bool = True  # scale the preset's stage lengths, set for a million transitions, with the data
 
-    init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     FORMER = common.RunArgs.FORMER | {"scale_updates": False}
 
@@ -105,13 +105,13 @@ EPOCHS = {"behavior_updates": 2400, "critic_updates": 100}  # the authors' passe
 
 
 def noise_level(t: Tensor) -> tuple[Tensor, Tensor]:
-    """α_t and σ_t of a_t = α_t a + σ_t z, where β rises from 0.1 to 20 as t goes from 0 to 1."""
+    """α_t and σ_t of a_t = α_t a + σ_t z: the variance-preserving SDE, with β from 0.1 at t = 0 to 20 at t = 1."""
     log_alpha = -19.9 / 4 * t.square() - 0.05 * t
     return log_alpha.exp(), (-(2 * log_alpha).expm1()).sqrt()
 
 
 def behavior_loss(behavior: nn.Module, state: Tensor, action: Tensor) -> Tensor:
-    """E |ε(a_t, s, t) - z|², with t uniform and z standard normal."""
+    """The denoising loss E |ε(a_t, s, t) - z|², with t uniform and z standard normal."""
     t, noise = torch.empty_like(action[:, :1]).uniform_(1e-5, 1), torch.randn_like(action)
     alpha, sigma = noise_level(t)
     return (behavior(alpha * action + sigma * noise, state, t) - noise).square().sum(-1).mean()
@@ -189,14 +189,14 @@ class LargeNoiseNet(nn.Module):
         return self.last(join(skips.pop(), x))
 
 
-# ---- Sampling: DPM-Solver follows the noise back to an action ----
+# ---- Sampling: DPM-Solver integrates the probability-flow ODE from noise to an action ----
 
 
 class Level(NamedTuple):
     t: float
     alpha: float
     sigma: float
-    lam: float  # λ = log α / σ
+    lam: float  # λ = log(α / σ)
 
 
 def solver_grid(calls: int, spacing: str) -> list[Level]:
@@ -249,7 +249,7 @@ def solve(predict: Callable[[Tensor, float], Tensor], x: Tensor, grid: Sequence[
     return x
 
 
-# ---- The critic, and planning within the data ----
+# ---- The critic, and in-sample planning ----
 
 
 class Critic(nn.Module):
@@ -431,7 +431,7 @@ SHARD, CHUNK = 16_384, 256  # states per file of the cache, and per pass through
 
 @torch.no_grad()
 def state_values(agent: SfBC, state: Tensor, run: common.Run) -> Tensor:
-    """V for every row. Only one shard's candidates are in memory at a time."""
+    """V for every state of the data. Only one shard's candidates are in memory at a time."""
     values = []
     for shard in tqdm(state[:, None].split(SHARD), "Planning", leave=False, disable=None):
         candidates = cached_candidates(agent, shard, run.dir).to(agent.device)
