@@ -1,4 +1,4 @@
-"""PVN in two domains: each has its own image network, and a Wasserstein critic draws their features together.
+"""PVN with sim-to-real domain adaptation: each domain has its own CNN, and a Wasserstein critic aligns their features.
 
     python pvn_bidomain.py                           # starts from pvn_supervised.py's default run
     python pvn_bidomain.py --init runs/pvn/last.pt
@@ -24,22 +24,22 @@ from pvn_supervised import PVN, Data, Flight, Tensors
 
 @dataclass
 class Args(pvn.SharedArgs, common.RunArgs):
-    """PVN's stage 1, in two domains. Rerun a command to continue its run."""
+    """PVN's stage 1, in two domains. Rerun a command to resume its run."""
 
-    total_timesteps: Count = 1000  # the budget, in updates of the model
-    eval_every: Whole = 250  # updates between flights on the dev split, which choose best.pt
-    batch_size: Count = 2  # episodes in each J, and from each domain in a step of the critic
+    total_timesteps: Count = 1000  # training budget, in updates of the model
+    eval_every: Whole = 250  # updates between evaluations on the dev split, which choose best.pt
+    batch_size: Count = 2  # episodes in each stage 1 loss J, and from each domain in a critic update
 
-    sim_only: Whole = 3  # further J's, on any training layout; 0 keeps to those that both domains have
-    real_weight: NonNegative = 0.05  # of J_real's visitation and language terms
-    critic_steps: Whole = 5  # before each update of the model; 0 leaves the critic and W out
-    observer: bool = False  # also train a second critic, which measures the gap and sends no gradient
-    lr: Positive = 1e-3  # Adam's rate, for the model and the critics
-    anneal_lr: bool = True  # lower the model's to 0 over the budget
+    sim_only: Whole = 3  # extra simulator batches per update, from any layout; 0 uses only those in both domains
+    real_weight: NonNegative = 0.05  # weight of the visitation and language losses in the real domain
+    critic_steps: Whole = 5  # critic updates per model update; 0 drops the critic and the Wasserstein loss W
+    observer: bool = False  # also train a second critic, which measures the domain gap and sends no gradient
+    lr: Positive = 1e-3  # learning rate of the model and the critics
+    anneal_lr: bool = True  # anneal the model's learning rate to 0 over training
 
 
 class Critic(nn.Module):
-    """D scores one frame's features. Its weights stay within ±0.01, which bounds its slope."""
+    """D scores one frame's features. Its weights are clipped to ±0.01, which bounds its Lipschitz constant."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ def fresh_features(agent: PVN, data: Data, style: str) -> Tensor:
 
 
 def critic_step(critic: Critic, optimizer: torch.optim.Optimizer, real: Tensor, sim: Tensor) -> Tensor:
-    """Raises W, and returns it."""
+    """One step of gradient ascent on W, which it returns."""
     gap = critic(real, sim)
     pvn.descend(optimizer, {"critic": -gap})
     critic.clip()

@@ -1,4 +1,4 @@
-"""DAggerFM: PVN's controller learns from the oracle's labels on its own flights, in a memory of fixed size.
+"""DAggerFM: DAgger with a data set of fixed size. PVN's controller learns from the oracle's labels on its own rollouts.
 
     python pvn_dagger.py                           # starts from pvn_supervised.py's default run
     python pvn_dagger.py --init runs/pvn/last.pt
@@ -22,18 +22,18 @@ from pvn_supervised import PVN, Data, Tensors
 
 @dataclass
 class Args(pvn.SharedArgs, common.RunArgs):
-    """DAggerFM on PVN's stage 2. Rerun a command to continue its run."""
+    """DAggerFM on PVN's stage 2. Rerun a command to resume its run."""
 
-    total_timesteps: Count = 60_000  # the budget, in steps flown; the last iteration is finished
-    eval_every: Whole = 10_000  # steps between flights on the dev split, which choose best.pt
+    total_timesteps: Count = 60_000  # training budget, in environment steps; the last iteration is finished
+    eval_every: Whole = 10_000  # steps between evaluations on the dev split, which choose best.pt
 
-    inputs: Literal["predicted", "true"] = "predicted"  # the distributions that the controller learns from
-    memory_size: Count = 500  # flights kept from before each iteration
-    rollouts: Count = 50  # flights added in each
-    oracle_decay: Fraction = 0.92  # in iteration k, the oracle takes each step with this chance to the power of k
-    minibatch: Count = 64  # steps per update; an iteration is one pass over the memory
-    lr: Positive = 1e-3  # Adam's rate
-    anneal_lr: bool = True  # lower it to 0 over the budget
+    inputs: Literal["predicted", "true"] = "predicted"  # the visitation distributions that the controller learns from
+    memory_size: Count = 500  # trajectories kept in the aggregated data set before each iteration
+    rollouts: Count = 50  # trajectories collected per iteration
+    oracle_decay: Fraction = 0.92  # in iteration k, the oracle (expert) acts with this probability to the power of k
+    minibatch: Count = 64  # time steps per update; an iteration is one epoch over the data set
+    lr: Positive = 1e-3  # learning rate
+    anneal_lr: bool = True  # anneal the learning rate to 0 over training
 
 
 def collect(agent: PVN, data: Data, count: int, oracle_share: float, args: Args) -> list[Tensors]:

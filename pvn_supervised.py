@@ -53,55 +53,55 @@ class SharedArgs(common.RunArgs):
 
     env: str = "folio_envs:Drone-v0"  # Gymnasium id of the simulator, or of your subclass of it
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"two_clauses": 0.5}' or '{"split": "compositional"}'
-    init: str = ""  # start from this checkpoint, of any PVN script
-    eval_episodes: Count = 500  # unseen episodes behind the result
-    dev_episodes: Count = 200  # those of each evaluation during training
+    init: str = ""  # initialise from this checkpoint, of any PVN script
+    eval_episodes: Count = 500  # held-out episodes in the final evaluation
+    dev_episodes: Count = 200  # episodes in each evaluation on the dev (validation) split
 
     # The data
     data: str = ""  # or --dataset: the LANI corpus's folder; by default, templated instructions on random layouts
     layouts: Whole = 0  # train on at most this many layouts; 0 is all
     part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
     ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
-    instruction: str = ""  # with --evaluate: fly this sentence, and film it
+    instruction: str = ""  # with --evaluate: follow this instruction, and record a video
 
     # The model
-    word_size: Size = 24  # of a word's embedding
-    text_size: Size = 48  # E, the LSTM's width
-    channels: Size = 16  # C, of the image network and the map
-    image_layers: Size = 4  # its convolutions
+    word_size: Size = 24  # size of the word embeddings
+    text_size: Size = 48  # E, the LSTM's hidden size
+    channels: Size = 16  # C, channels of the image CNN and of the semantic map
+    image_layers: Size = 4  # convolutional layers of the image CNN
     blend: Fraction = 0.5  # λ, how much of a cell in view each frame replaces
-    map_cells: Size = 32  # across the start frame, a multiple of 2 to the power of --levels
-    levels: Size = 4  # of LingUNet
-    level_convs: Size = 1  # convolutions in each
-    units: Size = 24  # their width; the text's filters give half as many channels
+    map_cells: Size = 32  # cells across the start frame's map, a multiple of 2 to the power of --levels
+    levels: Size = 4  # levels of LingUNet
+    level_convs: Size = 1  # convolutions in each level
+    units: Size = 24  # LingUNet's channels; the text-conditioned filters give half as many
     unobserved: bool = True  # predict "somewhere not yet seen" too; without it this is the 2018 model
-    blur: Positive = 1.0  # σ of the targets, in cells of the world map
+    blur: Positive = 1.0  # σ of the targets' Gaussian blur, in cells of the world map
     stop_threshold: Fraction = 0.5  # stop when P(stop) exceeds this
 
     # A batch for stage 1
-    batch_size: Count = 8  # B, episodes
-    frames: Count = 4  # T, from each: the first, and random later ones
-    plan_every: Count = 3  # predict at the first of them, and at every so many after it
-    yaw_noise: NonNegative = 0.2  # σ of the turn given to the start frame in training
+    batch_size: Count = 8  # B, episodes per update
+    frames: Count = 4  # T, frames from each episode: the first, and random later ones
+    plan_every: Count = 3  # predict at the first of those frames, and at this interval after it
+    yaw_noise: NonNegative = 0.2  # data augmentation: σ of the start frame's random rotation, in radians
 
 
 @dataclass
 class Args(SharedArgs, common.RunArgs):
-    """PVN, learned from the oracle's flights. Rerun a command to continue its run."""
+    """PVN, by supervised learning from the oracle's demonstrations. Rerun a command to resume its run."""
 
-    total_timesteps: Whole = 0  # the budget, in updates; 0 is all stages, and more than that lengthens the last
-    preset: Literal["paper"] | None = None  # the authors' sizes and rates; other flags override it
-    eval_every: Whole = 500  # an epoch: updates between scores on the dev split, which choose best.pt
+    total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last
+    preset: Literal["paper"] | None = None  # the authors' hyperparameters; other flags override them
+    eval_every: Whole = 500  # an epoch: updates between evaluations on the dev split, which choose best.pt
     keep_every: Whole = 500  # updates between numbered copies of the weights
 
     stages: tuple[Stage, ...] = ("control", "visitation")  # in order: stage 2, top-down pretraining, stage 1
-    control_updates: Count = 2000  # the length of stage 2
-    overhead_updates: Count = 1500  # of top-down pretraining
-    visitation_updates: Count = 5000  # of stage 1
-    lr: Positive = 3e-3  # Adam's rate
-    anneal_lr: bool = True  # in each stage, raise it over 50 updates, and lower it to 0 over the last 40%
-    modules: tuple[Module, ...] = ()  # those to take from --init; none means all
-    freeze: tuple[Module, ...] = ()  # those to leave as they are
+    control_updates: Count = 2000  # gradient steps of stage 2, the controller
+    overhead_updates: Count = 1500  # gradient steps of top-down pretraining
+    visitation_updates: Count = 5000  # gradient steps of stage 1, visitation prediction
+    lr: Positive = 3e-3  # learning rate
+    anneal_lr: bool = True  # in each stage, warm it up over 50 updates, and anneal it to 0 over the last 40%
+    modules: tuple[Module, ...] = ()  # modules to load from --init; none means all
+    freeze: tuple[Module, ...] = ()  # modules whose weights are frozen
 
 
 LaterArgs = TypeVar("LaterArgs", bound=SharedArgs)
@@ -229,7 +229,7 @@ class Memory(NamedTuple):
 
 
 def accumulate(memory: Memory | None, features: Tensor, pose: Tensor, camera: Any, blend: float) -> Memory:
-    """Lay one frame's features on the ground: S ← (1 - λM) S + λM F, and B ← min(1, B + M + N)."""
+    """Add one frame's features to the semantic map: S ← (1 - λM) S + λM F, and B ← min(1, B + M + N)."""
     pixel, in_view, blind = project(pose, camera)
     projected, observed = in_view * sample(features, pixel), in_view.maximum(blind)
     if memory is None:
@@ -386,7 +386,7 @@ def unseen(visits: Tensor) -> Tensor:
 
 
 def visitation_loss(log_visits: Tensor, target: Tensor) -> Tensor:
-    """The cross-entropy over the cells and ∅, summed over path and goal."""
+    """The cross-entropy over the cells and ∅, summed over the path and goal visitation distributions."""
     return -(torch.cat([target.flatten(2), unseen(target)[..., None]], 2) * log_visits).sum((1, 2)).mean()
 
 
@@ -481,10 +481,10 @@ class Controller(Trainable):
         super().__init__()
         self.trunk, self.head, self.spread = Trunk(), nn.Linear(32, 3), nn.Linear(32, 2)
         nn.init.zeros_(self.spread.weight)
-        nn.init.constant_(self.spread.bias, -1.25)  # σ = 0.25. Cloning leaves it there, for PPO
+        nn.init.constant_(self.spread.bias, -1.25)  # σ = 0.25. Behaviour cloning leaves it there, for PPO
 
     def forward(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean and deviation of speed and turn, as shares of their top values, and the logit of stopping."""
+        """The mean and standard deviation of speed and yaw rate, as fractions of their maxima, and the stop logit."""
         hidden = self.trunk(view)
         output = self.head(hidden)
         return output[:, :2], F.softplus(self.spread(hidden)), output[:, 2]
@@ -518,7 +518,7 @@ def demonstrated_steps(agent: PVN, data: Data, flights: Sequence[Flight]) -> tup
 
 
 class Fleet:
-    """Flights stepped as one batch. Tensors have a row for each one still `flying`, and actions are in shares."""
+    """Flights stepped as one batch. Tensors have a row for each one still `flying`, and actions are normalised."""
 
     @torch.no_grad()
     def __init__(self, agent: PVN, data: Data, tasks: Sequence[Task], style: str, source: str) -> None:
@@ -621,7 +621,7 @@ def total(losses: Tensors) -> Tensor:
 
 
 def descend(optimizer: torch.optim.Optimizer, losses: Tensors, most_norm: float = 5) -> Tensors:
-    """One step on the sum of the losses. Returns them under their tags."""
+    """One gradient step on the sum of the losses. Returns them under their tags."""
     optimizer.zero_grad()
     total(losses).backward()
     norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], most_norm)

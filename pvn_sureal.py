@@ -6,9 +6,9 @@
 
 Paper: Blukis et al., Learning to Map Natural Language Instructions to Physical Quadcopter Control using Simulated
 Flight, CoRL 2019, https://arxiv.org/abs/1910.09664. Departures (docs/pvn_phases.md has the reasons):
-- By default the two loops take turns of a few updates, so that a run repeats.
+- By default the two loops take turns of a few updates, so that a run is reproducible.
 - The path reward's earth mover's distance is sliced into 16 directions.
-- The rates fall to 0, and the entropy's weight does not.
+- The learning rates are annealed to 0, and the entropy coefficient is not.
 
 The file reads: reward, PPO, the supervised loop, the two together. Rewards measure distance in cells.
 """
@@ -42,32 +42,32 @@ Rollout = tuple[int, list[tuple[float, float, float]]]  # a training task's inde
 
 @dataclass
 class Args(pvn.SharedArgs, common.RunArgs):
-    """PPO on PVN's stage 2, alone or as SuReAL. Rerun a command to continue its run."""
+    """PPO on PVN's stage 2, alone or as SuReAL. Rerun a command to resume its run."""
 
-    total_timesteps: Count = 120_000  # the budget, in steps flown; the last iteration is finished
-    eval_every: Whole = 30_000  # steps between flights on the dev split, which choose best.pt
-    anneal_lr: bool = True  # lower both loops' rates to 0 over the budget
+    total_timesteps: Count = 120_000  # training budget, in environment steps; the last iteration is finished
+    eval_every: Whole = 30_000  # steps between evaluations on the dev split, which choose best.pt
+    anneal_lr: bool = True  # anneal both loops' learning rates to 0 over training
 
     # PPO
-    rollouts: Count = 20  # flights per iteration
+    rollouts: Count = 20  # episodes collected per iteration
     common_only: bool = False  # fly only the layouts that both domains have; supervision still uses them all
-    minibatches: Count = 8  # in the one pass over an iteration's steps
-    lr: Positive = 2.5e-4  # Adam's rate
-    gamma: Fraction = 0.99  # γ, the discount
-    clip: Positive = 0.1  # ε, on the ratio and on the value
-    entropy: NonNegative = 1e-3  # its weight
+    minibatches: Count = 8  # minibatches in the one epoch over an iteration's steps
+    lr: Positive = 2.5e-4  # learning rate of the policy and the value function
+    gamma: Fraction = 0.99  # γ, the discount factor
+    clip: Positive = 0.1  # ε, the clipping range of the probability ratio and of the value
+    entropy: NonNegative = 1e-3  # coefficient of the entropy bonus
 
     # The supervised loop
-    rounds: Whole = 3  # its updates after each iteration of PPO; 0 is PPO alone, with stage 1 frozen
-    supervised_lr: Positive = 5e-4  # Adam's rate, also for the critic
-    own_share: Fraction = 0.5  # of its sim episodes that are the policy's flights, and not the oracle's
-    memory_size: Count = 2000  # how many of the policy's newest flights it keeps
-    batch_size: Count = 2  # episodes in each J
+    rounds: Whole = 3  # supervised updates after each iteration of PPO; 0 is PPO alone, with stage 1 frozen
+    supervised_lr: Positive = 5e-4  # learning rate of stage 1, and of the Wasserstein critic
+    own_share: Fraction = 0.5  # fraction of its simulator episodes that are the policy's rollouts, not the oracle's
+    memory_size: Count = 2000  # how many of the policy's newest rollouts it keeps
+    batch_size: Count = 2  # episodes in each stage 1 loss J
     plan_every: Count = 1  # predict at every so many of an episode's frames
-    yaw_noise: NonNegative = 0.0  # σ of the turn given to the start frame
-    real_weight: NonNegative = 0.05  # with two domains: of J_real's visitation and language terms
-    critic_steps: Whole = 5  # with two domains: before each update; 0 leaves the critic and W out
-    parallel: bool = False  # run it in a second process, as fast as it can go; such a run does not repeat exactly
+    yaw_noise: NonNegative = 0.0  # data augmentation: σ of the start frame's random rotation, in radians
+    real_weight: NonNegative = 0.05  # with two domains: weight of the real domain's visitation and language losses
+    critic_steps: Whole = 5  # with two domains: critic updates per model update; 0 drops the critic and W
+    parallel: bool = False  # run the supervised loop freely in a second process; such a run is not reproducible
     supervised_device: str = ""  # that process's device; by default --device
 
 
@@ -92,7 +92,7 @@ class Reward:
         self.explored = start.new_zeros(len(start))  # E
 
     def distance(self, p: Tensor, q: Tensor) -> Tensor:
-        """Sliced earth mover's: along a line it is the area between two cumulative sums. (B, cells) -> (B,)"""
+        """Sliced earth mover's (Wasserstein) distance: on a line, the area between two CDFs. (B, cells) -> (B,)"""
         surplus = (p - q)[:, self.order].cumsum(2)[..., :-1]
         areas = (surplus.abs() * self.gaps).sum(2)  # (B, directions)
         return math.pi / 2 * areas.mean(1)  # on average, a projection keeps 2 / π of a length
@@ -155,7 +155,7 @@ def collect(agent: PVN, value: nn.Module, data: Data, args: Args) -> tuple[Tenso
         steps.append(step | {"reward": reward(rows, fleet.visits, action, position, last, strayed)})
 
     later = steps[0]["reward"].new_zeros(args.rollouts)
-    for step in reversed(steps):  # Monte-Carlo returns. Running out of time is paid as a stop, so nothing bootstraps
+    for step in reversed(steps):  # Monte-Carlo returns. A time limit is rewarded as a stop, so nothing bootstraps
         step["return"] = step["reward"] + args.gamma * later[step["rows"]]
         later[step["rows"]] = step["return"]
 
@@ -189,7 +189,7 @@ def ppo_losses(agent: PVN, value: nn.Module, batch: Tensors, args: Args) -> Tens
 
 
 class Critic(nn.Module):
-    """D scores one frame's features. Its weights stay within ±0.01, which bounds its slope."""
+    """D scores one frame's features. Its weights are clipped to ±0.01, which bounds its Lipschitz constant."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -216,7 +216,7 @@ def fresh_features(agent: PVN, data: Data, style: str) -> Tensor:
 
 
 def critic_step(critic: Critic, optimizer: torch.optim.Optimizer, real: Tensor, sim: Tensor) -> Tensor:
-    """Raises W, and returns it."""
+    """One step of gradient ascent on W, which it returns."""
     gap = critic(real, sim)
     pvn.descend(optimizer, {"critic": -gap})
     critic.clip()
@@ -241,7 +241,7 @@ def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight]
 
 
 class Supervisor:
-    """Trains stage 1 where the policy really flies. The targets still come from the reference path."""
+    """Trains stage 1 on the states that the policy visits. The targets still come from the reference path."""
 
     def __init__(self, agent: PVN, data: Data, args: Args) -> None:
         self.agent, self.data, self.args = agent, data, args
