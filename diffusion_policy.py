@@ -312,7 +312,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
-        pixels = crop(images.flatten(0, 1), self.share, at_random=self.training)
+        pixels = crop(images.flatten(0, 1), self.share, self.training).contiguous(memory_format=torch.channels_last)
         pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels  # GroupNorm undoes any other scale
         return self.last(spatial_softmax(self.maps(pixels)).flatten(1)).unflatten(0, images.shape[:2])
 
