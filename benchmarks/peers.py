@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+import torch._dynamo  # the first optimiser would import it, which takes seconds, on the clock
 
 DEMOS = "runs/demos/pendulum_expert_sb2.npz"
 GOALS = {"Pendulum-v1": -250, "CartPole-v1": 475, "Hopper-v5": 1200}  # a hopper that stands still earns 1,000
@@ -53,7 +54,7 @@ def evaluate(model: Any, make: Callable[[], gym.Env], prepare: Callable = np.asa
 
 
 def imitation_gail(seed: int, limit: float, like_ours: bool) -> Clock:
-    """The defaults of imitation's train_adversarial with its `pendulum` config, or else gail.py's settings."""
+    """The defaults of imitation's train_adversarial with its `pendulum` config, or else gail.py's defaults."""
     from imitation.algorithms.adversarial.gail import GAIL
     from imitation.data.types import Transitions
     from imitation.policies.base import FeedForward32Policy, NormalizeFeaturesExtractor

@@ -1,7 +1,6 @@
 """Measure PlaNet's options on finished benchmark runs, and write benchmarks/results/planet-PART.csv.
 
 python benchmarks/planet_options.py speed         # after the pendulum task, on an idle machine
-python benchmarks/planet_options.py open-loop     # after pendulum and pendulum-overshooting
 python benchmarks/planet_options.py collisions    # after navigation
 """
 
@@ -50,26 +49,6 @@ def speed() -> Iterator[dict[str, Any]]:
             yield {"policy": name, "horizon": horizon, "ms_per_decision": round(1e3 * sorted(seconds)[100], 1)}
 
 
-def open_loop() -> Iterator[dict[str, Any]]:
-    """Both models see 5 decisions of the same 200 new episodes of random actions, and predict the next ones."""
-    agents = {task: load(RUNS / task / "seed-1") for task in ("pendulum", "pendulum-overshooting")}
-    agent, windows = agents["pendulum"], []
-    with planet.make_env(agent.args) as env:
-        for episode in range(200):
-            rows = [planet.make_row(agent, env.reset(seed=1000 + episode)[0])]
-            for _ in range(16):
-                env.step(agent.actions.random().tolist())
-                rows.append(planet.make_row(agent, env.obs, env.action, env.reward, env.terminated))
-            windows.append({name: torch.stack([row[name] for row in rows]) for name in rows[0]})
-    batch = {name: torch.stack([window[name] for window in windows], 1) for name in windows[0]}
-
-    for task, agent in agents.items():
-        codec = agent.model.observations.codecs["observation"]
-        predicted = codec.decode(planet.open_loop(agent.model, batch, 5)) * codec.moments.std() + codec.moments.mean
-        errors = ((predicted - batch["observation"]) / batch["observation"].std((0, 1))).square().mean((1, 2))
-        yield {"task": task, **{f"error_{ahead}": round(float(errors[4 + ahead]), 4) for ahead in (1, 6, 12)}}
-
-
 def collisions() -> Iterator[dict[str, Any]]:
     """The same trained models, planning with and without the collision weight."""
     for folder in sorted(RUNS.glob("navigation/seed-*")):
@@ -80,10 +59,10 @@ def collisions() -> Iterator[dict[str, Any]]:
 
 
 @torch.no_grad()
-def main(part: Literal["speed", "open-loop", "collisions"], /) -> None:
+def main(part: Literal["speed", "collisions"], /) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    rows = list({"speed": speed, "open-loop": open_loop, "collisions": collisions}[part]())
+    rows = list({"speed": speed, "collisions": collisions}[part]())
     common.require(rows, f"No finished runs in {RUNS}. Run benchmarks/run.py first.")
 
     path = ROOT / "benchmarks" / "results" / f"planet-{part}.csv"

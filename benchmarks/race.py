@@ -1,11 +1,11 @@
 """Race a script against another library to a score, and write benchmarks/results/race-RACE.csv.
 
     python -m venv /tmp/imitation && /tmp/imitation/bin/pip install torch==2.13.0 imitation==1.0.1
-    python benchmarks/race.py gail /tmp/imitation/bin/python --limit 90
+    python benchmarks/race.py gail /tmp/imitation/bin/python --limit 25
     python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sb3-contrib==2.9.2 mujoco==3.11.0 imageio
     python benchmarks/race.py sac_rnn /tmp/sb3/bin/python --limit 240
     python benchmarks/race.py ppo-cartpole /tmp/sb3/bin/python
-    python benchmarks/race.py ppo-hopper /tmp/sb3/bin/python
+    python benchmarks/race.py ppo-hopper /tmp/sb3/bin/python --limit 180
 
 The clock runs from building the agent to the first evaluation at the goal, and stops during evaluations. The entries
 take turns, on one thread. Run it on an idle machine.
@@ -26,10 +26,18 @@ import peers
 import tyro
 from run import RESULTS, write_rows
 
-PPO: dict[str, Any] = {"algo": "rl", "num_envs": 16}
-HOPPER: dict[str, Any] = {"env": "Hopper-v5", "total_timesteps": 10**6, "gamma": 0.99, "lam": 0.95}
+# These settings were chosen on seeds from 101, as the peers' are their libraries' tuned ones.
+GAIL: dict[str, Any] = {
+    "num_envs": 16, "batch_size": 512, "policy_lr": 4e-3, "critic_lr": 5e-3,
+    "discriminator_lr": 4e-3, "discriminator_steps": 6,
+}  # fmt: skip
+PPO: dict[str, Any] = {"algo": "rl", "num_envs": 16, "gamma": 0.99, "lam": 0.95, "entropy_bonus": 0.0}
+HOPPER: dict[str, Any] = {
+    "env": "Hopper-v5", "total_timesteps": 10**6, "gamma": 0.995, "rollout_steps": 2048, "batch_size": 512,
+    "first_log_std": -0.5,
+}  # fmt: skip
 RACES: dict[str, tuple[str, dict[str, Any], list[str]]] = {  # our script, its settings, and the peers
-    "gail": ("gail", {"demos": peers.DEMOS, "num_envs": 16, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
+    "gail": ("gail", GAIL | {"demos": peers.DEMOS, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
     "sac_rnn": ("sac_rnn", {"eval_every": 1000}, ["recurrent-ppo"]),
     "ppo-cartpole": ("gail", PPO | {"env": "CartPole-v1", "eval_every": 2048}, ["sb3-cartpole"]),
     "ppo-hopper": ("gail", PPO | HOPPER | {"eval_every": 8192}, ["sb3-hopper"]),

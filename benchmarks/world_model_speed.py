@@ -60,7 +60,8 @@ def update(python: Path) -> Rows:
 def race(python: Path, limit: float = 300) -> Rows:
     for seed in (1, 2, 3):
         for name in ("dreamer", "dreamer_v3"):
-            yield {"entry": name, "seed": seed} | ours(name, seed, limit, eval_every=peer_sheeprl.EVAL_EVERY)
+            row = ours(name, seed, limit, num_envs=4, eval_every=peer_sheeprl.EVAL_EVERY)
+            yield {"entry": name, "seed": seed} | row
         yield {"entry": "sheeprl", "seed": seed} | peer(python, "race", dreamer_v3.Args(seed=seed), limit)
 
 

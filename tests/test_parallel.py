@@ -295,3 +295,16 @@ def test_a_player_sees_only_the_episodes_that_go_on():
     args = TOY.args("--env parallel_envs:Numbered-v0 --eval-episodes 3")
     assert common.evaluate(common.Player(act, torch.zeros(1)), args)["episodes_cut"] == 0
     assert sizes == [3, 3, 3, 2, 2, 1, 1]
+
+
+@only(WORLD_MODELS)
+def test_each_environments_state_is_zero_at_its_own_resets_alone(script, monkeypatch):
+    seen, act = [], script.module.Policy.act
+
+    def spied(policy, rows, state, explore):
+        seen.extend(zip(rows["first"].tolist(), state.any(-1).tolist(), strict=True) if explore else ())
+        return act(policy, rows, state, explore)
+
+    monkeypatch.setattr(script.module.Policy, "act", spied)
+    script.train(f"{NUMBERED} --prefill 0")
+    assert set(seen) == {(True, False), (False, True)}
