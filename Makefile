@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+KATEX := build/node_modules/katex
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/python dreamer.py --video
@@ -17,6 +18,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(INSTALLED) $(KATEX)
+	$(BIN)/mkdocs build
+
+$(KATEX):
+	npm install --prefix build --no-save --no-audit --no-fund --ignore-scripts katex@0.19.4
 
 $(INSTALLED): requirements.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """DIAYN: unsupervised skill discovery, by maximising the mutual information between a skill and its states.
 
-    python diayn.py                                          # four skills of a point in a square, in about a minute
+    python diayn.py                                          # four skills of a point in a square, in 1-2 minutes
     python diayn.py --env HalfCheetah-v5 --skill-entries 8 --total-timesteps 200000
 
 Paper: Eysenbach et al., Diversity is All You Need: Learning Skills without a Reward Function, ICLR 2019,

@@ -1,6 +1,6 @@
 """SfBC: offline RL with no actor. A diffusion model proposes actions like the data's, and a critic picks among them.
 
-    python diffusion_critic.py                               # a car with two good ways to go, in about a minute
+    python diffusion_critic.py                               # a car with two good ways to go, in 1-3 minutes
     python diffusion_critic.py --dataset my_data.hdf5 --env my_module:MyEnv-v0
     python diffusion_critic.py --dataset hopper-medium-v2 --preset paper
 

@@ -1,6 +1,6 @@
 """GAIL: learn from demonstrations alone, by rewarding whatever a discriminator mistakes for the expert.
 
-    python gail.py                                           # Pendulum from a scripted expert, in half a minute
+    python gail.py                                           # Pendulum from a scripted expert, in about a minute
     python gail.py --env CartPole-v1 --dataset my_demos.npz
     python gail.py --algo bc                                 # behaviour cloning alone; --algo rl is plain PPO
 

@@ -1,6 +1,6 @@
 """Recurrent SAC: off-policy soft actor-critic for POMDPs, with R2D2's prioritized sequence replay and burn-in.
 
-    python sac_rnn.py                                        # Pendulum without the velocity, in about a minute
+    python sac_rnn.py                                        # Pendulum without the velocity, in 1-3 minutes
     python sac_rnn.py --cell none                            # the same without memory, which fails
     python sac_rnn.py --env folio_envs:CueRecall-v0 --total-timesteps 5000
 

@@ -1,0 +1,54 @@
+"""An MkDocs hook that fills docs/flags.md from each script's Args, with the comments that --help prints."""
+
+import html
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import common
+from tools.loader import SCRIPTS
+
+
+def code(value: Any) -> str:
+    """As the command line takes it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    words = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return f"`{words}`" if words else ""
+
+
+def meaning(comment: str, hint: Any) -> str:
+    text = re.sub(r"([|*_\[\]\\])", r"\\\1", html.escape(comment, quote=False))
+    options = (option for option in (hint, *get_args(hint)) if get_origin(option) is Literal)
+    choices = ", ".join(code(choice) for option in options for choice in get_args(option))
+    return f"{text}<br>Choices: {choices}" if choices else text
+
+
+def table(cls: type) -> str:
+    """A row for each flag that the class itself declares."""
+    hints, defaults = get_type_hints(cls), vars(cls())
+    declared = re.findall(r"^    (\w+): (?!tyro.conf.Suppress).*?  # (.*)", inspect.getsource(cls), re.MULTILINE)
+    rows = [
+        f"| `{common.flags.flag(name)}` | {code(defaults[name])} | {meaning(comment, hints[name])} |"
+        for name, comment in declared
+    ]
+    return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def sections() -> Iterator[str]:
+    yield f"## Every script\n\n{table(common.RunArgs)}"
+    for name in SCRIPTS:
+        script = importlib.import_module(name)
+        if hasattr(script, "SharedArgs"):
+            yield f"## Every PVN script\n\n{table(script.SharedArgs)}"
+        yield f"## {name}.py\n\n{table(script.Args)}"
+
+
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    return "\n\n".join([markdown, *sections()]) if page.file.src_uri == "flags.md" else markdown
