@@ -1,7 +1,6 @@
 """An MkDocs hook that fills docs/flags.md from each script's Args, with the comments that --help prints."""
 
 import html
-import importlib
 import inspect
 import re
 import sys
@@ -11,8 +10,10 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import common
-from tools.loader import SCRIPTS
+from tools.loader import SCRIPTS, load
+
+common = load("common")
+MODULES = {name: load(name) for name in SCRIPTS}  # now, since MkDocs restores sys.path after importing a hook
 
 
 def code(value: Any) -> str:
@@ -43,8 +44,7 @@ def table(cls: type) -> str:
 
 def sections() -> Iterator[str]:
     yield f"## Every script\n\n{table(common.RunArgs)}"
-    for name in SCRIPTS:
-        script = importlib.import_module(name)
+    for name, script in MODULES.items():
         if hasattr(script, "SharedArgs"):
             yield f"## Every PVN script\n\n{table(script.SharedArgs)}"
         yield f"## {name}.py\n\n{table(script.Args)}"
