@@ -12,6 +12,10 @@ theme:
     primary: blue grey
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 
+plugins:
+  - search:
+      separator: '[\s\-,:;()\[\]/]+'  # so that "(GAE)" is found as GAE
+
 hooks: [docs/site/repository.py, docs/site/flag_tables.py, docs/site/equations.py]
 extra_css: [katex/katex.min.css, site/style.css]
 exclude_docs: |

@@ -30,7 +30,8 @@ def test_links(page):
 
 def test_commands(page):
     for program, rest in re.findall(r"\bpython ([\w/]+)\.py([^`\n]*)", page.read_text().replace("\\\n", "")):
-        assert program == "SCRIPT" or (ROOT / f"{program}.py").exists(), program
+        on_the_page = f"```python\n# {program}.py\n" in page.read_text()
+        assert program == "SCRIPT" or on_the_page or (ROOT / f"{program}.py").exists(), program
         flags = {word for word in shlex.split(rest, comments=True) if word.startswith("--")}
         assert program not in BY_NAME or flags <= flags_of(BY_NAME[program]), (program, rest)
 

@@ -1,5 +1,6 @@
 """The package in a new virtual environment outside the checkout, and scripts copied out of it."""
 
+import json
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from scripts import DAGGER, PVN, PVN_SUREAL, ROOT, assert_same_run
+from scripts import DAGGER, PHASES, PVN, PVN_SUREAL, ROOT, SCRIPTS, assert_same_run
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +48,23 @@ def install(isolated, tmp_path, monkeypatch):
     return install
 
 
+EVERY_SCRIPT = """
+import json, sys
+from folio_rl.loader import ROOT, SCRIPTS, load, parse
+commands = json.loads(sys.argv[1])
+assert commands.keys() == SCRIPTS.keys() and "site-packages" in ROOT.parts
+for name, argv in commands.items():
+    assert load(name).train(parse(name, argv))["steps"] >= 60, name
+"""
+
+
+def run_every_script():
+    """From the installed package, in one process."""
+    commands = {script.name: script.argv(f"--run-dir {script.name}") for script in (*SCRIPTS, PVN)}
+    commands |= {script.name: script.argv(f"--init {PVN.name}/last.pt") for script in PHASES}
+    run("python", "-c", EVERY_SCRIPT, json.dumps(commands))
+
+
 def test_the_wheel_works_beside_the_users_packages(source, install):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", source)
     (wheel,) = Path("dist").iterdir()
@@ -54,6 +72,7 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"folio_rl", "folio_envs"}
     assert {str(path.relative_to(ROOT)) for path in ROOT.glob("folio_envs/**/*.py")} <= set(names)
     install(wheel)
+    run_every_script()
 
     files = {
         "common/__init__.py": "",
@@ -75,8 +94,7 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
     DAGGER.train()
     assert_same_run("run", "launched")
 
-    PVN.train("--run-dir start")
-    run("folio-rl", "pvn_sureal", *PVN_SUREAL.argv("--init start/last.pt --parallel"))
+    run("folio-rl", "pvn_sureal", *PVN_SUREAL.argv(f"--init {PVN.name}/last.pt --parallel"))
 
     run("folio-rl", "copy", "gail", "copied")
     bare = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -86,6 +104,7 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
 
 def test_the_walk_through_from_a_git_address(source, install):
     install(f"folio-rl[sweep] @ git+file://localhost{source}")  # an older pip insists on a host
+    run_every_script()
     environment = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-environment.md").read_text(), re.DOTALL)[1]
     Path("my_module.py").write_text(environment)
 

@@ -1,0 +1,36 @@
+"""The site's hooks. `make docs` checks its links and equations."""
+
+import inspect
+import re
+import runpy
+import textwrap
+
+import pytest
+from mkdocs.exceptions import PluginError
+from scripts import DREAMER, PHASES, PVN, ROOT, SCRIPTS, only
+
+from common.flags import flag
+
+
+def hook(name):
+    return runpy.run_path(ROOT / "docs/site" / f"{name}.py")
+
+
+def test_a_page_shows_the_functions_as_they_are_in_the_source():
+    page = hook("repository")["as_page"](ROOT / "docs/dreamer.md", [])
+    for function in (DREAMER.module.lambda_return, DREAMER.module.RSSM.observe_step):
+        assert textwrap.dedent(inspect.getsource(function)) in page
+    assert "Source: [" not in page and "](repository/dreamer.py.md)" in page
+
+
+def test_a_function_that_is_gone_fails_the_build():
+    with pytest.raises(PluginError, match="RSSM.forget"):
+        hook("repository")["definition"](DREAMER.path, "RSSM.forget")
+
+
+@only([*SCRIPTS, PVN, *PHASES])
+def test_the_reference_has_every_flag(script):
+    cls, table = script.module.Args, hook("flag_tables")["table"]
+    rows = "\n".join(table(base) for base in cls.__mro__[:-1])
+    wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "rules"}}
+    assert set(re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)) == wanted
