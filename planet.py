@@ -100,7 +100,7 @@ class Args(common.RunArgs):
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # exploration: σ of Gaussian noise, or ε of ε-greedy for discrete actions
-    sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
+    sparse_rewards: bool = True  # keep a sparse reward's scale and offset steady as it grows common
 
     transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
