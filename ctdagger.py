@@ -234,7 +234,9 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         run.log_episodes(envs)
         rounds = run.step // args.round_steps - previous // args.round_steps
         too_few = bool(args.init) and run.step < args.round_steps  # to improve on a trained policy
-        for _ in range(max(rounds, run.step >= args.total_timesteps and not too_few)):
+        if run.step >= args.total_timesteps and not too_few:
+            rounds = max(rounds, 1)  # a last, short round is fitted too
+        for _ in range(rounds):
             fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(evaluate(agent, args))

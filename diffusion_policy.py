@@ -297,7 +297,6 @@ class ImageEncoder(nn.Module):
         super().__init__()
         frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
         self.size, self.share = (min(height, args.image_size), min(width, args.image_size)), args.crop
-
         depths = args.cnn_channels
         stem = normed_conv(frames * channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         blocks = [ResNetBlock(*pair) for pair in pairwise([depths[0], *depths])]
@@ -312,9 +311,10 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
-        pixels = crop(images.flatten(0, 1), self.share, self.training).contiguous(memory_format=torch.channels_last)
+        pixels = crop(images.flatten(0, 1), self.share, at_random=self.training)
         pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels  # GroupNorm undoes any other scale
-        return self.last(spatial_softmax(self.maps(pixels)).flatten(1)).unflatten(0, images.shape[:2])
+        maps = self.maps(pixels.contiguous(memory_format=torch.channels_last))  # this layout is quicker on a CPU
+        return self.last(spatial_softmax(maps).flatten(1)).unflatten(0, images.shape[:2])
 
 
 # ---- The policy ----
