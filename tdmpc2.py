@@ -34,7 +34,7 @@ class Args(common.RunArgs):
     """TD-MPC2. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 3500  # training budget, in environment steps
+    total_timesteps: Count = 4500  # training budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
     eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
@@ -46,7 +46,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_frames: Size = 3  # frame stacking: the encoder sees this many of an image's latest frames
     normalize: bool = True  # standardise observations, and divide rewards by their root mean square
-    prefill: Whole | None = 1000  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
+    prefill: Whole | None = 2400  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
     update_every: Positive | None = None  # environment steps per gradient update; None is one update per decision
     buffer_size: Count = 200_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 64  # B, sequences (windows) per batch

@@ -29,13 +29,15 @@ TASKS: dict[str, dict[str, Any]] = {
         "total_timesteps": 30_000, "eval_every": 5000, "eval_episodes": 3,
     },
 }  # fmt: skip
+CHANGES = {"tdmpc2": {"prefill": 1000}}  # its default would spend 40% of the Pendulum run on random actions
 CURVES = RESULTS / "world-models.csv"
 
 
 def train(name: str, task: str, seed: int) -> list[dict[str, Any]]:
     """A row for each evaluation, with the CPU seconds of training before it."""
     script, folder = importlib.import_module(name), Path("runs/benchmarks/world_models", task, name, f"seed-{seed}")
-    args = script.Args(**TASKS[task], seed=seed, run_dir=folder, overwrite=True, device="cpu")
+    flags = TASKS[task] | CHANGES.get(name, {})
+    args = script.Args(**flags, seed=seed, run_dir=folder, overwrite=True, device="cpu")
     rows: list[dict[str, Any]] = []
     evaluate, began = common.evaluate, time.process_time()
 
