@@ -93,7 +93,7 @@ def main(script: str, published: tuple[Path, ...], /, runs: Path = Path("runs/be
         axes.set(title=task, xlabel="thousand steps")
 
     figure.axes[0].set_ylabel("return")
-    lines = {label: line for line, label in zip(*figure.axes[0].get_legend_handles_labels(), strict=True)}
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(ROOT / "docs" / "images" / f"{script}-curves.png", dpi=110)
 
