@@ -2,10 +2,12 @@
 
     python benchmarks/curves.py tdmpc2 PUBLISHED.csv
     python benchmarks/curves.py dreamer_v3_nature DMC.csv ATARI.csv
+    python benchmarks/curves.py dreamer PUBLISHED.csv    # with PlaNet's runs too
 
 The files have the columns task, method, seed, step and score, with the simulator's steps. Their rows come from
 results/ in https://github.com/nicklashansen/tdmpc2 (MIT, Nicklas Hansen), and from scores/ in
-https://github.com/danijar/dreamerv3 (MIT, Danijar Hafner). Our curves are kept in benchmarks/results/curves.csv.
+https://github.com/danijar/dreamer and https://github.com/danijar/dreamerv3 (MIT, Danijar Hafner).
+Our curves are kept in benchmarks/results/curves.csv.
 """
 
 import csv
@@ -27,10 +29,13 @@ FRAMES = {"boxing": 4}  # the simulator's steps in one of ours, where that is no
 
 @dataclass
 class Comparison:
-    tasks: tuple[str, ...]  # named alike in benchmarks/SCRIPT.toml and in the published files
+    tasks: tuple[str, ...]  # named as in the published files, but for a closing -pixels
     method: str  # in the published files
     credit: str
     tag: str  # ours, which measures what the authors' curves do
+    width: int = 10_000  # our steps in each point
+    last: int = 100_000  # the authors' curves are drawn up to this many of our steps
+    rivals: tuple[str, ...] = ()  # other scripts that run the same tasks
 
 
 COMPARISONS = {
@@ -40,7 +45,11 @@ COMPARISONS = {
     "dreamer_v3_nature": Comparison(
         ("cartpole-swingup", "walker-walk", "boxing"), "dreamerv3", "Hafner et al.", "charts/episodic_return"
     ),
-}
+    "dreamer": Comparison(
+        ("cartpole-balance-pixels", "cartpole-swingup-pixels"), "dreamer", "Hafner et al.'s Dreamer", "eval/return",
+        width=25_000, last=205_000, rivals=("planet",),
+    ),
+}  # fmt: skip
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -80,21 +89,23 @@ def main(script: str, published: tuple[Path, ...], /, runs: Path = Path("runs/be
     comparison, theirs = COMPARISONS[script], [row for path in published for row in read(path)]
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     for task, axes in zip(comparison.tasks, figure.subplots(1, len(comparison.tasks)), strict=True):
-        for result in runs.glob(f"{script}/{task}/seed-*/result.json"):
-            keep(script, task, comparison.tag, result.parent)
-
-        for curve in by_seed(theirs, task=task, method=comparison.method):
+        for curve in by_seed(theirs, task=task.removesuffix("-pixels"), method=comparison.method):
             points = [(step / FRAMES.get(task, 1) / 1000, score) for step, score in curve]
-            points = [point for point in points if point[0] <= 100]
-            style = "o" if len(points) <= 2 else "-"  # no line is drawn through steps that were not measured
+            points = [point for point in points if point[0] <= comparison.last / 1000]
+            style = "o" if len(points) <= 3 else "-"  # no line is drawn through steps that were not measured
             axes.plot(*zip(*points, strict=True), style, color="0.6", label=f"{comparison.credit}, each seed")
-        for curve in by_seed(read(CURVES), script=script, task=task):
-            axes.plot([step / 1000 for step, _ in curve], [score for _, score in curve], "C0.-", label=f"{script}.py")
+
+        for colour, name in enumerate([script, *comparison.rivals]):
+            for result in runs.glob(f"{name}/{task}/seed-*/result.json"):
+                keep(name, task, comparison.tag, result.parent, comparison.width)
+            for curve in by_seed(read(CURVES), script=name, task=task):
+                steps, scores = zip(*curve, strict=True)
+                axes.plot([step / 1000 for step in steps], scores, f"C{colour}.-", label=f"{name}.py")
         axes.set(title=task, xlabel="thousand steps")
 
     figure.axes[0].set_ylabel("return")
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
     figure.savefig(ROOT / "docs" / "images" / f"{script}-curves.png", dpi=110)
 
 
