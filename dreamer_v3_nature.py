@@ -79,7 +79,7 @@ class Args(common.RunArgs):
     horizon: Count = 10  # H, length of an imagined rollout
     gamma: Discount = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps from the critic after one step, 1 only at the horizon
-    entropy_bonus: NonNegative = 3e-4  # η, weight of the entropy bonus beside the normalised advantage
+    entropy_bonus: NonNegative = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
@@ -96,7 +96,7 @@ SIZES = {
 }  # fmt: skip
 PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
-    "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "eval_sampled": True,
+    "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}

@@ -29,7 +29,10 @@ TASKS: dict[str, dict[str, Any]] = {
         "total_timesteps": 30_000, "eval_every": 5000, "eval_episodes": 3,
     },
 }  # fmt: skip
-CHANGES = {"tdmpc2": {"prefill": 1000}}  # its default would spend 40% of the Pendulum run on random actions
+CHANGES: dict[str, dict[str, Any]] = {
+    "tdmpc2": {"prefill": 1000},  # its default would spend 40% of the Pendulum run on random actions
+    "dreamer_v3_nature": {"entropy_bonus": 3e-4},  # the authors'
+}
 CURVES = RESULTS / "world-models.csv"
 
 
