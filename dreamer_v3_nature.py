@@ -88,6 +88,8 @@ class Args(common.RunArgs):
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
     slow_rate: Fraction = 0.02  # rate of Polyak averaging for the slow critic
 
+    FORMER = common.RunArgs.FORMER | {"entropy_bonus": 3e-4}
+
 
 # deter_size, then hidden and units, then classes and cnn_depth
 SIZES = {
