@@ -8,6 +8,7 @@ https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the rea
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, a small search, and padded convolutions. `--preset paper` has the paper's sizes.
 - Planning follows the model's means, unless `--sample-states`, and discounts a little.
+- A plan's noise is correlated in time, which lets a small search find a sustained push.
 - A continue head lets the planner see termination, and an ending head anticipates one beyond its horizon.
 - For discrete actions, the cross-entropy method (CEM) fits categorical distributions.
 
@@ -93,7 +94,7 @@ class Args(common.RunArgs):
 
     # Planning: MPC with the cross-entropy method (CEM)
     horizon: Whole = 0  # H, the planning horizon in decisions; 0 is 16 / --action-repeat, but at least 6
-    gamma: Fraction = 0.95  # γ, the discount factor per decision; a plan's last steps are the least certain
+    gamma: Fraction = 0.99  # γ, the discount factor per decision; a plan's last steps are the least certain
     candidates: Count = 100  # J, action sequences sampled in each CEM iteration
     elites: Count = 10  # K, the best candidates, to which the sampling distribution is refitted
     iterations: Count = 3  # CEM iterations per decision
@@ -104,8 +105,9 @@ class Args(common.RunArgs):
 
     transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    correlation: Discount = 0.9  # ρ per environment step, of the noise along a plan of Box actions; 0 is white noise
 
-    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
+    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False, "correlation": 0.0, "gamma": 0.95}
 
 
 PAPER: dict[str, Any] = {
@@ -114,6 +116,7 @@ PAPER: dict[str, Any] = {
     "deter_size": 200, "stoch_size": 30, "units": 300, "cnn_depth": 32, "reward_layers": 3, "continue_layers": 3,
     "model_lr": 1e-3, "vector_scale": 1.0, "reward_scale": 10.0, "free_nats": 3.0, "max_grad_norm": 1000.0,
     "horizon": 12, "gamma": 1.0, "candidates": 1000, "elites": 100, "iterations": 10, "sample_states": True,
+    "correlation": 0.0,
 }  # fmt: skip
 
 
@@ -417,9 +420,12 @@ class ContinuousSearch(NamedTuple):
     mean: Tensor
     std: Tensor
 
-    def sample(self, count: int) -> Tensor:
-        noise = common.noise(torch.randn, self.mean.expand(-1, -1, count, -1), axis=1)
-        return (self.mean + self.std * noise).clamp(-1, 1)
+    def sample(self, count: int, rho: float = 0.0) -> Tensor:
+        """μ + σ n, where n_k = ρ n_{k-1} + √(1 - ρ²) ε_k is correlated in time, so some plans keep pushing one way."""
+        noise = list(common.noise(torch.randn, self.mean.expand(-1, -1, count, -1), axis=1).unbind())
+        for k in range(1, len(noise)):
+            noise[k] = rho * noise[k - 1] + math.sqrt(1 - rho**2) * noise[k]
+        return (self.mean + self.std * torch.stack(noise)).clamp(-1, 1)
 
     def refit(self, elites: Tensor) -> ContinuousSearch:
         variance = elites.var(2, correction=0, keepdim=True)
@@ -435,7 +441,8 @@ class DiscreteSearch(NamedTuple):
 
     probs: Tensor
 
-    def sample(self, count: int) -> Tensor:
+    def sample(self, count: int, rho: float = 0.0) -> Tensor:
+        """A plan's steps are independent, whatever ρ is."""
         gumbel_noise = -(-common.noise(torch.rand, self.probs.expand(-1, -1, count, -1), axis=1).log()).log()
         return one_hot_max(self.probs.log() + gumbel_noise)
 
@@ -484,7 +491,7 @@ def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions
 
     searches = [search]
     for _ in range(args.iterations):
-        plans = search.sample(args.candidates)
+        plans = search.sample(args.candidates, args.correlation**args.action_repeat)
         scores = expected_rewards(model, start, plans, args).sum(0)
         best = scores.topk(args.elites).indices  # (B, K)
         search = search.refit(plans.take_along_dim(best[None, :, :, None], 2))

@@ -30,6 +30,7 @@ TASKS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 CHANGES: dict[str, dict[str, Any]] = {
+    "planet": {"correlation": 0.0, "gamma": 0.95},
     "tdmpc2": {"prefill": 1000},  # its default would spend 40% of the Pendulum run on random actions
     "dreamer_v3_nature": {"entropy_bonus": 3e-4},  # the authors'
 }

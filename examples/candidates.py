@@ -68,7 +68,7 @@ def main(
     figure = Figure(figsize=(2.2 * iterations + 0.6, 1.8 * (dimensions + 1) + 0.4), layout="constrained")
     grid = figure.subplots(dimensions + 1, iterations, sharex=True, sharey="row", squeeze=False)
     for number, (search, column) in enumerate(zip(searches, grid.T, strict=True), start=1):
-        plans = search.sample(args.candidates)
+        plans = search.sample(args.candidates, args.correlation**args.action_repeat)
         earned = planet.expected_rewards(agent.model, start, plans, args)[:, 0].cumsum(0)
         elites = earned[-1].topk(args.elites).indices.tolist()
 

@@ -234,6 +234,25 @@ def test_refitting_and_exploration_noise():
     assert many.first_action(noise=0.3).std().item() == pytest.approx(0.3, abs=0.02)
 
 
+@pytest.mark.parametrize("rho", [0, 0.9])
+def test_a_plan_s_noise_is_correlated_in_time_and_keeps_its_variance(rho):
+    torch.manual_seed(0)
+    plans = planet.ContinuousSearch(torch.zeros(4, 1, 1, 1), torch.full((4, 1, 1, 1), 0.1)).sample(20_000, rho)
+    lags = (torch.arange(4) - torch.arange(4)[:, None]).abs()
+    close(torch.cov(10 * plans.flatten(1)), (rho**lags).float(), atol=0.04, rtol=0)
+
+
+def test_correlated_noise_finds_a_sustained_push():
+    model = stub(lambda s: s[..., 1])
+    start, actions = torch.zeros(1, 4), planet.make_actions(Box(-1, 1, (1,)), planet.Args())
+    pushes = []
+    for flags in [{"correlation": 0}, {"action_repeat": 8}, {}]:
+        torch.manual_seed(0)
+        searches = planet.plan(model, start.expand(20, -1), actions, planet.Args(horizon=16, iterations=1, **flags))
+        pushes.append(searches[-1].mean.mean().item())
+    assert pushes[0] + 0.05 < pushes[1] < pushes[2] - 0.05
+
+
 # ---- Whole runs ----
 
 
