@@ -31,6 +31,7 @@ class Args(pvn.SharedArgs, common.RunArgs):
     batch_size: Count = 2  # episodes in each stage 1 loss J, and from each domain in a critic update
 
     sim_only: Whole = 3  # extra simulator batches per update, from any layout; 0 uses only those in both domains
+    real_episodes: Whole = 0  # train on at most this many episodes of the real domain, evenly spaced; 0 is all
     real_weight: NonNegative = 0.05  # weight of the visitation and language losses in the real domain
     critic_steps: Whole = 5  # critic updates per model update; 0 drops the critic and the Wasserstein loss W
     observer: bool = False  # also train a second critic, which measures the domain gap and sends no gradient
@@ -93,6 +94,8 @@ def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight]
 def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: Before, run: common.Run, args: Args) -> None:
     require(agent.image.trained and agent.controller.trained, f"{args.init} lacks a trained stage. Train both first.")
     require(len(data.common), "No training layout in use has a second domain. docs/drone.md says which do.")
+    if 0 < args.real_episodes < len(data.common):
+        data.common = data.common[torch.linspace(0, len(data.common) - 1, args.real_episodes).long()]
     if not agent.real_image.trained:
         agent.real_image.load_state_dict(agent.image.state_dict())  # so the run begins as the sim-only model
 

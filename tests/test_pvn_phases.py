@@ -102,6 +102,21 @@ def test_the_observer_measures_and_changes_nothing_and_both_domains_are_scored()
     assert PVN_BIDOMAIN.cli("""--evaluate run/last.pt --env-kwargs '{"style": "sim"}'""")["loss"] != result["loss"]
 
 
+def test_the_real_domain_shows_no_more_episodes_than_it_is_allowed(monkeypatch):
+    seen, batch = set(), pvn.Data.batch
+
+    def watched(data, flights, style):
+        if style == "real" and torch.is_grad_enabled():  # training, not evaluation
+            seen.update(flight.task.instruction for flight in flights)
+        return batch(data, flights, style)
+
+    monkeypatch.setattr(pvn.Data, "batch", watched)
+    PVN_BIDOMAIN.train("--total-timesteps 12 --real-episodes 2")
+    assert len(seen) == 2
+    PVN_BIDOMAIN.train("--total-timesteps 12 --run-dir all")
+    assert len(seen) > 2
+
+
 # ---- PPO and SuReAL ----
 
 
