@@ -414,8 +414,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         standardise(agent, demos, envs, run)
         expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}
         clone(agent, expert, envs, run)
-    absorbed = demos.terminations() * args.absorbing
-    expert_inputs = discriminator_inputs(expert, absorbed) if expert else torch.empty(0)
+    expert_inputs = expert_samples(expert, demos, args) if expert else torch.empty(0)
 
     while run.step < run.budget:
         if args.anneal_lr:
@@ -544,6 +543,13 @@ def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: 
 
     obs, action = policy.moments.standardise(rows["obs"]), policy.actions.from_env(rows["action"])
     return {"obs": obs[kept], "action": action[kept], "first": first[kept]}
+
+
+def expert_samples(expert: Tensors, demos: data.Demonstrations, args: Args) -> Tensor:
+    """A kept transition also stands for those that --subsample dropped, or terminations would seem more frequent."""
+    copies = round(len(demos.rows["obs"]) / len(expert["obs"]))
+    rows = {name: torch.cat([column] * copies) for name, column in expert.items()}
+    return discriminator_inputs(rows, demos.terminations() * args.absorbing)
 
 
 def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> None:

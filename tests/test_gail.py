@@ -101,6 +101,16 @@ def test_each_termination_adds_one_absorbing_row(monkeypatch, flags, ending, ext
     assert counts[:2] == [3 * extra, 2 * extra]  # the expert's, and then the learner's
 
 
+@pytest.mark.parametrize("subsample", [1, 7, 1000])
+def test_subsampling_keeps_the_absorbing_states_share_of_the_experts_samples(monkeypatch, subsample):
+    shares = []
+    monkeypatch.setattr(
+        gail.GAIL, "update_discriminator", lambda _, expert, rollout: shares.append(expert[:, -1].mean().item()) or {}
+    )
+    GAIL.train(f"--num-demos 3 --rollout-steps 16 --total-timesteps 16 --subsample {subsample}", ending="terminated")
+    assert shares == [pytest.approx(1 / 8)]  # an episode has 7 transitions
+
+
 def test_the_discriminator_learns_to_call_the_experts_rows_expert():
     agent, collect = build("--discriminator-steps 60 --discriminator-lr 0.02 --batch-size 16")
     rollout = collect(16)
