@@ -90,7 +90,7 @@ class Args(SharedArgs, common.RunArgs):
     """PVN, by supervised learning from the oracle's demonstrations. Rerun a command to resume its run."""
 
     total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last
-    preset: Literal["paper"] | None = None  # the authors' hyperparameters; other flags override them
+    preset: Literal["paper", "two-clauses"] | None = None  # the authors' sizes, or a longer task's; flags override them
     eval_every: Whole = 500  # an epoch: updates between evaluations on the dev split, which choose best.pt
     keep_every: Whole = 500  # updates between numbered copies of the weights
 
@@ -111,6 +111,11 @@ PAPER: dict[str, Any] = {
     "plan_every": 5, "yaw_noise": 1.0, "lr": 1e-3, "anneal_lr": False, "eval_every": 20_000, "keep_every": 20_000,
     "control_updates": 60_000, "visitation_updates": 400_000,
 }  # fmt: skip
+TWO_CLAUSES: dict[str, Any] = {
+    "env_kwargs": '{"two_clauses": 1}', "stages": ("control", "overhead", "visitation"), "text_size": 96, "units": 32,
+    "control_updates": 4000, "overhead_updates": 16_000, "visitation_updates": 8000, "eval_every": 2000,
+}  # fmt: skip
+PRESETS = {"paper": PAPER, "two-clauses": TWO_CLAUSES}
 
 
 # ---- Geometry: a map is a square of cells, centred on a pose and turned with it ----
@@ -743,7 +748,7 @@ def check_stages(args: Args) -> None:
 
 
 def train(args: Args) -> dict[str, float]:
-    args = common.resolve(args, paper=PAPER)
+    args = common.resolve(args, **PRESETS)
     check_stages(args)
     _, last_steps = schedule(args)[-1]
     with common.Run(args, budget=args.total_timesteps or last_steps.stop) as run:
@@ -756,4 +761,4 @@ def train(args: Args) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    train(common.parse_args(Args, paper=PAPER))
+    train(common.parse_args(Args, None, **PRESETS))

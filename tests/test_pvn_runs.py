@@ -197,3 +197,10 @@ def test_an_untrained_stage_1_is_marked_and_reads_no_sentence():
 def test_a_flight_on_weights_that_have_diverged_is_stopped():
     with refused("not finite"):
         PVN_SUREAL.train("--lr 1e30 --minibatches 1")
+
+
+def test_the_two_clause_preset_trains_every_stage_on_two_clauses():
+    flags = "--preset two-clauses --control-updates 1 --overhead-updates 1 --visitation-updates 1 --run-dir run"
+    args = pvn.common.parse_args(pvn.Args, f"{flags} --eval-episodes 2 --dev-episodes 2".split(), **pvn.PRESETS)
+    assert pvn.train(args)["steps"] == 3
+    assert all(" then " in task.instruction for task in pvn.Data(args).held_out("dev", 8))
