@@ -8,7 +8,7 @@ Flight, CoRL 2019, https://arxiv.org/abs/1910.09664. Here "real" is a stand-in: 
 for a tenth of the training layouts. docs/pvn_phases.md shows how to supply real frames, and lists the departures.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 
 import torch
@@ -31,12 +31,14 @@ class Args(pvn.SharedArgs, common.RunArgs):
     batch_size: Count = 2  # episodes in each stage 1 loss J, and from each domain in a critic update
 
     sim_only: Whole = 3  # extra simulator batches per update, from any layout; 0 uses only those in both domains
-    real_episodes: Whole = 0  # train on at most this many episodes of the real domain, evenly spaced; 0 is all
     real_weight: NonNegative = 0.05  # weight of the visitation and language losses in the real domain
     critic_steps: Whole = 5  # critic updates per model update; 0 drops the critic and the Wasserstein loss W
     observer: bool = False  # also train a second critic, which measures the domain gap and sends no gradient
     lr: Positive = 1e-3  # learning rate of the model and the critics
     anneal_lr: bool = True  # anneal the model's learning rate to 0 over training
+
+    _: KW_ONLY
+    real_episodes: Whole = 0  # train on at most this many episodes of the real domain, evenly spaced; 0 is all
 
 
 class Critic(nn.Module):
