@@ -90,7 +90,7 @@ class Args(SharedArgs, common.RunArgs):
     """PVN, by supervised learning from the oracle's demonstrations. Rerun a command to resume its run."""
 
     total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last
-    preset: Literal["paper", "two-clauses"] | None = None  # the authors' sizes, or a longer task's; flags override them
+    preset: Literal["paper", "two-clauses"] | None = None  # paper is the authors' hyperparameters; flags override
     eval_every: Whole = 500  # an epoch: updates between evaluations on the dev split, which choose best.pt
     keep_every: Whole = 500  # updates between numbered copies of the weights
 
