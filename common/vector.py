@@ -155,7 +155,11 @@ class Processes:
             with suppress(OSError):
                 pipe.send(("close", None))
         deadline = time.monotonic() + CLOSING_SECONDS
-        for process in self.vector.processes:
+        for pipe, process in zip(self.vector.parent_pipes, self.vector.processes, strict=True):
+            # SIGTERM to the group ends the fork server, and join() then returns at once. The pipe ends with its worker.
+            with suppress(EOFError, OSError):
+                while pipe and pipe.poll(max(0, deadline - time.monotonic())):
+                    pipe.recv_bytes()
             process.join(max(0, deadline - time.monotonic()))
             process.kill()
             process.join()

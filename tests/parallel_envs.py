@@ -1,5 +1,6 @@
 """Environments that show whether several of them are kept apart, and that fail or hang on request."""
 
+import multiprocessing
 import os
 import random
 import time
@@ -116,6 +117,15 @@ class Gated(Probe):
         return super().step(action)
 
 
+class SlowToClose(Gated):
+    """A worker's takes three seconds to close, and then leaves a file."""
+
+    def close(self):
+        if multiprocessing.parent_process():
+            time.sleep(3)
+            Path(f"closed-{os.getpid()}").touch()
+
+
 class Sleepy(Probe):
     """A slow simulator, with episodes of 50 steps."""
 
@@ -127,5 +137,5 @@ class Sleepy(Probe):
         return super().step(action)
 
 
-for env in (Sleepy, SelfSeeded, Weighed, Numbered, GlobalDraws, TwoLicences, Failing, Gated):
+for env in (Sleepy, SelfSeeded, Weighed, Numbered, GlobalDraws, TwoLicences, Failing, Gated, SlowToClose):
     gym.register(f"{env.__name__}-v0", env)

@@ -284,6 +284,18 @@ def test_no_worker_outlives_its_run_and_the_run_resumes_exactly(how):
     assert json.loads(Path("run/args.json").read_text())["env_processes"]
 
 
+@pytest.mark.slow
+def test_a_pre_empted_run_waits_for_its_workers_to_close_their_environments():
+    flags = "--env parallel_envs:SlowToClose-v0 --num-envs 2 --env-processes --eval-every 0 --run-dir run"
+    Path("gate").touch()
+    run = subprocess.Popen(DREAMER.command(flags), start_new_session=True)
+    wait_until(run, lambda: Path("waiting").exists())
+    os.killpg(run.pid, signal.SIGTERM)
+    Path("gate").unlink()
+    run.wait(timeout=120)
+    assert len(list(Path().glob("closed-*"))) == 2
+
+
 def test_a_player_sees_only_the_episodes_that_go_on():
     sizes = []
 
