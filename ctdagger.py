@@ -15,7 +15,7 @@ Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -32,7 +32,6 @@ from common import Count, Fraction, NonNegative, Positive, Size, SizeOr0, Whole,
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("ctdagger", __name__)
 
 
 @dataclass
@@ -102,7 +101,7 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
 class Policy(nn.Module):
     """u[c] = Σ_k φ(Yᵏ) · A[:, C k + c]: a one-layer GNN whose filters have become the low-rank structure of A."""
 
-    def __init__(self, features: int, actions: BoxActions, args: Args) -> None:
+    def __init__(self, features: int, actions: common.BoxActions, args: Args) -> None:
         super().__init__()
         self.actions, self.taps, m = actions, args.taps, args.random_features
         self.frequencies = nn.Buffer(math.sqrt(2 * args.kernel_gamma) * torch.randn(features, m))  # Ω, never trained
@@ -155,12 +154,16 @@ def expert_share(step: int, args: Args) -> float:
 
 
 class DAgger(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.input_shape = input_shape(env, args)
+        self.input_shape = input_shape(observation_space, action_space, args)
 
-        self.policy = Policy(self.input_shape[-1] // args.taps, make_actions(env), args).to(device)
+        self.policy = Policy(self.input_shape[-1] // args.taps, common.BoxActions(one_node(action_space)), args).to(
+            device
+        )
         self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
 
@@ -213,9 +216,10 @@ def online_step(
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    envs, replay = common.Envs(env, args), make_replay(agent, args)
     experts = [Expert("", each, flags="", trial=each is env) for each in envs]
     seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    run.initialise(agent, args.init)
     run.start(envs, agent, replay, player=seen, optimizer=agent.optimizer)
     if not run.result and envs.reset():
         seen |= observe(agent, envs, seen["inputs"])
@@ -239,7 +243,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         for _ in range(rounds):
             fit(agent, replay, run)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
 
         envs.reset()
         seen |= observe(agent, envs, seen["inputs"])
@@ -283,10 +287,6 @@ def make_player(agent: DAgger) -> common.Player:
     return common.Player(act, torch.zeros(agent.input_shape))
 
 
-def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
-
-
 def adapt(agent: DAgger, env: common.Recorder, inputs: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
     """The online step of one swarm, with its actions in the environment's units."""
     push = env.get_wrapper_attr("gain") * env.get_wrapper_attr("dt")
@@ -308,44 +308,22 @@ def make_online_player(agent: DAgger) -> common.Player:
 
 
 def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
-    scores = common.evaluate(make_online_player(agent), args, None, make_env)
+    scores = common.evaluate(make_online_player(agent), replace(args, render=False))
     return {f"online_{name}": value for name, value in scores.items()}
 
 
 # ---- Observations and actions: between the environment's units and the model's ----
 
 
-def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    robots, features = common.graph_sizes(env)
-    flocks = features == 6 and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
-    require(flocks or not args.online, "The online step needs Flocking's six features, gain and dt. Pass --no-online.")
+def one_node(space: gym.Space) -> Box:
+    """All nodes share one policy."""
+    box = common.action_box(space)
+    return Box(box.low[0], box.high[0], dtype=box.dtype.type)
+
+
+def input_shape(observation_space: gym.Space, action_space: gym.Space, args: Args) -> tuple[int, ...]:
+    robots, features = common.graph_sizes(observation_space, action_space)
     return robots, args.taps * features
-
-
-class BoxActions(nn.Module):
-    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
-
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        super().__init__()
-        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
-        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
-        self.shape, self.size = low.shape, low.size
-        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = (action.clamp(-1, 1) + 1) / 2
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
-        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-def make_actions(env: gym.Env) -> BoxActions:
-    box = common.action_box(env.action_space)
-    return BoxActions(box.low[0], box.high[0])  # all nodes share one policy
 
 
 # ---- The data set ----
@@ -382,31 +360,30 @@ def make_replay(agent: DAgger, args: Args) -> Replay:
 # ---- The command line ----
 
 
-def export(agent: DAgger, folder: Path, step: int) -> None:
-    taps = Box(-np.inf, np.inf, (agent.args.taps, agent.input_shape[-1] // agent.args.taps))  # one robot's
-    common.export(agent.policy, taps, folder, step, **agent.policy.actions.facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = DAgger(env, args, run.device)
+            agent = run.build(DAgger, env.observation_space, env.action_space, args)
+            flocks = (
+                agent.input_shape[-1] == 6 * args.taps and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
+            )
+            require(
+                flocks or not args.online,
+                "The online step needs Flocking's six features, gain and dt. Pass --no-online.",
+            )
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            scores = evaluate(agent, args, "human" if args.render else None)
+            scores = common.evaluate(make_player(agent), args)
             run.finish(scores | (evaluate_online(agent, args) if args.online else {}))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, run.dir, run.step)
-        return run.report()
+        taps = Box(-np.inf, np.inf, (args.taps, agent.input_shape[-1] // args.taps))  # one robot's
+        return common.conclude(run, taps, make_player(agent), agent.policy, agent.policy.actions.facts)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete, Graph, GraphInstance
+from gymnasium.spaces import Box, Graph, GraphInstance
 from torch import Tensor, nn
 
 import common
@@ -38,7 +38,6 @@ from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
 Images = Sequence[tuple[str, Box]]  # an observation's, by name
-__getattr__ = common.released_names("dagger", __name__)
 
 
 @dataclass
@@ -75,6 +74,9 @@ class Args(common.RunArgs):
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(pixels=self.pixels, stack_frames=self.stack_frames)
 
 
 PAPER: dict[str, Any] = {
@@ -142,7 +144,12 @@ class Policy(nn.Module):
     """One MLP, on a vector and the images' features, or on each robot's own taps: aggregation has no weights."""
 
     def __init__(
-        self, input_size: int, actions: BoxActions | DiscreteActions, on_graph: bool, args: Args, images: Images = ()
+        self,
+        input_size: int,
+        actions: common.BoxActions | common.DiscreteActions,
+        on_graph: bool,
+        args: Args,
+        images: Images = (),
     ) -> None:
         super().__init__()
         self.actions, self.image_names = actions, [name for name, _ in images]
@@ -178,7 +185,7 @@ class Policy(nn.Module):
 
 def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
     """The squared error, or for discrete actions the cross-entropy, averaged over steps, robots and dimensions."""
-    error = F.mse_loss if isinstance(policy.actions, BoxActions) else F.cross_entropy
+    error = F.mse_loss if isinstance(policy.actions, common.BoxActions) else F.cross_entropy
     return error(policy.predict(batch["inputs"], batch), batch["label"])
 
 
@@ -188,14 +195,26 @@ def expert_share(step: int, args: Args) -> float:
 
 
 class DAgger(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.on_graph = isinstance(env.observation_space, Graph)
-        self.input_shape, self.space, images = input_shape(env, args), env.observation_space, images_in(env)
+        self.on_graph = isinstance(observation_space, Graph)
+        self.input_shape, self.space, images = (
+            input_shape(observation_space, action_space, args),
+            observation_space,
+            images_in(observation_space),
+        )
         self.batch_size = args.batch_size or (20 if self.on_graph else 64 if images else 256)
 
-        self.policy = Policy(self.input_shape[-1], make_actions(env), self.on_graph, args, images).to(device)
+        self.policy = Policy(
+            self.input_shape[-1],
+            common.make_actions(one_node(action_space) if self.on_graph else action_space),
+            self.on_graph,
+            args,
+            images,
+        ).to(device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
 
@@ -211,9 +230,10 @@ class DAgger(nn.Module):
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    envs, replay = common.Envs(env, args), make_replay(agent, args)
     experts = [Expert(args.expert, each, trial=each is env) for each in envs]
     seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, experts[0].files, expert=experts, player=seen, optimizer=agent.optimizer)
     if not run.result and envs.reset():
         seen |= observe(agent, envs, seen["inputs"])
@@ -237,7 +257,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         for _ in range(rounds):
             fit(agent, replay, run)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
 
         envs.reset()
         seen |= observe(agent, envs, seen["inputs"])
@@ -287,10 +307,6 @@ def make_player(agent: DAgger) -> common.Player:
     return common.Player(act, torch.zeros(agent.input_shape))
 
 
-def evaluate(agent: DAgger, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
-
-
 # ---- Observations and actions: between the environment's units and the network's ----
 
 
@@ -304,6 +320,14 @@ class Moments(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape))
         self.std = nn.Buffer(torch.full(shape, 1e30))  # until it is fitted, everything maps to 0, whatever the units
 
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.std <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = bool(self.std.max() < 1e30) and not constant.all()
+        if self.inherited:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.std.copy_(torch.where(constant, own_size, self.std))
+
     def fit(self, rows: Tensor) -> None:
         if self.inherited:
             return
@@ -315,62 +339,25 @@ class Moments(nn.Module):
         return (x - self.mean) / self.std
 
 
-def images_in(env: gym.Env) -> Images:
-    entries = common.by_name(env.observation_space).items()
+def images_in(observation_space: gym.Space) -> Images:
+    entries = common.by_name(observation_space).items()
     return [(name, entry) for name, entry in entries if isinstance(entry, Box) and common.is_image(entry)]
 
 
-def input_shape(env: gym.Env, args: Args) -> tuple[int, ...]:
-    if isinstance(env.observation_space, Graph):
-        robots, features = common.graph_sizes(env)
+def one_node(space: gym.Space) -> Box:
+    """All nodes share one policy."""
+    box = common.action_box(space)
+    return Box(box.low[0], box.high[0], dtype=box.dtype.type)
+
+
+def input_shape(observation_space: gym.Space, action_space: gym.Space, args: Args) -> tuple[int, ...]:
+    if isinstance(observation_space, Graph):
+        robots, features = common.graph_sizes(observation_space, action_space)
         return robots, args.taps * features
-    entries = common.by_name(env.observation_space)
-    return (sum(common.vector_size(entries[name]) for name in entries.keys() - dict(images_in(env)).keys()),)
-
-
-class BoxActions(nn.Module):
-    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
-
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        super().__init__()
-        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
-        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
-        self.shape, self.size = low.shape, low.size
-        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = (action.clamp(-1, 1) + 1) / 2
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
-        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-class DiscreteActions(nn.Module):
-    """The network sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.size = int(space.start), int(space.n)
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return F.one_hot(action.long() - self.start, self.size).float()
-
-
-def make_actions(env: gym.Env) -> BoxActions | DiscreteActions:
-    if isinstance(env.action_space, Discrete):
-        return DiscreteActions(env.action_space)
-    box = common.action_box(env.action_space, takes_discrete=True)
-    if isinstance(env.observation_space, Graph):  # all nodes share one policy
-        return BoxActions(box.low[0], box.high[0])
-    return BoxActions(box.low, box.high)
+    entries = common.by_name(observation_space)
+    return (
+        sum(common.vector_size(entries[name]) for name in entries.keys() - dict(images_in(observation_space)).keys()),
+    )
 
 
 # ---- The data set ----
@@ -409,31 +396,23 @@ def make_replay(agent: DAgger, args: Args) -> Replay:
 # ---- The command line ----
 
 
-def export(agent: DAgger, space: gym.Space, folder: Path, step: int) -> None:
-    if agent.on_graph:  # the program is one robot's, and takes its taps
-        space = Box(-np.inf, np.inf, (agent.args.taps, agent.input_shape[-1] // agent.args.taps))
-    common.export(agent.policy, space, folder, step, **agent.policy.actions.facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = DAgger(env, args, run.device)
+            agent = run.build(DAgger, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, env.observation_space, run.dir, run.step)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args))
+        taps = Box(-np.inf, np.inf, (args.taps, agent.input_shape[-1] // args.taps))  # one robot's
+        source = taps if agent.on_graph else env
+        return common.conclude(run, source, make_player(agent), agent.policy, agent.policy.actions.facts)
 
 
 if __name__ == "__main__":

@@ -24,17 +24,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 import common
 from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("diayn", __name__)
 
 
 @dataclass
@@ -66,6 +63,11 @@ class Args(common.RunArgs):
     units: Size = 64  # width of every network's two hidden layers
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+
+    UNSTORED = ("skill",)
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
 # ---- The networks ----
@@ -229,16 +231,18 @@ def updates_due(step: int, args: Args, since: int | None = None) -> int:
 
 
 class DIAYN(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, device
         require(args.skills >= 2, "--skills must be at least 2.")
         require(args.skill in (None, *range(args.skills)), f"--skill must lie between 0 and {args.skills - 1}.")
 
-        self.actions = make_actions(env.action_space)
-        self.classifier = Classifier(chosen_entries(env.observation_space, args.skill_entries, "--skill-entries"), args)
-        self.inputs = Inputs(common.vector_size(env.observation_space), args.skills)
-        self.discrete = isinstance(self.actions, DiscreteActions)
+        self.actions = common.make_actions(action_space)
+        self.classifier = Classifier(chosen_entries(observation_space, args.skill_entries, "--skill-entries"), args)
+        self.inputs = Inputs(common.vector_size(observation_space), args.skills)
+        self.discrete = isinstance(self.actions, common.DiscreteActions)
         actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
         self.actor: Any = actor(self.inputs.size, self.actions.size, args.units)
         self.critic: Any = critic(self.inputs.size, self.actions.size, args.units)
@@ -300,9 +304,9 @@ class DIAYN(nn.Module):
 
 
 def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args, make_env), make_replay(agent, args)
+    envs, replay = common.Envs(env, args), make_replay(agent, args)
     memory = common.Memory(skill=torch.zeros(len(envs), dtype=torch.long))
-    run.best = math.inf  # the environment's reward is no measure of skills, so there is no best.pt
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -326,7 +330,7 @@ def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> No
             if run.due("losses", args.log_every):
                 run.log(metrics)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args), also=SKILL_SCORES)
+            run.log_evaluation(evaluate(agent, args, envs), also=SKILL_SCORES)
         run.checkpoint()
 
 
@@ -374,10 +378,12 @@ def judge(agent: DIAYN, obs: Tensor, skill: int) -> dict[str, float]:
     return {"skill_accuracy": accuracy.mean().item(), "skill_reward": reward.mean().item()}
 
 
-def evaluate(agent: DIAYN, args: Args, render_mode: str | None = None) -> dict[str, float]:
+def evaluate(agent: DIAYN, args: Args, training: common.Envs | None = None) -> dict[str, float]:
     skills = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
     each_once = replace(args, eval_episodes=max(args.eval_episodes, len(skills)))
-    return common.evaluate(make_player(agent, skills), each_once, render_mode, make_env)
+    if training:
+        return common.validate(make_player(agent, skills), each_once, training)
+    return common.evaluate(make_player(agent, skills), each_once)
 
 
 # ---- The replay buffer ----
@@ -423,6 +429,14 @@ class Moments(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
 
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited and not self.pooled:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
+
     def track(self, x: Tensor) -> None:
         if self.inherited:
             return
@@ -447,49 +461,6 @@ def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Ten
     return torch.tensor(entries or range(size))
 
 
-class BoxActions(nn.Module):
-    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
-
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        super().__init__()
-        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
-        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
-        self.shape, self.size = low.shape, low.size
-        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = (action.clamp(-1, 1) + 1) / 2
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
-        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-class DiscreteActions(nn.Module):
-    """The network sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.size, self.shape = int(space.start), int(space.n), ()
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return (action - self.start == torch.arange(self.size, device=action.device)).float()
-
-
-def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
-    if isinstance(space, Discrete):
-        return DiscreteActions(space)
-    box = common.action_box(space, takes_discrete=True)
-    return BoxActions(box.low, box.high)
-
-
 class Policy(nn.Module):
     """What --export writes: one skill."""
 
@@ -507,30 +478,24 @@ class Policy(nn.Module):
 # ---- The command line ----
 
 
-def export(agent: DIAYN, space: gym.Space, folder: Path, step: int) -> None:
-    skill = agent.args.skill or 0
-    common.export(Policy(agent, skill), space, folder, step, skill=skill, **agent.actions.facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
-    with common.Run(args, budget=args.total_timesteps) as run:
+    with common.Run(args, budget=args.total_timesteps, keep_best=False) as run:  # the reward is no measure of skills
         with make_env(args) as env:
-            agent = DIAYN(env, args, run.device)
+            agent = run.build(DIAYN, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None), also=SKILL_SCORES)
-        if args.video:
-            common.record_video([make_player(agent, [skill]) for skill in chosen_skills(args)], args, run.dir, make_env)
-        if args.export:
-            export(agent, env.observation_space, run.dir, run.step)
-        return run.report(plot="eval/skill_accuracy")
+            run.finish(evaluate(agent, args), also=SKILL_SCORES)
+        players = [make_player(agent, [skill]) for skill in chosen_skills(args)]
+        skill = args.skill or 0
+        facts = {"skill": skill, **agent.actions.facts}
+        return common.conclude(run, env, players, Policy(agent, skill), facts, plot="eval/skill_accuracy")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,6 @@ from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import Episodes, NoEnv, as_vector, choose_env, is_locomotion, make_env, normalised, read_offline
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("diffusion_critic", __name__)
 
 
 @dataclass
@@ -86,11 +85,10 @@ class Args(common.RunArgs):
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
     obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
+    join_entries: bool = False  # take all of those entries, joined in sorted order, whatever their names
     scale_updates: bool = True  # scale the preset's stage lengths, set for a million transitions, with the data
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
-    FORMER = common.RunArgs.FORMER | {"scale_updates": False}
 
 
 PAPER: dict[str, Any] = {
@@ -300,13 +298,15 @@ def select(candidates: Tensor, q: Tensor, sharpness: float, picks: int) -> Tenso
 
 
 class SfBC(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device, self.grid = args, device, solver_grid(args.solver_calls, args.grid)
         self.picks = args.picks or (4 if is_locomotion(args.dataset) else 1)
         self.fitted = False  # until the critic is, there is nothing to choose by
 
-        self.units = Units(env)
+        self.units = Units(observation_space, action_space)
         sizes = len(self.units.mean), len(self.units.low)
         self.behavior = {"small": SmallNoiseNet, "large": LargeNoiseNet}[args.network](*sizes, args.units)
         self.critic = Critic(*sizes, args.critic_units)
@@ -375,6 +375,7 @@ def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
         load_behavior(agent, Path(args.behavior), data)
     elif args.standardise:
         agent.units.fit(data.obs)
+    run.initialise(agent, args.init, Units, keep=[agent.units.low, agent.units.high])
     run.start(env, agent, None, [*data.files, Path(args.behavior)], data=data, **agent.optimizers)
     state, action = agent.units.standardise(data.obs.to(agent.device)), agent.units.from_env(data.action)
     if (beyond := agent.units.share_beyond(data.action)) > 0.05:
@@ -402,7 +403,7 @@ def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
         if stage_ends and stage == 0:
             run.keep("behavior.pt")
         if args.env and (stage_ends or run.evaluation_due()):
-            scores = evaluate(agent, args)
+            scores = common.validate(make_player(agent), args, make=make_env)
             run.log_evaluation(scores)
             if stage_ends:
                 data.scores[f"round_{stage}_return_mean" if stage else "behavior_return_mean"] = scores["return_mean"]
@@ -473,7 +474,7 @@ def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
     """The behaviour model, with the units that it was trained in."""
     own_folder = agent.args.run_dir and path.resolve().parent == Path(agent.args.run_dir).resolve()
     require(not own_folder, f"{path} lies in --run-dir, where this run would replace it. Choose another --run-dir.")
-    saved = common.files.read_checkpoint(path, common.flags.script_of(agent.args).stem)
+    saved = common.read_checkpoint(path, common.flags.script_of(agent.args).stem)
     stored, clipped = saved["args"], agent.units.share_beyond(data.action)
     if not stored["behavior"] and saved["step"] < stored["behavior_updates"]:
         common.say(f"{path} is unfinished: it had {saved['step']:,} of its {stored['behavior_updates']:,} updates.")
@@ -488,10 +489,6 @@ def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
 def make_player(agent: SfBC) -> common.Player:
     agent.fitted = bool(agent.critic.round)
     return common.Player(lambda envs, state: (agent.act(envs.vectors(agent.device)), state), torch.zeros(0))
-
-
-def evaluate(agent: SfBC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- The data ----
@@ -515,7 +512,9 @@ class Transitions:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         remedy = "Restore it, choose another --run-dir, or discard that run with --overwrite."
-        require(saved["fingerprint"] == self.fingerprint, f"{self.name} has changed since this run began.\n{remedy}")
+        require(
+            saved["fingerprint"] in (None, self.fingerprint), f"{self.name} has changed since this run began.\n{remedy}"
+        )
         self.target, self.scores = saved["target"], saved["scores"]
 
 
@@ -525,14 +524,22 @@ class Transitions:
 class Units(nn.Module):
     """The networks see standardised states, and each action dimension scaled to [-1, 1]."""
 
-    inherited, own = False, ("low", "high")  # --init brings the statistics, but the bounds are the environment's
+    inherited = False
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         super().__init__()
-        size, box = observation_size(env.observation_space), action_box(env.action_space)
+        size, box = common.vector_size(observation_space), action_box(action_space)
         self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
         self.low, self.high = (nn.Buffer(torch.tensor(bound).float().flatten()) for bound in (box.low, box.high))
         self.shape = box.shape
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.std <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.std.copy_(torch.where(constant, own_size, self.std))
 
     def fit(self, obs: Tensor) -> None:
         std, mean = torch.std_mean(obs, 0, correction=0)
@@ -553,10 +560,6 @@ class Units(nn.Module):
         return (2 * (action.to(self.low) - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
 
 
-def observation_size(space: gym.Space) -> int:
-    return common.vector_size(space)
-
-
 def action_box(space: gym.Space) -> Box:
     space = common.action_box(space)
     largest = np.abs([space.low, space.high]).max().item()  # some spaces write float32's largest for infinity
@@ -571,48 +574,40 @@ def open_task(args: Args) -> tuple[common.Recorder, Transitions | None]:
     """The environment, closed again, for its spaces; and unless under --evaluate, the data."""
     if args.env:
         with make_env(args) as env:
-            Units(env)  # refuse its spaces before any download
+            Units(env.observation_space, env.action_space)  # refuse its spaces before any download
             if args.evaluate:
                 return env, None
-            return env, Transitions(read_offline(args.dataset, env, args.obs_keys, args.rules))
+            return env, Transitions(read_offline(args.dataset, env, args.obs_keys, args.join_entries))
 
     common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
-        units = common.files.load(Path(args.evaluate))["networks"]["units"]
+        units = common.read_checkpoint(Path(args.evaluate))["networks"]["units"]
         return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
-    episodes = read_offline(args.dataset, None, args.obs_keys, args.rules)
+    episodes = read_offline(args.dataset, None, args.obs_keys, args.join_entries)
     return common.Recorder(NoEnv.around(episodes)), Transitions(episodes)
-
-
-def export(agent: SfBC, space: gym.Space, folder: Path, step: int) -> None:
-    agent.fitted = bool(agent.critic.round)
-    bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
-    common.export(agent, space, folder, step, **bounds)
 
 
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, paper=PAPER))
     common.check_rendering(args, make_env)
 
-    with common.Run(args, args.total_timesteps) as run:
+    with common.Run(args, args.total_timesteps, files=["behavior.pt"]) as run:
         env, data = open_task(args)
         run.args = args = count_updates(args, len(data.obs)) if data else args
         run.budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
 
-        agent = SfBC(env, args, run.device)
+        agent = run.build(SfBC, env.observation_space, env.action_space, args)
         if data is None:
             run.load(agent, Path(args.evaluate or ""))
         else:
             learn(agent, data, env, run, args)
 
         if not run.result or args.render:
-            scores = evaluate(agent, args, "human" if args.render else None) if args.env else {}
+            scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
             run.finish(scores | (normalised(scores, args) if scores else {}) | (data.scores if data else {}))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, env.observation_space, run.dir, run.step)
-        return run.report(plot="" if args.env else "losses/critic")
+        bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
+        plot = "" if args.env else "losses/critic"
+        return common.conclude(run, env, make_player(agent), agent, bounds, make_env, plot)
 
 
 if __name__ == "__main__":

@@ -323,8 +323,6 @@ class ImageEncoder(nn.Module):
 class Scaler(nn.Module):
     """Shifts and scales each dimension. A constant one is shifted to 0, and its rounding errors are not magnified."""
 
-    own = ("low", "high")  # --init takes the rest, and leaves the range of this run's data
-
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.centre, self.scale, self.low, self.high = (nn.Buffer(torch.ones(shape)) for _ in range(4))
@@ -346,20 +344,20 @@ class Scaler(nn.Module):
 class Policy(nn.Module):
     """A `history` has a row for each observed step: the raw vector, and then the images' features. (B, O, row)"""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.args, self.box = args, common.action_box(env.action_space)
+        self.args, self.box = args, common.action_box(action_space)
         self.low, self.high = (nn.Buffer(common.flat(x), persistent=False) for x in (self.box.low, self.box.high))
         require((self.high - self.low).max() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
 
-        entries = dict(sorted(common.by_name(env.observation_space).items()))
+        entries = dict(sorted(common.by_name(observation_space).items()))
         self.images = {name: x for name, x in entries.items() if isinstance(x, Box) and common.is_image(x)}
         self.vector_size = sum(common.vector_size(entries[name]) for name in entries.keys() - self.images.keys())
         self.action_size, row_size = len(self.low), self.vector_size + IMAGE_FEATURES * len(self.images)
         self.state_sizes = [1, args.obs_horizon * row_size, args.action_horizon * self.action_size]
         self.facts: dict[str, Any] = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
 
-        indices = (entry_indices(env, words) for words in (args.relative_to, args.relative_obs))
+        indices = (entry_indices(observation_space, words) for words in (args.relative_to, args.relative_obs))
         self.origin, self.points = (nn.Buffer(x, persistent=False) for x in indices)
         fits = len(self.origin) == self.action_size and len(self.points) % self.action_size == 0
         problem = f"--relative-to takes one point, and --relative-obs any number, each of {self.action_size} numbers."
@@ -464,10 +462,12 @@ def average_decay(step: int) -> float:
 class DiffusionPolicy(nn.Module):
     """`policy` is trained. `average`, the EMA of its weights, is what acts."""
 
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.policy = Policy(env, args).to(device)
+        self.policy = Policy(observation_space, action_space, args).to(device)
         self.average = copy.deepcopy(self.policy).eval().requires_grad_(False)
         self.batch_size = args.batch_size or (64 if self.policy.images else 256)
 
@@ -489,6 +489,8 @@ class DiffusionPolicy(nn.Module):
 
 def learn(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: common.Run, args: Args) -> None:
     agent.average.fit_scalers(*data.vectors_and_actions())  # first, so that a checkpoint's statistics replace these
+    ranges = [x for scaler in agent.modules() if isinstance(scaler, Scaler) for x in (scaler.low, scaler.high)]
+    run.initialise(agent, args.init, keep=ranges)
     run.start(env, agent, None, data.files, optimizer=agent.optimizer)
     if run.step == 0:  # the policy takes those statistics, and under --init the weights that were scored
         agent.policy.load_state_dict(agent.average.state_dict())
@@ -504,7 +506,7 @@ def learn(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: comm
         if run.evaluation_due():
             run.log({f"eval/{name}": value for name, value in held_out_scores(agent, data).items()})
             if args.env:
-                run.log_evaluation(common.evaluate(make_player(agent), args, make=make_env))
+                run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
         run.checkpoint()
 
 
@@ -571,12 +573,21 @@ def check_settings(args: Args) -> None:
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
     check_settings(args)
-    common.require_as_trained(args, "method", "scaling", "obs_differences", "relative_to", "relative_obs", ddim="ddpm")
+    common.require_as_trained(
+        args,
+        args.evaluate or args.init,
+        "method",
+        "scaling",
+        "obs_differences",
+        "relative_to",
+        "relative_obs",
+        ddim="ddpm",
+    )
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps) as run:
         env, episodes = open_demonstrations(args)
-        agent = DiffusionPolicy(env, args, run.device)
+        agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
         data = Windows(episodes, agent.policy, args) if episodes else None
         del episodes  # images would be held twice
         if args.evaluate:
@@ -585,15 +596,11 @@ def train(args: Args) -> dict[str, float]:
             learn(agent, data, env, run, args)
 
         if not run.result or args.render:
-            mode = "human" if args.render else None
-            scores = common.evaluate(make_player(agent), args, mode, make_env) if args.env else {}
+            scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
             run.finish(scores | held_out_scores(agent, data))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            facts = agent.average.facts | {"state_size": sum(agent.average.state_sizes)}
-            common.export(agent.average, env.observation_space, run.dir, run.step, **facts)
-        return run.report(plot="" if args.env else "losses/imitation")
+        facts = agent.average.facts | {"state_size": sum(agent.average.state_sizes)}
+        plot = "" if args.env else "losses/imitation"
+        return common.conclude(run, env, make_player(agent), agent.average, facts, make_env, plot)
 
 
 if __name__ == "__main__":

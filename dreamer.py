@@ -28,14 +28,13 @@ from typing import Any, Literal, NamedTuple
 import gymnasium as gym
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
+from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, make_env, require
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("dreamer", __name__)
 
 
 @dataclass
@@ -67,10 +66,10 @@ class Args(common.RunArgs):
     stoch_size: Size = 16  # size of the stochastic state z
     units: Size = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
-    reward_layers: SizeOr0 = 2  # hidden layers of the reward head
-    continue_layers: SizeOr0 = 2  # hidden layers of the continue head
-    actor_layers: SizeOr0 = 2  # hidden layers of the actor
-    critic_layers: SizeOr0 = 2  # hidden layers of a critic
+    reward_layers: LayersOr0 = 2  # hidden layers of the reward head
+    continue_layers: LayersOr0 = 2  # hidden layers of the continue head
+    actor_layers: LayersOr0 = 2  # hidden layers of the actor
+    critic_layers: LayersOr0 = 2  # hidden layers of a critic
 
     # Learning the world model
     model_lr: Positive = 2e-3  # learning rate of the world model
@@ -97,15 +96,18 @@ class Args(common.RunArgs):
     auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
     twin_critics: bool = False  # train two critics, and use the minimum of their values
     target_critic_every: Whole = 0  # updates between copies to the critics' target networks; 0 uses none
-    sparse_rewards: bool = True  # keep a sparse reward's scale and the value baseline steady as it grows common
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
-    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
     @property
     def soft(self) -> bool:
         return self.temperature > 0 or self.auto_temperature
+
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(self.action_repeat, pixels=self.pixels)
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} | common.protocol_defaults(self)
 
 
 PAPER: dict[str, Any] = {
@@ -209,7 +211,7 @@ class WorldModel(nn.Module):
         self.rssm = RSSM(self.observations.embed_size, action_size, args)
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
-        self.reward_moments = RewardMoments(args.sparse_rewards)
+        self.reward_moments = RewardMoments()
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
@@ -427,15 +429,17 @@ def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float
 
 
 class Dreamer(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, torch.device(device)
-        self.observation_space = env.observation_space
-        self.actions = make_actions(env.action_space, args)
-        self.pathwise = isinstance(self.actions, BoxActions)
+        self.observation_space = observation_space
+        self.actions = common.make_actions(action_space, args.action_low, args.action_high, skip_fixed=True)
+        self.pathwise = isinstance(self.actions, common.BoxActions)
         require(self.pathwise or not args.auto_temperature, "--auto-temperature needs Box actions. Use --temperature.")
 
-        self.model = WorldModel(env.observation_space, self.actions.size, args)
+        self.model = WorldModel(observation_space, self.actions.size, args)
         actor_class = ContinuousActor if self.pathwise else DiscreteActor
         self.actor = actor_class(self.model.state_size, self.actions.size, args)
         self.critic = Critic(self.model.state_size, args)
@@ -526,6 +530,8 @@ class Policy(nn.Module):
         self.observations, self.rssm = agent.model.observations, agent.model.rssm
         self.actor, self.actions, self.sampled = agent.actor, agent.actions, agent.args.eval_sampled
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
+        latent, action, _ = self.sizes
+        self.facts = {"state_size": sum(self.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.observations.prepare(obs), state, explore=self.sampled)
@@ -534,7 +540,7 @@ class Policy(nn.Module):
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Filter an observation, or a batch of them, then act. Without `explore`, both take the mean."""
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actions.from_env(last_action), self.observations.encode(row)
+        last_action, embed = self.actions.from_flat(last_action), self.observations.encode(row)
         latent = self.rssm.observe_step(latent, last_action, embed, first=started[..., 0] == 0, sample=explore)
 
         action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
@@ -542,8 +548,9 @@ class Policy(nn.Module):
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), make_replay(agent, args)
+    envs, policy, replay = common.Envs(env, args), Policy(agent), make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -565,7 +572,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
 
@@ -593,10 +600,6 @@ def make_player(agent: Dreamer) -> common.Player:
     return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device), alone=agent.args.eval_sampled)
 
 
-def evaluate(agent: Dreamer, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
-
-
 # ---- Observations and actions: between the environment's units and the networks' ----
 
 
@@ -611,6 +614,14 @@ class Moments(nn.Module):
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited and not self.pooled:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
     def track(self, x: Tensor) -> None:
         if self.inherited:
@@ -632,14 +643,13 @@ class Moments(nn.Module):
 class RewardMoments(Moments):
     """If a fraction p of rewards is nonzero, the centre is p · mean, and the scale is as if p were at least 0.02."""
 
-    def __init__(self, sparse: bool) -> None:
+    def __init__(self) -> None:
         super().__init__(())
-        self.sparse, self.zeros = sparse, nn.Buffer(torch.tensor(0))
-        self.register_load_state_dict_pre_hook(common.may_lack("zeros"))
+        self.zeros = nn.Buffer(torch.tensor(0))
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(self.sparse and not self.inherited and bool(x == 0))
+        self.zeros.add_(not self.inherited and bool(x == 0))
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
@@ -748,54 +758,6 @@ class Observations(nn.Module):
         return torch.stack([codec.loss(states, rows[name]) for name, codec in self.codecs.items()]).sum(0)
 
 
-class BoxActions(nn.Module):
-    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when imagining alike."""
-
-    def __init__(self, space: Box, args: Args) -> None:
-        super().__init__()
-        low, high = common.action_bounds(space, args.action_low, args.action_high)
-        self.low = nn.Buffer(low, persistent=False)
-        self.high = nn.Buffer(high, persistent=False)
-        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
-        self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
-        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = action.new_zeros(*action.shape[:-1], self.env_size).index_copy(-1, self.free, (action + 1) / 2)
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
-
-    def random(self) -> Tensor:
-        return self.to_env(2 * torch.rand(self.size).to(self.low) - 1)
-
-
-class DiscreteActions(nn.Module):
-    """The agent sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return (action - self.start == torch.arange(self.size, device=action.device)).float()
-
-    def random(self) -> Tensor:
-        return self.start + torch.randint(self.size, ())
-
-
-def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
-    if isinstance(space, Discrete):
-        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
-        return DiscreteActions(space)
-    return BoxActions(common.action_box(space, takes_discrete=True), args)
-
-
 # ---- The replay buffer ----
 
 
@@ -844,7 +806,7 @@ def make_row(
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:
-        row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
+        row["action"] = agent.actions.from_flat(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
     row["terminal"] = torch.tensor(terminal)
@@ -854,32 +816,22 @@ def make_row(
 # ---- The command line ----
 
 
-def export(agent: Dreamer, args: Args, folder: Path, step: int) -> None:
-    policy = Policy(agent)
-    latent, action, _ = policy.sizes
-    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
-    common.export(policy, agent.observation_space, folder, step, action_repeat=args.action_repeat, **facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = Dreamer(env, args, run.device)
+            agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, args, run.dir, run.step)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args))
+        policy = Policy(agent)
+        return common.conclude(run, env, make_player(agent), policy, policy.facts)
 
 
 if __name__ == "__main__":

@@ -86,9 +86,13 @@ class Args(common.RunArgs):
     warmup: Whole = 100  # updates over which the learning rate rises from 0
     clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
-    slow_rate: Fraction = 0.02  # rate of Polyak averaging for the slow critic
+    tau: Fraction = 0.02  # rate of Polyak averaging for the slow critic
 
-    FORMER = common.RunArgs.FORMER | {"entropy_bonus": 3e-4}
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(self.action_repeat, pixels=self.pixels)
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        return common.protocol_defaults(self)
 
 
 # deter_size, then hidden and units, then classes and cnn_depth
@@ -385,7 +389,8 @@ class BoxActor(nn.Module):
     def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
         super().__init__()
         box = common.action_box(space, takes_discrete=True)
-        low, high = common.action_bounds(box, args.action_low, args.action_high)
+        low, high = common.env.actions.bounds(box, args.action_low, args.action_high)
+        low, high = torch.tensor(low), torch.tensor(high)
         self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
         self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
         self.shape, self.env_size, self.size = box.shape, len(low), len(self.free)
@@ -534,18 +539,20 @@ class LaProp(torch.optim.Optimizer):
 
 
 class Dreamer(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         args = with_sizes(args)
         self.args, self.device = args, torch.device(device)
         state_size = args.deter_size + args.groups * args.classes
-        actor = DiscreteActor if isinstance(env.action_space, Discrete) else BoxActor
-        self.actor = actor(env.action_space, state_size, args)
+        actor = DiscreteActor if isinstance(action_space, Discrete) else BoxActor
+        self.actor = actor(action_space, state_size, args)
         self.actor.register_buffer("percentiles", torch.zeros(2))  # of the returns, which scale its advantages
         self.critic = TwoHotHead(state_size, 3, args)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)  # a Polyak average, as a regulariser
 
-        self.encoder = Encoder(env.observation_space, args)
+        self.encoder = Encoder(observation_space, args)
         self.rssm = RSSM(self.encoder.size, self.actor.size, args)
         self.decoder = Decoder(self.encoder, args)
         self.reward_head = TwoHotHead(state_size, 1, args)
@@ -578,7 +585,7 @@ class Dreamer(nn.Module):
         loss.backward()
         metrics["losses/grad_norm"] = self.optimizer.step()
         for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
-            slow.lerp_(live.detach(), self.args.slow_rate)
+            slow.lerp_(live.detach(), self.args.tau)
         return states, metrics
 
 
@@ -683,9 +690,10 @@ class Policy(nn.Module):
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), Replay(agent, env.observation_space)
+    envs, policy, replay = common.Envs(env, args), Policy(agent), Replay(agent, env.observation_space)
     state = torch.zeros(len(envs), sum(policy.sizes), device=agent.device)
     memory = common.Memory(state=state, action=agent.actor.to_env(state.new_zeros(len(envs), agent.actor.size)))
+    run.initialise(agent, args.init)
     run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
 
     while run.step < args.total_timesteps:
@@ -709,7 +717,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
                 run.log(metrics)
 
         if run.evaluation_due():
-            run.log_evaluation(common.evaluate(make_player(agent), args, None, make_env))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
 
@@ -721,26 +729,22 @@ def make_player(agent: Dreamer) -> common.Player:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = Dreamer(env, args, run.device)
+            agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args, "human" if args.render else None, make_env))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            policy = Policy(agent)
-            latent, action, _ = policy.sizes
-            facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actor.facts}
-            common.export(policy, env.observation_space, run.dir, run.step, action_repeat=args.action_repeat, **facts)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args))
+        policy = Policy(agent)
+        latent, action, _ = policy.sizes
+        facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actor.facts}
+        return common.conclude(run, env, make_player(agent), policy, facts)
 
 
 if __name__ == "__main__":

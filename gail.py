@@ -30,7 +30,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
@@ -39,7 +38,6 @@ from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole
 from folio_envs import data
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("gail", __name__)
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Args(common.RunArgs):
     algo: Literal["gail", "rl", "bc"] = "gail"  # rl is PPO on the environment's reward; bc is behaviour cloning
 
     # Demonstrations
-    demos: str = ""  # or --dataset: a recording's file or folder, or a D4RL or Minari id (docs/data.md)
+    dataset: str = ""  # a recording's file or folder, or a D4RL or Minari id (docs/data.md)
     expert: str = ""  # or roll out module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
     num_demos: Whole = 0  # demonstration episodes to use; 0 is all of a file's, or 20 of an expert's
     subsample: Count = 1  # keep one demonstrated transition in this many
@@ -81,7 +79,7 @@ class Args(common.RunArgs):
     clip: Positive = 0.2  # ε, the clipping range of ppo_clip
     target_kl: Positive = 0.01  # the KL divergence per iteration that ppo_kl aims for
     entropy_bonus: NonNegative = 0.01  # c_ent, weight of the policy's entropy bonus
-    policy_lr: Positive = 2e-3  # learning rate of the policy
+    actor_lr: Positive = 2e-3  # learning rate of the policy
     anneal_lr: bool = True  # anneal the policy's learning rate linearly to 0 over the budget
     critic_lr: Positive = 3e-3  # learning rate of the critic
     max_grad_norm: Positive = 0.5  # maximum norm for gradient clipping, of the policy and of the critic
@@ -146,12 +144,12 @@ def lengths(first: Tensor) -> list[int]:
 class Policy(nn.Module):
     """A Gaussian whose σ does not depend on the state, or a categorical. Every network shares its `moments`."""
 
-    def __init__(self, obs_size: int, actions: BoxActions | DiscreteActions, args: Args) -> None:
+    def __init__(self, obs_size: int, actions: common.BoxActions | common.DiscreteActions, args: Args) -> None:
         super().__init__()
         self.actions, self.moments, self.sampled = actions, Moments((obs_size,)), args.eval_sampled
         self.net = Network(obs_size, actions.size, args)
         self.net.mlp[-1].get_parameter("weight").data.mul_(0.1)  # start near the middle of the actions
-        continuous = isinstance(actions, BoxActions)
+        continuous = isinstance(actions, common.BoxActions)
         self.log_std = nn.Parameter(torch.full((actions.size,), args.first_log_std)) if continuous else None
 
     def distribution(self, outputs: Tensor) -> Distribution:
@@ -315,10 +313,12 @@ class Progress:
 
 
 class GAIL(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device, self.progress = args, device, Progress()
-        obs_size, actions = common.vector_size(env.observation_space), make_actions(env.action_space)
+        obs_size, actions = common.vector_size(observation_space), common.make_actions(action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
         require(cloning_epochs(args) >= (args.algo == "bc"), "--bc-epochs must be at least 0, or 1 with --algo bc.")
 
@@ -330,7 +330,7 @@ class GAIL(nn.Module):
 
         self.optimizers = {
             "cloning": torch.optim.Adam(self.policy.parameters(), args.bc_lr, fused=True),
-            "policy": torch.optim.Adam(self.policy.parameters(), args.policy_lr, fused=True),
+            "policy": torch.optim.Adam(self.policy.parameters(), args.actor_lr, fused=True),
             "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
             "discriminator": torch.optim.Adam(self.discriminator.parameters(), args.discriminator_lr, fused=True),
         }
@@ -402,14 +402,15 @@ class GAIL(nn.Module):
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
     demos = data.Demonstrations(env, args, needed=args.algo == "gail" or cloning_epochs(args) > 0)
-    envs, progress = common.Envs(env, args, make_env), agent.progress
+    envs, progress = common.Envs(env, args), agent.progress
     zeros = torch.zeros(len(envs), agent.critic.state_size, device=agent.device)
     memory = common.Memory(state=zeros, critic_state=zeros)
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, None, demos.files, demos=demos, player=memory, progress=progress, **agent.optimizers)
     if run.result:
         return
 
-    with run.preparing():
+    with envs.preparing():
         demos.gather(after_each=run.checkpoint)
         standardise(agent, demos, envs, run)
         expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}
@@ -418,7 +419,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
 
     while run.step < run.budget:
         if args.anneal_lr:
-            agent.optimizers["policy"].param_groups[0]["lr"] = args.policy_lr * (1 - run.step / args.total_timesteps)
+            agent.optimizers["policy"].param_groups[0]["lr"] = args.actor_lr * (1 - run.step / args.total_timesteps)
         rollout = collect(agent, envs, memory, min(args.rollout_steps, args.total_timesteps - run.step), run)
 
         metrics = agent.update_discriminator(expert_inputs, rollout) if args.algo == "gail" else {}
@@ -447,7 +448,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         if run.due("losses", args.log_every):
             run.log(metrics)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
 
@@ -492,7 +493,7 @@ def surrogate_return(rewards: Tensor, ends: Tensor, progress: Progress, envs: in
         if end:
             returns.append(sums[env])
             sums[env] = 0.0
-    progress.surrogate_return = sums if envs > 1 else sums[0]
+    progress.surrogate_return = sums
     return {"charts/surrogate_return": torch.tensor(returns).mean()} if returns else {}
 
 
@@ -501,10 +502,6 @@ def make_player(agent: GAIL) -> common.Player:
         return agent.policy.act(envs.vectors(agent.device), states)
 
     return common.Player(act, torch.zeros(agent.policy.net.state_size, device=agent.device), alone=agent.policy.sampled)
-
-
-def evaluate(agent: GAIL, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
 
 
 # ---- Before step 1: observation statistics, the expert's transitions, and behaviour cloning ----
@@ -563,7 +560,9 @@ def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> N
         run.step += args.algo == "bc"  # with nothing after it, a step is an epoch
 
         if progress.cloning_epochs == cloning_epochs(args):
-            scores = common.score(make_player(agent), envs, args.eval_episodes)
+            scores = common.score(
+                make_player(agent), envs, args.eval_episodes, common.env.evaluation.FIRST_VALIDATION_SEED
+            )
             progress.scores["bc_return_mean"] = scores["return_mean"]
             run.log(metrics)
             run.log_evaluation(scores)
@@ -578,7 +577,7 @@ def cloning_epochs(args: Args) -> int:
         return args.bc_epochs
     if args.algo == "bc":
         return 200
-    return 100 if args.algo == "rl" and (args.demos or args.expert) else 0
+    return 100 if args.algo == "rl" and (args.dataset or args.expert) else 0
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -595,6 +594,14 @@ class Moments(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape))
         self.std = nn.Buffer(torch.ones(shape))
 
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.std <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = bool(self.count) and not constant.all()
+        if self.inherited:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.std.copy_(torch.where(constant, own_size, self.std))
+
     def track(self, rows: Tensor) -> None:
         if self.inherited:
             return
@@ -610,76 +617,27 @@ class Moments(nn.Module):
         return ((x - self.mean) / self.std).clamp(-10, 10)
 
 
-class BoxActions(nn.Module):
-    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
-
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        super().__init__()
-        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
-        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
-        self.shape, self.size = low.shape, low.size
-        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = (action.clamp(-1, 1) + 1) / 2
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
-        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-class DiscreteActions(nn.Module):
-    """The network sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.size = int(space.start), int(space.n)
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return F.one_hot(action.long() - self.start, self.size).float()
-
-
-def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
-    if isinstance(space, Discrete):
-        return DiscreteActions(space)
-    box = common.action_box(space, takes_discrete=True)
-    return BoxActions(box.low, box.high)
-
-
 # ---- The command line ----
-
-
-def export(agent: GAIL, space: gym.Space, folder: Path, step: int) -> None:
-    policy = agent.policy
-    common.export(policy, space, folder, step, state_size=policy.net.state_size, **policy.actions.facts)
 
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
-    with common.Run(args, budget=cloning_epochs(args) if args.algo == "bc" else args.total_timesteps) as run:
+    with common.Run(
+        args, budget=cloning_epochs(args) if args.algo == "bc" else args.total_timesteps, files=["bc.pt"]
+    ) as run:
         with make_env(args) as env:
-            agent = GAIL(env, args, run.device)
+            agent = run.build(GAIL, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None) | agent.progress.scores)
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, env.observation_space, run.dir, run.step)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args) | agent.progress.scores)
+        facts = {"state_size": agent.policy.net.state_size, **agent.policy.actions.facts}
+        return common.conclude(run, env, make_player(agent), agent.policy, facts)
 
 
 if __name__ == "__main__":

@@ -30,14 +30,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
+from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, make_env, require
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("planet", __name__)
 
 
 @dataclass
@@ -71,8 +70,8 @@ class Args(common.RunArgs):
     stoch_size: Size = 16  # size of the stochastic state z
     units: Size = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
-    reward_layers: SizeOr0 = 2  # hidden layers of the reward and collision heads
-    continue_layers: SizeOr0 = 2  # hidden layers of the continue head
+    reward_layers: LayersOr0 = 2  # hidden layers of the reward and collision heads
+    continue_layers: LayersOr0 = 2  # hidden layers of the continue head
 
     # Learning the world model
     model_lr: Positive = 2e-3  # learning rate of the world model
@@ -101,13 +100,16 @@ class Args(common.RunArgs):
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # exploration: σ of Gaussian noise, or ε of ε-greedy for discrete actions
-    sparse_rewards: bool = True  # keep a sparse reward's scale and offset steady as it grows common
 
     transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     correlation: Discount = 0.9  # ρ per environment step, of the noise along a plan of Box actions; 0 is white noise
 
-    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False, "correlation": 0.0, "gamma": 0.95}
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(self.action_repeat, events=("collision",), pixels=self.pixels)
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} | common.protocol_defaults(self)
 
 
 PAPER: dict[str, Any] = {
@@ -238,7 +240,7 @@ class WorldModel(nn.Module):
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
         self.ending_head, self.foresight = copy.deepcopy(self.continue_head), args.foresight
         self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
-        self.reward_moments = RewardMoments(args.sparse_rewards)
+        self.reward_moments = RewardMoments()
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
     def track(self, row: Tensors) -> None:
@@ -479,12 +481,14 @@ def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args
     return (alive * rewards).unflatten(1, plans.shape[1:3])
 
 
-def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions, args: Args) -> list[Search]:
+def plan(
+    model: WorldModel, start: Tensor, actions: common.BoxActions | common.DiscreteActions, args: Args
+) -> list[Search]:
     """CEM from each state (B, S): sample plans, score them, refit to the elites. Returns every iteration's search."""
     horizon = args.horizon or max(6, 16 // args.action_repeat)
     ones = start.new_ones(horizon, len(start), 1, actions.size)
     search: Search
-    if isinstance(actions, BoxActions):
+    if isinstance(actions, common.BoxActions):
         search = ContinuousSearch(mean=0 * ones, std=ones)
     else:
         search = DiscreteSearch(probs=ones / actions.size)
@@ -503,15 +507,17 @@ def plan(model: WorldModel, start: Tensor, actions: BoxActions | DiscreteActions
 
 
 class PlaNet(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, torch.device(device)
-        self.observation_space = env.observation_space
-        self.actions = make_actions(env.action_space, args)
+        self.observation_space = observation_space
+        self.actions = common.make_actions(action_space, args.action_low, args.action_high, skip_fixed=True)
         require(args.elites <= args.candidates, "--elites must be at most --candidates.")
         require(args.bit_depth <= 8, "--bit-depth must be at most 8.")
 
-        self.model = WorldModel(env.observation_space, self.actions.size, args)
+        self.model = WorldModel(observation_space, self.actions.size, args)
         self.to(device)
 
         groups: dict[str, list[nn.Parameter]] = {}
@@ -553,6 +559,8 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.actions, self.args = agent.model, agent.actions, agent.args
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
+        latent, action, _ = self.sizes
+        self.facts = {"state_size": sum(self.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.model.observations.prepare(obs), state, explore=self.args.eval_sampled)
@@ -562,7 +570,7 @@ class Policy(nn.Module):
         """Filter an observation, or a batch of them, plan from there, and take the plan's first action."""
         model, args = self.model, self.args
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actions.from_env(last_action), model.observations.encode(row)
+        last_action, embed = self.actions.from_flat(last_action), model.observations.encode(row)
         latent = model.rssm.observe_step(
             latent, last_action, embed, first=started[..., 0] == 0, sample=args.sample_states
         )
@@ -574,8 +582,9 @@ class Policy(nn.Module):
 
 
 def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), make_replay(agent, args)
+    envs, policy, replay = common.Envs(env, args), Policy(agent), make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -597,7 +606,7 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
         run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
 
@@ -631,10 +640,6 @@ def make_player(agent: PlaNet) -> common.Player:
     return common.Player(act, state, alone=agent.args.sample_states, watch=count_collisions)
 
 
-def evaluate(agent: PlaNet, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
-
-
 # ---- Observations and actions: between the environment's units and the networks' ----
 
 
@@ -649,6 +654,14 @@ class Moments(nn.Module):
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited and not self.pooled:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
     def track(self, x: Tensor) -> None:
         if self.inherited:
@@ -670,14 +683,13 @@ class Moments(nn.Module):
 class RewardMoments(Moments):
     """If a fraction p of rewards is nonzero, the centre is p · mean, and the scale is as if p were at least 0.02."""
 
-    def __init__(self, sparse: bool) -> None:
+    def __init__(self) -> None:
         super().__init__(())
-        self.sparse, self.zeros = sparse, nn.Buffer(torch.tensor(0))
-        self.register_load_state_dict_pre_hook(common.may_lack("zeros"))
+        self.zeros = nn.Buffer(torch.tensor(0))
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(self.sparse and not self.inherited and bool(x == 0))
+        self.zeros.add_(not self.inherited and bool(x == 0))
 
     def units(self) -> tuple[Tensor, Tensor]:
         share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
@@ -792,54 +804,6 @@ class Observations(nn.Module):
         return torch.stack([codec.loss(states, rows[name]) for name, codec in self.codecs.items()]).sum(0)
 
 
-class BoxActions(nn.Module):
-    """The agent sees the free dimensions only, each scaled to [-1, 1], when acting and when imagining alike."""
-
-    def __init__(self, space: Box, args: Args) -> None:
-        super().__init__()
-        low, high = common.action_bounds(space, args.action_low, args.action_high)
-        self.low = nn.Buffer(low, persistent=False)
-        self.high = nn.Buffer(high, persistent=False)
-        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
-        self.shape, self.env_size, self.size = space.shape, len(low), len(self.free)
-        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = action.new_zeros(*action.shape[:-1], self.env_size).index_copy(-1, self.free, (action + 1) / 2)
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
-
-    def random(self) -> Tensor:
-        return self.to_env(2 * torch.rand(self.size).to(self.low) - 1)
-
-
-class DiscreteActions(nn.Module):
-    """The agent sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return (action - self.start == torch.arange(self.size, device=action.device)).float()
-
-    def random(self) -> Tensor:
-        return self.start + torch.randint(self.size, ())
-
-
-def make_actions(space: gym.Space, args: Args) -> BoxActions | DiscreteActions:
-    if isinstance(space, Discrete):
-        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
-        return DiscreteActions(space)
-    return BoxActions(common.action_box(space, takes_discrete=True), args)
-
-
 # ---- The replay buffer ----
 
 
@@ -893,7 +857,7 @@ def make_row(
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
     row["action"] = torch.zeros(agent.actions.size)
     if action is not None:
-        row["action"] = agent.actions.from_env(action.flatten().to(agent.device))
+        row["action"] = agent.actions.from_flat(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
     row["terminal"] = torch.tensor(terminal)
@@ -910,32 +874,22 @@ def collided(env: common.Recorder, args: Args) -> bool:
 # ---- The command line ----
 
 
-def export(agent: PlaNet, args: Args, folder: Path, step: int) -> None:
-    policy = Policy(agent)
-    latent, action, _ = policy.sizes
-    facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
-    common.export(policy, agent.observation_space, folder, step, action_repeat=args.action_repeat, **facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = PlaNet(env, args, run.device)
+            agent = run.build(PlaNet, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, args, run.dir, run.step)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args))
+        policy = Policy(agent)
+        return common.conclude(run, env, make_player(agent), policy, policy.facts)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: Before, ru
 
 def train(args: Args) -> dict[str, float]:
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps) as run:
+    with common.Run(args, args.total_timesteps, keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
         critics = {name: Critic(args.channels).to(run.device) for name in ("critic", "observer")}
         agent.critic, agent.observer = critics.values()

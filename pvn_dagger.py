@@ -30,7 +30,7 @@ class Args(pvn.SharedArgs, common.RunArgs):
     inputs: Literal["predicted", "true"] = "predicted"  # the visitation distributions that the controller learns from
     memory_size: Count = 500  # trajectories kept in the aggregated data set before each iteration
     rollouts: Count = 50  # trajectories collected per iteration
-    oracle_decay: Fraction = 0.92  # in iteration k, the oracle (expert) acts with this probability to the power of k
+    expert_decay: Fraction = 0.92  # in iteration k, the oracle (expert) acts with this probability to the power of k
     minibatch: Count = 64  # time steps per update; an iteration is one epoch over the data set
     lr: Positive = 1e-3  # learning rate
     anneal_lr: bool = True  # anneal the learning rate to 0 over training
@@ -90,7 +90,7 @@ def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -
             memory.flights += collect(agent, data, len(group), 1, args)
 
     while run.step < run.budget:
-        oracle_share = args.oracle_decay**memory.iteration
+        oracle_share = args.expert_decay**memory.iteration
         memory.prune(args.memory_size)
         new = collect(agent, data, args.rollouts, oracle_share, args)
         memory.flights += new
@@ -110,7 +110,7 @@ def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -
 
 def train(args: Args) -> dict[str, float]:
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps) as run:
+    with common.Run(args, args.total_timesteps, keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
         agent.before = before = Before()
         if args.evaluate:

@@ -44,7 +44,6 @@ Tensors = dict[str, Tensor]
 Stage = Literal["control", "overhead", "visitation"]
 Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingunet", "heads", "controller"]
 SHARED = {"text", "grounding", "lingunet", "heads"}  # what reads a map, whichever network made it
-__getattr__ = common.released_names("pvn_supervised", __name__)
 
 
 @dataclass
@@ -58,7 +57,7 @@ class SharedArgs(common.RunArgs):
     dev_episodes: Count = 200  # episodes in each evaluation on the dev (validation) split
 
     # The data
-    data: str = ""  # or --dataset: the LANI corpus's folder; by default, templated instructions on random layouts
+    dataset: str = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
     layouts: Whole = 0  # train on at most this many layouts; 0 is all
     part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
     ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
@@ -83,6 +82,8 @@ class SharedArgs(common.RunArgs):
     frames: Count = 4  # T, frames from each episode: the first, and random later ones
     plan_every: Count = 3  # predict at the first of those frames, and at this interval after it
     yaw_noise: NonNegative = 0.2  # data augmentation: σ of the start frame's random rotation, in radians
+
+    UNSTORED = ("instruction",)
 
 
 @dataclass
@@ -584,7 +585,7 @@ def schedule(args: Args) -> list[tuple[Stage, range]]:
 
 
 def learn(agent: PVN, data: Data, run: common.Run, args: Args) -> None:
-    flies = "control" in args.stages or agent.controller.trained or not args.render_modes()
+    flies = "control" in args.stages or agent.controller.trained or not (args.video or args.render)
     require(flies, "With no stage 2 there is no flight to show. Add control to --stages, or drop --video and --render.")
     for name in args.freeze:
         agent.get_submodule(name).requires_grad_(False)
@@ -722,7 +723,7 @@ def with_start(args: LaterArgs) -> LaterArgs:
 
     first = common.resolve(Args(**shared_flags(args, SharedArgs)))
     data = Data(first)
-    folder = common.run_dir.default_dir(first, data.env, data.sources)
+    folder = common.run_dir.default_dir(first, [*data.env.modules, *data.sources])
     common.say(f"There is no --init, so this starts from pvn_supervised.py's run in {folder}, finishing it if need be.")
     with redirect_stdout(sys.stderr):
         train(first)
@@ -751,7 +752,7 @@ def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
     check_stages(args)
     _, last_steps = schedule(args)[-1]
-    with common.Run(args, budget=args.total_timesteps or last_steps.stop) as run:
+    with common.Run(args, budget=args.total_timesteps or last_steps.stop, keep_best=False) as run:
         agent, data = build(args, run.device, args.modules)
         if args.evaluate:
             run.load(agent, args.evaluate)

@@ -55,7 +55,7 @@ class Args(pvn.SharedArgs, common.RunArgs):
     lr: Positive = 2.5e-4  # learning rate of the policy and the value function
     gamma: Fraction = 0.99  # γ, the discount factor
     clip: Positive = 0.1  # ε, the clipping range of the probability ratio and of the value
-    entropy: NonNegative = 1e-3  # coefficient of the entropy bonus
+    entropy_bonus: NonNegative = 1e-3  # coefficient of the entropy bonus
 
     # The supervised loop
     rounds: Whole = 3  # supervised updates after each iteration of PPO; 0 is PPO alone, with stage 1 frozen
@@ -69,6 +69,8 @@ class Args(pvn.SharedArgs, common.RunArgs):
     critic_steps: Whole = 5  # with two domains: critic updates per model update; 0 drops the critic and W
     parallel: bool = False  # run the supervised loop freely in a second process; such a run is not reproducible
     supervised_device: str = ""  # that process's device; by default --device
+
+    UNSTORED = (*pvn.SharedArgs.UNSTORED, "supervised_device")
 
 
 # ---- The reward: intrinsic, since it reads stage 1's prediction and never the true path ----
@@ -182,7 +184,7 @@ def ppo_losses(agent: PVN, value: nn.Module, batch: Tensors, args: Args) -> Tens
     error = torch.maximum((estimate - batch["return"]).square(), (clipped - batch["return"]).square())
 
     entropy = move.entropy().sum(1) + stop.entropy()
-    return {"policy": -gain.mean(), "value": 0.5 * error.mean(), "entropy": -args.entropy * entropy.mean()}
+    return {"policy": -gain.mean(), "value": 0.5 * error.mean(), "entropy": -args.entropy_bonus * entropy.mean()}
 
 
 # ---- The supervised loop. With two domains, it is pvn_bidomain.py's ----
@@ -368,7 +370,7 @@ def supervise(pipe: Connection, args: Args, orphan: Path) -> None:
     """The second process. If the first one dies, it leaves its state in `orphan` for the rerun."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
     torch.set_num_threads(args.threads)
-    supervisor = Supervisor(*pvn.build(args, common.run.pick_device(args.supervised_device or args.device)), args)
+    supervisor = Supervisor(*pvn.build(args, common.pick_device(args.supervised_device or args.device)), args)
     try:
         supervisor.load_state_dict(receive(pipe))
         torch.manual_seed(args.seed + 1 + supervisor.updates)
@@ -402,9 +404,9 @@ def second_process(supervisor: Supervisor, run: common.Run) -> Iterator[Connecti
 
 def train(args: Args) -> dict[str, float]:
     require(args.rounds or not args.parallel, "--parallel needs a supervised loop. Raise --rounds above 0.")
-    common.run.pick_device(args.supervised_device or "cpu", "--supervised-device")
+    common.pick_device(args.supervised_device or "cpu", "--supervised-device")
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps) as run:
+    with common.Run(args, args.total_timesteps, keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
         agent.value = value = nn.Sequential(pvn.Trunk(), nn.Linear(32, 1), nn.Flatten(0)).to(run.device)
         agent.before = before = Before()

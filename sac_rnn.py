@@ -26,17 +26,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 import common
 from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
 
 Tensors = dict[str, Tensor]
-__getattr__ = common.released_names("sac_rnn", __name__)
 
 
 @dataclass
@@ -57,7 +54,7 @@ class Args(common.RunArgs):
     prefill: Whole = 1000  # steps of random actions before learning starts
     buffer_size: Count = 100_000  # replay buffer capacity, in time steps; an episode's last observation counts too
     batch_size: Count = 32  # N, sequences per update
-    window: Count = 12  # L, trained steps per sequence (BPTT length); set it above the longest delay to remember
+    batch_length: Count = 12  # L, trained steps per sequence (BPTT length); set it above the longest delay to remember
     burn_in: Whole = 4  # B, burn-in steps that refresh the recurrent state before a sequence
     stride: Count = 4  # S, steps between the starts of sequences
     state_init: Literal["stored", "zero"] = "stored"  # the recurrent state from which burn-in starts
@@ -70,7 +67,7 @@ class Args(common.RunArgs):
     gamma: Discount = 0.95  # γ, the discount factor
     tau: Fraction = 0.05  # τ, the Polyak averaging rate of the target critic
     alpha: Positive = 0.05  # α, the initial entropy temperature, for rewards scaled to a root mean square of 1
-    autotune: bool = True  # tune α so that the entropy stays near its target, -1 per dimension of a Box
+    auto_temperature: bool = True  # tune α so that the entropy stays near its target, -1 per dimension of a Box
     action_samples: Count = 1  # K, actions sampled for each expectation
     reparam: bool = True  # use the reparameterisation trick; otherwise the score-function (REINFORCE) gradient
     actor_lr: Positive = 5e-3  # learning rate of the actor's head
@@ -88,11 +85,10 @@ class Args(common.RunArgs):
     entropy_share: Fraction = 0.5  # the target entropy, as a share of the uniform policy's
     discrete_alpha: Positive = 0.5  # initial α, if it is tuned; a low one saturates the softmax before Q is learned
 
-    sparse_rewards: bool = True  # leave rewards of 0 out of the reward normalisation
+    def fitted_defaults(self) -> dict[str, Any]:
+        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
-    FORMER = common.RunArgs.FORMER | {"sparse_rewards": False}
 
 
 # ---- The networks ----
@@ -107,18 +103,18 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
 class Inputs(nn.Module):
     """x_t = [o_t, a_{t-1}, r_{t-1}], free of the environment's units. The reward is there only with --reward-input."""
 
-    def __init__(self, space: gym.Space, actions: BoxActions | DiscreteActions, args: Args) -> None:
+    def __init__(self, space: gym.Space, actions: common.BoxActions | common.DiscreteActions, args: Args) -> None:
         super().__init__()
         self.kept = nn.Buffer(chosen_entries(space, args.obs_keep, "--obs-keep"), persistent=False)
-        movable = actions.high > actions.low if isinstance(actions, BoxActions) else torch.tensor(True)
+        movable = actions.high > actions.low if isinstance(actions, common.BoxActions) else torch.tensor(True)
         self.movable = nn.Buffer(movable, persistent=False)
         self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
-        self.obs_size, self.reward_input, self.sparse = len(self.kept), args.reward_input, args.sparse_rewards
+        self.obs_size, self.reward_input = len(self.kept), args.reward_input
         self.size = self.obs_size + actions.size + args.reward_input
 
     def track(self, row: Tensors) -> None:
         self.obs_moments.track(row["obs"])
-        if row["step"] > 0 and (row["reward"] != 0 or not self.sparse):  # so a rare reward keeps its size
+        if row["step"] > 0 and row["reward"] != 0:  # so a rare reward keeps its size
             self.reward_moments.track(row["reward"])
 
     def scale(self, reward: Tensor) -> Tensor:
@@ -323,19 +319,21 @@ def updates_due(step: int, args: Args, since: int | None = None) -> int:
 
 
 class SAC(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.actions = make_actions(env.action_space)
-        self.inputs = Inputs(env.observation_space, self.actions, args)
-        self.discrete, size = isinstance(self.actions, DiscreteActions), self.actions.size
+        self.actions = common.make_actions(action_space)
+        self.inputs = Inputs(observation_space, self.actions, args)
+        self.discrete, size = isinstance(self.actions, common.DiscreteActions), self.actions.size
         self.target_entropy = args.entropy_share * math.log(size) if self.discrete else -size
 
         actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
         self.actor = Recurrent(actor, self.inputs, size, args)
         self.critic = Recurrent(critic, self.inputs, size, args)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        alpha = args.discrete_alpha if self.discrete and args.autotune else args.alpha
+        alpha = args.discrete_alpha if self.discrete and args.auto_temperature else args.alpha
         self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(alpha))})
         self.to(device)
 
@@ -379,7 +377,7 @@ class SAC(nn.Module):
         metrics |= self.descend("actor", actor_loss(sampled_q, log_prob[:, :-1], alpha, mask, args.reparam, probs))
 
         entropy = -average(expectation(log_prob[:, :-1], probs).detach(), mask)
-        if args.autotune:
+        if args.auto_temperature:
             metrics |= self.descend("temperature", log_alpha * (entropy - self.target_entropy))
             log_alpha.data.clamp_(-10, 2)
 
@@ -427,8 +425,11 @@ class Replay:
     """
 
     def __init__(self, example: Tensors, args: Args) -> None:
-        capacity, shortest = args.buffer_size, (args.burn_in + 2 * args.window + 2) * args.num_envs
-        require(args.stride <= args.window, "--stride must not exceed --window, or some steps would never be trained.")
+        capacity, shortest = args.buffer_size, (args.burn_in + 2 * args.batch_length + 2) * args.num_envs
+        require(
+            args.stride <= args.batch_length,
+            "--stride must not exceed --batch-length, or some steps would never be trained.",
+        )
         require(capacity >= shortest, f"--buffer-size must be at least {shortest} with these windows and --num-envs.")
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
@@ -445,7 +446,7 @@ class Replay:
         self.tree.set([spoilt % self.capacity], 0.0)
 
         # A window is complete once it has L steps, or its episode has ended.
-        ages = range(1, args.window + 1) if ended else [args.window]
+        ages = range(1, args.batch_length + 1) if ended else [args.batch_length]
         complete = [self.count - age * self.streams for age in ages if age <= step and (step - age) % args.stride == 0]
         self.tree.set([start % self.capacity for start in complete], self.largest**args.priority_exponent)
         self.count += 1
@@ -465,13 +466,13 @@ class Replay:
         args, newest = self.args, self.count - 1
         starts = newest - (newest - slots) % self.capacity
         burn_in = self.columns["step"][slots].clamp(max=args.burn_in)
-        offsets = torch.arange(-args.burn_in, args.window + 1)[:, None]
+        offsets = torch.arange(-args.burn_in, args.batch_length + 1)[:, None]
         offsets = offsets.clamp(min=-burn_in, max=(newest - starts) // self.streams)
         index = (starts + offsets * self.streams) % self.capacity
         batch = {name: column[index] for name, column in self.columns.items()}
 
         steps = batch["step"][args.burn_in :]
-        same_episode = steps - steps[0] == torch.arange(args.window + 1)[:, None]
+        same_episode = steps - steps[0] == torch.arange(args.batch_length + 1)[:, None]
         return batch | {"burn_in": burn_in, "mask": same_episode[1:].float()}
 
     def prioritise(self, slots: Tensor, priorities: Tensor) -> None:
@@ -516,7 +517,8 @@ class SumTree:
 
 
 def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args, make_env), Replay(blank_row(agent), args)
+    envs, replay = common.Envs(env, args), Replay(blank_row(agent), args)
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, priorities=replay, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -536,7 +538,7 @@ def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None
         for _ in range(0 if replay.tree.empty() else updates_due(run.step, args, since=previous)):
             train_once(agent, replay, run)
         if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args))
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
 
@@ -595,10 +597,6 @@ def make_player(agent: SAC) -> common.Player:
     return common.Player(act, {name: blank_row(agent)[name] for name in DECIDED}, alone=agent.args.eval_sampled)
 
 
-def evaluate(agent: SAC, args: Args, render_mode: str | None = None) -> dict[str, float]:
-    return common.evaluate(make_player(agent), args, render_mode, make_env)
-
-
 # ---- Observations and actions: between the environment's units and the networks' ----
 
 
@@ -613,6 +611,14 @@ class Moments(nn.Module):
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited and not self.pooled:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
     def track(self, x: Tensor) -> None:
         if self.inherited:
@@ -638,49 +644,6 @@ def chosen_entries(space: gym.Space, entries: tuple[int, ...], flag: str) -> Ten
     return torch.tensor(entries or range(size))
 
 
-class BoxActions(nn.Module):
-    """The network sees each dimension scaled to [-1, 1]. Leading axes, such as the robots', pass through."""
-
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        super().__init__()
-        require(np.abs([low, high]).max().item() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-        self.low = nn.Buffer(torch.tensor(low).float().flatten(), persistent=False)
-        self.high = nn.Buffer(torch.tensor(high).float().flatten(), persistent=False)
-        self.shape, self.size = low.shape, low.size
-        self.facts = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        share = (action.clamp(-1, 1) + 1) / 2
-        return torch.lerp(self.low, self.high, share).reshape(action.shape[:-1] + self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        action = action.to(self.low).reshape(*action.shape[: action.ndim - len(self.shape)], self.size)
-        return (2 * (action - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-class DiscreteActions(nn.Module):
-    """The network sees one-hot vectors."""
-
-    def __init__(self, space: Discrete) -> None:
-        super().__init__()
-        self.start, self.size, self.shape = int(space.start), int(space.n), ()
-        self.facts = {"action_start": self.start, "action_count": self.size}
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return (action - self.start == torch.arange(self.size, device=action.device)).float()
-
-
-def make_actions(space: gym.Space) -> BoxActions | DiscreteActions:
-    if isinstance(space, Discrete):
-        return DiscreteActions(space)
-    box = common.action_box(space, takes_discrete=True)
-    return BoxActions(box.low, box.high)
-
-
 class Policy(nn.Module):
     """What --export writes. Its state is [the encoder's, the last action, the last reward, 1 after the first step]."""
 
@@ -692,7 +655,7 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         memory, last_action, last_reward, started = state.split(self.sizes)
-        last_action = started * self.actions.from_env(last_action.view(self.actions.shape))
+        last_action = started * self.actions.from_flat(last_action)
         x = self.inputs({"obs": flat(obs)[self.inputs.kept], "action": last_action, "reward": last_reward[0]})
 
         features, memory = self.actor.encoder(x[None, None], memory[None])
@@ -704,33 +667,26 @@ class Policy(nn.Module):
 # ---- The command line ----
 
 
-def export(agent: SAC, space: gym.Space, folder: Path, step: int) -> None:
-    policy = Policy(agent)
-    memory, action, _, _ = policy.sizes
-    facts: dict[str, Any] = {"state_size": sum(policy.sizes), "last_action": [memory, memory + action]}
-    facts |= {"last_reward": memory + action} if agent.args.reward_input else {}
-    common.export(policy, space, folder, step, **facts, **agent.actions.facts)
-
-
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = SAC(env, args, run.device)
+            agent = run.build(SAC, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
         if not run.result or args.render:
-            run.finish(evaluate(agent, args, "human" if args.render else None))
-        if args.video:
-            common.record_video(make_player(agent), args, run.dir, make_env)
-        if args.export:
-            export(agent, env.observation_space, run.dir, run.step)
-        return run.report()
+            run.finish(common.evaluate(make_player(agent), args))
+        policy = Policy(agent)
+        memory, action, _, _ = policy.sizes
+        facts: dict[str, Any] = {"state_size": sum(policy.sizes), "last_action": [memory, memory + action]}
+        if args.reward_input:
+            facts["last_reward"] = memory + action
+        return common.conclude(run, env, make_player(agent), policy, facts | agent.actions.facts)
 
 
 if __name__ == "__main__":

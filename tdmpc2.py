@@ -14,6 +14,7 @@ Shapes: H horizon, B windows or environments, N candidates, K elites, Z latent, 
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -98,6 +99,9 @@ class Args(common.RunArgs):
         require(-80 <= self.bin_range[0] < self.bin_range[1] <= 80, "--bin-range must rise, between -80 and 80.")
         require(0 <= self.discount_range[0] <= self.discount_range[1] <= 1, "--discount-range must rise, from 0 to 1.")
         require(0 <= self.std_range[0] <= self.std_range[1] < math.inf, "--std-range must rise, and not be negative.")
+
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
 
 PAPER: dict[str, Any] = {
@@ -259,17 +263,26 @@ def policy_loss(model: WorldModel, z: Tensor, mask: Tensor, args: Args) -> Tenso
 
 
 class TDMPC2(nn.Module):
-    def __init__(self, env: gym.Env, args: Args, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        args: Args,
+        device: torch.device | str = "cpu",
+        time_limit: int | None = None,
+    ) -> None:
         super().__init__()
         self.args, self.device = args, torch.device(device)
-        box = common.action_box(env.action_space)
-        self.action_shape, self.bounds = box.shape, common.action_bounds(box, args.action_low, args.action_high)
+        box = common.action_box(action_space)
+        self.action_shape, self.bounds = (
+            box.shape,
+            tuple(map(torch.tensor, common.env.actions.bounds(box, args.action_low, args.action_high))),
+        )
 
-        time_limit = env.spec and env.spec.max_episode_steps
         decisions = math.ceil(time_limit / args.action_repeat) if time_limit else 500
         gamma = min(max(1 - args.discount_denom / decisions, args.discount_range[0]), args.discount_range[1])
         self.prefill = max(1000, 5 * decisions) * args.action_repeat if args.prefill is None else args.prefill
-        self.model = model = WorldModel(env.observation_space, math.prod(box.shape), gamma, args)
+        self.model = model = WorldModel(observation_space, math.prod(box.shape), gamma, args)
         self.to(device).eval()
 
         encoder: Any = {"params": model.encoder.parameters(), "lr": args.lr * args.encoder_lr_scale}
@@ -405,9 +418,10 @@ class Policy(nn.Module):
 
 
 def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args, make_env), Policy(agent), Replay(agent.model, args)
+    envs, policy, replay = common.Envs(env, args), Policy(agent), Replay(agent.model, args)
     memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
     act, prepare = torch.compile(policy.act, disable=not args.compile), torch.vmap(agent.model.encoder.prepare)
+    run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -434,7 +448,7 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
             if run.due("losses", args.log_every):
                 run.log(metrics)
         if run.evaluation_due():
-            run.log_evaluation(common.evaluate(policy.player(), args, None, make_env))
+            run.log_evaluation(common.validate(policy.player(), args, envs))
         run.checkpoint()
 
 
@@ -450,6 +464,14 @@ class Moments(nn.Module):
         super().__init__()
         self.count, self.pooled = nn.Buffer(torch.tensor(0)), len(shape) > 1
         self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = not constant.all()
+        if self.inherited and not self.pooled:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
     def track(self, x: Tensor) -> None:
         if self.inherited:
@@ -573,11 +595,16 @@ class Replay:
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
     args.check()
-    common.check_rendering(args, make_env)
+    common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with make_env(args) as env:
-            agent = TDMPC2(env, args, run.device)
+            agent = run.build(
+                partial(TDMPC2, time_limit=env.spec and env.spec.max_episode_steps),
+                env.observation_space,
+                env.action_space,
+                args,
+            )
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
@@ -585,14 +612,10 @@ def train(args: Args) -> dict[str, float]:
 
         policy = Policy(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(policy.player(), args, "human" if args.render else None, make_env))
-        if args.video:
-            common.record_video(policy.player(), args, run.dir, make_env)
-        if args.export:
-            low, high = (bound.tolist() for bound in agent.bounds)
-            facts = {"state_size": sum(policy.sizes), "action_low": low, "action_high": high}
-            common.export(policy, env.observation_space, run.dir, run.step, action_repeat=args.action_repeat, **facts)
-        return run.report()
+            run.finish(common.evaluate(policy.player(), args))
+        low, high = (bound.tolist() for bound in agent.bounds)
+        facts = {"state_size": sum(policy.sizes), "action_low": low, "action_high": high}
+        return common.conclude(run, env, policy.player(), policy, facts)
 
 
 if __name__ == "__main__":

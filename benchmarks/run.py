@@ -1,6 +1,6 @@
 """Run a script's benchmarks, and keep one row per task and seed in benchmarks/results/SCRIPT.csv.
 
-    python benchmarks/run.py dreamer                      # every task in benchmarks/dreamer.toml
+    python benchmarks/run.py dreamer                      # every task in benchmarks/tasks/dreamer.toml
     python benchmarks/run.py dreamer pendulum cartpole --jobs 2
 
 Each run starts afresh in a process of its own, under runs/benchmarks/, and replaces its old row.
@@ -73,7 +73,7 @@ def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:
 
     Args:
         script: its name, without .py
-        tasks: names from benchmarks/SCRIPT.toml; none means all
+        tasks: names from benchmarks/tasks/SCRIPT.toml; none means all
         jobs: runs at a time; keep it at 1 where the seconds matter
     """
     table = ROOT / "benchmarks" / f"{script}.toml"

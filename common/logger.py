@@ -11,9 +11,10 @@ from .errors import UserError, require
 from .files import write_atomically
 
 COLUMNS = ("step", "seconds", "tag", "value")
+Row = tuple[int, float, str, float]
 
 
-def read_metrics(path: Path, limit: int) -> list[tuple[int, float, str, float]]:
+def read_metrics(path: Path, limit: int) -> list[Row]:
     """The first `limit` rows. A killed run may have written more, the last one only in part."""
     message = f"{path} is missing, cut short or reformatted. Restore it. --evaluate on last.pt works without it."
     if limit == 0:
@@ -31,7 +32,8 @@ def read_metrics(path: Path, limit: int) -> list[tuple[int, float, str, float]]:
 class Logger:
     def __init__(self, folder: Path, keep_rows: int, sent_rows: int | None = None) -> None:
         """Cut the log back to the checkpoint's rows, and rebuild the events from them."""
-        self.path, self.rows = folder / "metrics.csv", keep_rows
+        self.path = folder / "metrics.csv"
+        self.rows = keep_rows
         rows = read_metrics(self.path, keep_rows)
         self.unsent = None if sent_rows is None else rows[sent_rows:]  # for --track
         with write_atomically(self.path) as partial, partial.open("w", newline="") as file:
@@ -60,8 +62,10 @@ class Logger:
         rows = read_metrics(self.path, self.rows)
         figure = Figure(figsize=(6, 3.6), layout="constrained")
         axes = figure.subplots()
-        returns = [("charts/episodic_return", "training episodes", "."), ("eval/return", "evaluation", "o-")]
-        for tag, label, style in [(only, only, ".-")] if only else returns:
+        curves = [("charts/episodic_return", "training episodes", "."), ("eval/return", "evaluation", "o-")]
+        if only:
+            curves = [(only, only, ".-")]
+        for tag, label, style in curves:
             points = [row for row in rows if row[2] == tag]
             if points or style != ".":
                 axes.plot([row[0] for row in points], [row[3] for row in points], style, label=label)

@@ -1,7 +1,8 @@
 """Saving a replay buffer beside last.pt, in chunks, so that a checkpoint writes only new or revised rows."""
 
+import re
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -16,14 +17,19 @@ PIECE_BYTES = 2**28  # the most in one such file, since its rows are copied befo
 
 
 class Ring(Protocol):
-    """A circular replay buffer whose row number i, of `count` so far, lies at index i % capacity of each column.
-
-    One that rewrites older rows names those columns in `revisable`, and marks the indices in `revised`, a bool tensor.
-    """
+    """A circular replay buffer whose row number i, of `count` so far, lies at index i % capacity of each column."""
 
     columns: dict[str, Tensor]
     capacity: int
     count: int
+
+
+@runtime_checkable
+class RevisedRing(Ring, Protocol):
+    """One that rewrites older rows. It names those columns, and marks the indices in a tensor of booleans."""
+
+    revisable: tuple[str, ...]
+    revised: Tensor
 
 
 def chunk_path(folder: Path, chunk: Chunk) -> Path:
@@ -39,18 +45,20 @@ def save_new_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> list[Chunk
     index = torch.arange(*new) % replay.capacity
     save({name: column[index] for name, column in replay.columns.items()}, chunk_path(folder, new))
     chunks = [chunk for chunk in chunks if chunk[1] > oldest]
-    if hasattr(replay, "revised"):
+    if isinstance(replay, RevisedRing):
         chunks = save_revisions(replay, chunks, torch.arange(oldest, new[0]), folder)
     return [*chunks, new]
 
 
-def save_revisions(replay: Any, chunks: list[Chunk], rows: Tensor, folder: Path) -> list[Chunk]:
+def save_revisions(replay: RevisedRing, chunks: list[Chunk], rows: Tensor, folder: Path) -> list[Chunk]:
     """Write what has changed in the older `rows`. Once their files are twice the rows' size, replace them all."""
     row_bytes = sum(column[0].nbytes for column in replay.columns.values())
     if sum(chunk_path(folder, chunk).stat().st_size for chunk in chunks) > 2 * len(rows) * row_bytes:
-        chunks, names = [], replay.columns
+        chunks = []
+        names = tuple(replay.columns)
     else:
-        rows, names = rows[replay.revised[rows % replay.capacity]], replay.revisable
+        rows = rows[replay.revised[rows % replay.capacity]]
+        names = replay.revisable
 
     for piece in filter(len, rows.split(1 + PIECE_BYTES // row_bytes)):
         chunks = [*chunks, (int(piece[0]), int(piece[-1]) + 1, replay.count)]
@@ -58,6 +66,13 @@ def save_revisions(replay: Any, chunks: list[Chunk], rows: Tensor, folder: Path)
         save(values | {NUMBERS: piece.clone()}, chunk_path(folder, chunks[-1]))
     replay.revised.zero_()
     return chunks
+
+
+def remove_other_chunks(chunks: list[Chunk], folder: Path) -> None:
+    needed = {chunk_path(folder, chunk) for chunk in chunks}
+    for path in folder.glob("replay/*.pt"):
+        if re.fullmatch(r"\d+-\d+(-\d+)?", path.stem) and path not in needed:
+            path.unlink()
 
 
 def load_rows(replay: Ring, chunks: list[Chunk], folder: Path) -> None:

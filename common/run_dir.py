@@ -1,53 +1,44 @@
-"""Naming a run's directory, and taking sole charge of it."""
+"""A run's directory: naming it, taking sole charge of it, and telling the run's files from the user's."""
 
 import errno
 import hashlib
 import json
 import re
 import shutil
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
-import gymnasium as gym
 
+from .checkpoints import read_checkpoint
 from .errors import UserError, require, say
-from .files import ALWAYS, WRITTEN, load
-from .flags import RunArgs, plain, script_of, settings, stored_flags
+from .files import PARTIAL, write_atomically
+from .flags import RunArgs, plain, script_of, settings
+from .migrations import unlisted_files, upgrade_args_json
+from .sources import digest_of, with_own_imports
 
-RUN_FILE = re.compile(
-    r"(args|result|policy)\.json|(last|best|bc|behavior|supervised|step-\d+|replay/\d+-\d+(-\d+)?|candidates/[0-9a-f]{32})\.pt"
-    r"|policy\.(pt2|onnx)|metrics\.csv|curve\.png|video\.mp4|events\.out\.tfevents\..*\.folio"
-)
-REPLACED = ".replaced"  # holds the run that --overwrite replaces, until the new one has saved some progress
+WRITTEN = ".written"  # lists the files that the run wrote, beside those that every run has:
+ALWAYS = re.compile(r"last\.pt|args\.json|metrics\.csv|events\.out\.tfevents\..*\.folio|replay/\d+-\d+(-\d+)?\.pt")
+REPLACED = ".replaced"  # a backup of the run that --overwrite last replaced
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def default_dir(args: RunArgs, env: gym.Env, sources: Iterable[Path] = ()) -> Path:
-    """runs/SCRIPT/ENV-HASH/seed-N. The hash covers settings, script, the environment's module and `sources`."""
+def default_dir(args: RunArgs, sources: Iterable[Path] = ()) -> Path:
+    """runs/SCRIPT/ENV-HASH/seed-N. The hash covers the settings, the script, `sources`, and what those import."""
     text = json.dumps(settings(plain(args)) | {"seed": None}, sort_keys=True)
     digest = hashlib.sha256(repr(json.loads(text, parse_int=float)).encode())  # 4 and 4.0 are one setting
-    names = [name.partition(":")[0] for name in (args.env, *args.wrappers, type(env.unwrapped).__module__)]
-    modules = [sys.modules.get(name) for name in names]
-    for source in [script_of(args), *(getattr(module, "__file__", None) for module in modules), *sources]:
-        if source and Path(source).is_file():
-            digest.update(digest_of(Path(source)).encode())
+    files = with_own_imports(filter(Path.is_file, [script_of(args), *sources]))
+    digest.update("".join(map(digest_of, files)).encode())
 
     name = re.sub(r"[^\w-]", "_", args.env or "data")[:60]
     return Path("runs", script_of(args).stem, f"{name}-{digest.hexdigest()[:8]}", f"seed-{args.seed}")
 
 
-def run_files(folder: Path) -> list[Path]:
-    paths = [*folder.iterdir(), *folder.glob("replay/*"), *folder.glob("candidates/*")]
-    return sorted(path for path in paths if RUN_FILE.fullmatch(path.relative_to(folder).as_posix()))
+def read_args(path: Path) -> dict[str, Any]:
+    """An args.json, in today's format."""
+    return upgrade_args_json(dict(json.loads(path.read_bytes())))
 
 
 def unfinished_twins(folder: Path, args: RunArgs) -> Iterator[Path]:
@@ -56,29 +47,14 @@ def unfinished_twins(folder: Path, args: RunArgs) -> Iterator[Path]:
     def unhashed(flags: dict[str, Any]) -> dict[str, Any]:  # an input may lie in a default directory itself
         return json.loads(re.sub(r"-[0-9a-f]{8}(?=[/\\]+seed-)", "", json.dumps(settings(flags))))
 
-    mine = unhashed(plain(args))
+    defaults = settings(plain(type(args)()))
+    chosen = {name: value for name, value in unhashed(plain(args)).items() if value != defaults[name]}
     for path in sorted(folder.parents[1].glob(f"{folder.parent.name[:-8]}*/{folder.name}/args.json")):
-        if path.parent != folder and path.with_name("last.pt").exists() and not path.with_name("result.json").exists():
-            with suppress(OSError, ValueError, TypeError):
-                theirs = unhashed(stored_flags({"args": json.loads(path.read_bytes())}, args))
-                if all(theirs[name] in (value, args.FORMER.get(name, value)) for name, value in mine.items()):
+        is_unfinished = path.with_name("last.pt").exists() and not path.with_name("result.json").exists()
+        if is_unfinished and path.parent != folder:
+            with suppress(OSError, ValueError, TypeError, KeyError):
+                if chosen.items() <= unhashed(read_args(path)).items():
                     yield path.parent
-
-
-def own_files(folder: Path) -> list[Path]:
-    """Those that a run wrote here. A run that kept no list of them is known by its args.json or last.pt."""
-    found = run_files(folder)
-    if (folder / WRITTEN).exists():
-        names = {*ALWAYS, *(folder / WRITTEN).read_text("utf-8", "replace").splitlines()}
-        return [path for path in found if path.name in names or path.parent != folder or path.suffix == ".folio"]
-    found = [path for path in found if path.suffix != ".onnx"]  # such a run wrote none
-    with suppress(OSError, ValueError, AttributeError):
-        if {"script", "versions", "env", "seed"} <= json.loads((folder / "args.json").read_bytes()).keys():
-            return found
-    with suppress(UserError, AttributeError):
-        if {"format", "script", "args", "networks"} <= load(folder / "last.pt").keys():
-            return found
-    return []
 
 
 @contextmanager
@@ -99,64 +75,82 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def claim(folder: Path, overwrite: bool, inputs: Iterable[Path] = (), spared: str = "") -> Iterator[None]:
-    """Lock the directory. Under --overwrite, its run is set aside, and is put back if the new one saves nothing.
-
-    The new run will not write files whose names match `spared`, so the user's own may stay.
-    """
-    aside, last = folder / REPLACED, folder / "last.pt"
-    with locked(folder):
-        if aside.exists() and last.exists() and load(last)["step"]:  # a kill has left it there
-            shutil.rmtree(aside, ignore_errors=True)
-        elif aside.exists() and (overwrite or not last.exists()):
-            put_back(folder)
-        for partial in [*folder.glob(".partial.*"), *folder.glob("*/.partial.*")]:  # a kill leaves them
-            if RUN_FILE.fullmatch(partial.relative_to(folder).as_posix().replace(".partial.", "", 1)):
-                partial.unlink()
-
-        if overwrite or not last.exists():
-            ours, remedy = own_files(folder), "Move it, or choose another --run-dir."
-            for path in run_files(folder):
-                harmless = path in ours or re.fullmatch(spared, path.name)
-                require(harmless, f"{folder} holds {path.name}, which is not known to be a run's. {remedy}")
-            for source in filter(Path.exists, inputs):
-                require(not any(map(source.samefile, ours)), f"{source} belongs to the run in {folder}. {remedy}")
-            require(
-                overwrite or not ours, f"{folder} holds a run but no last.pt. Restore it, or discard it by --overwrite."
-            )
-
-            move(folder, aside, [*sorted(ours, key=lambda path: path.name != "last.pt"), folder / WRITTEN])
-            (folder / WRITTEN).touch()
-        try:
-            yield
-        except BaseException:
-            if aside.exists():
-                put_back(folder)
-                say(f"The new run saved nothing, so the one that was in {folder} is put back.")
-            raise
-        shutil.rmtree(aside, ignore_errors=True)
+def listed(folder: Path) -> list[str]:
+    listing = folder / WRITTEN
+    names = listing.read_text("utf-8", "replace").splitlines() if listing.exists() else []
+    return names + [path.relative_to(folder).as_posix() for path in unlisted_files(folder, listing.exists())]
 
 
-def put_back(folder: Path) -> None:
-    """With no last.pt, the new run never began, and the files here are the rest of the old one."""
-    new, listing = own_files(folder) if (folder / "last.pt").exists() else [], folder / WRITTEN
-    for path in [*new, listing] if new or (listing.exists() and not listing.stat().st_size) else []:
-        path.unlink(missing_ok=True)
-    move(folder / REPLACED, folder, sorted((folder / REPLACED).rglob("*"), key=lambda path: path.name == "last.pt"))
-    shutil.rmtree(folder / REPLACED, ignore_errors=True)
+def add_to_list(folder: Path, names: Iterable[str]) -> None:
+    every = dict.fromkeys([*listed(folder), *names])
+    with write_atomically(folder / WRITTEN) as partial:
+        partial.write_text("".join(f"{name}\n" for name in every), "utf-8")
 
 
-def check_outputs(folder: Path, args: RunArgs, inputs: Iterable[Path] = ()) -> None:
-    """--video and --export replace no input, and in a run's directory only what that run wrote."""
-    films = args.video or bool(getattr(args, "instruction", ""))
-    names = ["video.mp4"] * films + ["policy.pt2", "policy.json"] * args.export + ["policy.onnx"] * args.onnx
-    for path in filter(Path.exists, (folder / name for name in names)):
-        ours = path in own_files(folder) or not (folder / WRITTEN).exists()
-        require(ours and not any(map(path.samefile, inputs)), f"{path} is not this run's to replace. Move it first.")
+def entries(folder: Path) -> dict[str, Path]:
+    """The files in the folder and one level below, by their names from the folder."""
+    paths = filter(Path.is_file, [*folder.glob("*"), *folder.glob("*/*")])
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
-def move(source: Path, target: Path, paths: list[Path]) -> None:
-    for path in filter(Path.is_file, paths):
-        (target / path.relative_to(source)).parent.mkdir(exist_ok=True, parents=True)
-        path.replace(target / path.relative_to(source))
+def own_files(folder: Path) -> dict[str, Path]:
+    """Those that a run wrote here."""
+    names = set(listed(folder))
+    if not (names or (folder / WRITTEN).exists()):
+        return {}
+    return {name: path for name, path in entries(folder).items() if name in names or ALWAYS.fullmatch(name)}
+
+
+def remove_partial_files(folder: Path) -> None:
+    """A kill in the middle of a write leaves one."""
+    names = set(listed(folder))
+    for name, path in entries(folder).items():
+        target = name.replace(PARTIAL, "", 1)
+        if target != name and (target in names or ALWAYS.fullmatch(target)):
+            path.unlink()
+
+
+def clear(folder: Path, patterns: Iterable[str], overwrite: bool, inputs: Iterable[Path]) -> None:
+    """Make way for a new run, which will write files that match `patterns`."""
+    ours = own_files(folder)
+    remedy = "Move it, or choose another --run-dir."
+    in_the_way = {path for pattern in patterns for path in folder.glob(pattern)}
+    for name, path in sorted(entries(folder).items()):
+        if path in in_the_way or ALWAYS.fullmatch(name):
+            require(name in ours, f"{folder} holds {name}, which is not known to be a run's. {remedy}")
+    for source in inputs:
+        require(not any(map(source.samefile, ours.values())), f"{source} belongs to the run in {folder}. {remedy}")
+    require(overwrite or not ours, f"{folder} holds a run but no last.pt. Restore it, or discard it by --overwrite.")
+
+    if ours:
+        set_aside(folder, ours)
+    (folder / WRITTEN).write_text("")
+
+
+def set_aside(folder: Path, files: dict[str, Path]) -> None:
+    """Move a run to REPLACED. One that never got past step 0 does not take the place of an earlier backup."""
+    backup = folder / REPLACED
+    add_to_list(folder, ())  # so that after a kill, those that are left are still known
+    if "last.pt" in files and backup.exists():
+        with suppress(UserError):
+            if read_checkpoint(files["last.pt"])["step"] == 0:
+                for path in files.values():
+                    path.unlink()
+                return
+        shutil.rmtree(backup)
+
+    for name in sorted(files, key=lambda name: name != "last.pt"):  # without which the rest is never resumed
+        (backup / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name].replace(backup / name)
+    shutil.copy(folder / WRITTEN, backup)
+    say(f"The run that was in {folder} is now in {backup}.")
+
+
+def check_outputs(folder: Path, names: Iterable[str], inputs: Iterable[Path] = ()) -> None:
+    """A video or an export replaces no input, and in a run's directory only what that run wrote."""
+    ours = own_files(folder)
+    for name in names:
+        path = folder / name
+        if path.exists():
+            replaceable = (name in ours or not ours) and not any(map(path.samefile, inputs))
+            require(replaceable, f"{path} is not this run's to replace. Move it first.")

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 
+from .protocols import benchmark_protocol as benchmark_protocol
 from .protocols import register_protocols
 
 gym.register("Navigation-v0", f"{__name__}.navigation:Navigation", max_episode_steps=60)

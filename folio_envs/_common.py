@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 def find() -> ModuleType:
     """The copy that the running script has imported, so that its `except UserError` catches ours."""
     for name in ("common", "folio_rl.common", "tools.common"):
-        if hasattr(sys.modules.get(name), "released_names"):
+        if hasattr(sys.modules.get(name), "RunArgs"):
             return sys.modules[name]
     spec = importlib.util.find_spec("common")
-    is_ours = spec and spec.origin and Path(spec.origin).with_name("released.py").exists()
+    is_ours = spec and spec.origin and Path(spec.origin).with_name("replay_files.py").exists()
     return importlib.import_module("common" if is_ours else "folio_rl.common")
 
 

@@ -101,8 +101,8 @@ class Expert:
     def seen(self) -> tuple[Any, Any]:
         """The environment's own observation and its space. Under --pixels or --stack-frames, the one before those."""
         env = self.env
-        if env.has_wrapper_attr("replaced_space") and not self.sees_frames:
-            return getattr(env, "info", {}).get("replaced_obs"), env.get_wrapper_attr("replaced_space")
+        if (space := env.kept_space("replaced_obs")) is not None and not self.sees_frames:
+            return getattr(env, "info", {}).get("replaced_obs"), space
         return getattr(env, "own_obs", None), env.own_space
 
     def ask_info(self) -> Any:
@@ -126,7 +126,7 @@ class Expert:
         def ask() -> Any:
             env = self.env
             if env.args.num_envs > 1 or env.args.env_processes:  # np.random is then not the episode's own
-                common.recorder.seed_globals(hash((env.episode_seed, env.episode_length)))
+                common.seed_globals(hash((env.episode_seed, env.episode_length)))
             return function(copy.deepcopy(self.seen()[0]))
 
         self.ask = ask
@@ -136,7 +136,7 @@ class Expert:
         try:
             self.program, self.facts = common.load_policy(path, self.seen()[1])
         except common.UserError:
-            if not self.env.has_wrapper_attr("replaced_space"):
+            if self.env.kept_space("replaced_obs") is None:
                 raise
             self.sees_frames = True  # it may have learned from frames itself
             self.program, self.facts = common.load_policy(path, self.env.own_space)

@@ -6,6 +6,7 @@ docs/benchmark-environments.md describes each protocol.
 import re
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 ATARI_100K_GAMES = (
     "Alien", "Amidar", "Assault", "Asterix", "BankHeist", "BattleZone", "Boxing", "Breakout", "ChopperCommand",
@@ -48,3 +49,11 @@ def register_protocols() -> None:
             kwargs = {"domain": domain, "task": task}
             gym.register(f"dmc/{domain}-{task}-v0", f"{__package__}.dmc:Control", kwargs=kwargs)
             gym.register(f"dmc-pixels/{domain}-{task}-v0", f"{__package__}.dmc:PixelControl", kwargs=kwargs)
+
+
+def benchmark_protocol(spec: EnvSpec) -> dict[str, int]:
+    """The settings of a script that an id's protocol fixes. They hold unless a flag overrides them."""
+    image_size = {"image_size": spec.kwargs.get("size", 64)}
+    if spec.namespace == "atari100k" or spec.name == "crafter":  # a step is a decision already
+        return image_size | {"action_repeat": 1}
+    return image_size if spec.namespace == "dmc-pixels" else {}

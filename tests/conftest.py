@@ -3,20 +3,21 @@ import shutil
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # also in a project that they were copied into
+TESTS = Path(__file__).resolve().parent
+sys.path[:0] = [str(TESTS.parent), str(TESTS / "support")]  # also in a project that they were copied into
 
 import data_files
 import probe_envs
 import pytest
 import torch
-from scripts import PVN, ROOT, SCRIPTS
+from scripts import PVN, SCRIPTS
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, seed and record of what the probe environment saw."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"), prepend=os.pathsep)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setenv("D4RL_DATASET_DIR", str(tmp_path / "d4rl_cache"))

@@ -27,7 +27,7 @@ def files_for(script: str) -> dict[Path, Path]:
 def obstacles(files: dict[Path, Path], folder: Path) -> list[Path]:
     """Other files of the same names, and the user's own `common` or tests, which these would take over."""
     found = [folder / "common.py"] if (folder / "common.py").exists() else []
-    for mark in (Path("common/run.py"), Path("tests/probe_envs.py")):
+    for mark in (Path("common/run.py"), Path("tests/support/probe_envs.py")):
         if not (folder / mark).exists():
             modules = (folder / mark.parent).glob("[!.]*.py")  # a killed copy may have left a hidden scratch file
             found += [path for path in modules if path.relative_to(folder) not in files]

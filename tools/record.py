@@ -58,7 +58,7 @@ def collect(env: common.Recorder, expert: Expert, options: argparse.Namespace) -
     """The episodes, and whether they are all that were asked for."""
     by_steps = options.episodes is None
     episodes: list[Arrays] = []
-    size, room = 0, common.errors.memory_limit()
+    size, room = 0, common.machine.memory_limit()
     total, unit = (options.steps, "step") if by_steps else (options.episodes, "episode")
     try:
         with tqdm(total=total, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:

@@ -49,7 +49,7 @@ def sources(args: Any) -> Iterator[Path]:
 
 def default_folder(space: Space, settings: dict[str, Any]) -> Path:
     """runs/tune/SCRIPT/ENV-HASH. As with a run, an edit to the code or the data starts a new search."""
-    digests = [load("common").run_dir.digest_of(path) for path in sources(space.start) if path.is_file()]
+    digests = [load("common").sources.digest_of(path) for path in sources(space.start) if path.is_file()]
     digest = hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
     name = re.sub(r"[^\w-]", "_", space.start.env or "data")[:60]
     return Path("runs", "tune", space.script, f"{name}-{digest[:8]}")

@@ -16,6 +16,7 @@ from .episodes import COLUMNS, as_rows, summary
 from .reader import read
 
 Tensors = dict[str, Tensor]
+LONG_EPISODE = 10_000  # steps at which a demonstration with no time limit is cut
 
 
 class Demonstrations:
@@ -26,21 +27,21 @@ class Demonstrations:
     """
 
     def __init__(self, env: common.Recorder, args: Any, needed: bool = True) -> None:
-        dataset, expert, count = args.demos, args.expert, args.num_demos
-        require(not (dataset and expert), "Pass --dataset (--demos) or --expert, not both.")
+        dataset, expert, count = args.dataset, args.expert, args.num_demos
+        require(not (dataset and expert), "Pass --dataset or --expert, not both.")
         self.env, self.count = env, count
         self.rows: Tensors = {}
         self.files: list[Path] = []
         self.expert: Expert | None = None
 
         if dataset:
-            episodes = read(dataset, env, keys=args.obs_keys, rules=args.rules)
+            episodes = read(dataset, env, keys=args.obs_keys)
             self.rows, self.files = as_rows(episodes.columns(), env), list(episodes.files)
             if count:
                 kept = self.rows["end"].cumsum(0) - self.rows["end"].long() < count
                 self.rows = {name: column[kept] for name, column in self.rows.items()}
         elif expert or needed:
-            self.expert = Expert(expert or scripted(args.env), env, f"--dataset (--demos), {EXPERT_FLAGS}")
+            self.expert = Expert(expert or scripted(args.env), env, f"--dataset, {EXPERT_FLAGS}")
             self.files = self.expert.files
 
     def missing(self) -> bool:
@@ -60,12 +61,14 @@ class Demonstrations:
         """An episode with no time limit is cut at a fixed length: --eval-max-steps must not change what is learned."""
         env = self.env
         is_limited = env.spec and env.spec.max_episode_steps
-        return env.ended or (not is_limited and env.episode_length >= common.recorder.LONG_EPISODE)
+        return env.ended or (not is_limited and env.episode_length >= LONG_EPISODE)
 
     def play_episode(self) -> None:
         assert self.expert is not None
         env, steps = self.env, []
-        env.reset(seed=int(torch.randint(2**31, ())))
+        seed = int(torch.randint(2**31, ()))
+        common.seed_globals(seed)
+        env.reset(seed=seed)
         while not self.is_over():
             obs, action = common.flat(env.obs).numpy(), self.expert.label()
             _, reward, terminated, _, _ = env.step(action.tolist())

@@ -28,7 +28,7 @@ def fell_short(source: Source, end: np.ndarray) -> np.ndarray:
     """Where a format does not say why an episode ended, one that is shorter than the time limit terminated."""
     sizes = lengths(end)
     cut = np.sum(sizes == sizes.max()) > len(sizes) / 2  # they were recorded under a limit of their own
-    if not (source.limit or cut) and np.sum(sizes == sizes.max()) == 1 and source.rules > 1:
+    if not (source.limit or cut) and np.sum(sizes == sizes.max()) == 1:
         source.note("It does not say why episodes ended, and shows no time limit, so all count as terminated.")
         return end.copy()
 
@@ -41,8 +41,7 @@ def fell_short(source: Source, end: np.ndarray) -> np.ndarray:
 
 
 def marked_timeouts(source: Source, rows: int) -> np.ndarray:
-    keys = TIMEOUTS if source.rules > 1 else ("timeouts", "episode_terminals")
-    key = next((key for key in keys if key in source.file), keys[0])
+    key = next((key for key in TIMEOUTS if key in source.file), TIMEOUTS[0])
     return source.optional(key, rows, 0) != 0
 
 
@@ -53,7 +52,7 @@ def timeouts(source: Source, terminal: np.ndarray) -> np.ndarray:
     """
     timeout = marked_timeouts(source, len(terminal))
     has_marks = any(key in source.file for key in (*TIMEOUTS, "episode_terminals"))
-    if source.has("next_observations") and (source.rules > 1 or source.offline):
+    if source.has("next_observations"):
         try:
             unmarked = jumps(source, terminal | timeout)
         except common.UserError:
@@ -61,15 +60,13 @@ def timeouts(source: Source, terminal: np.ndarray) -> np.ndarray:
                 raise
             source.note("next_observations is incomplete, so it is not used to find the episodes' ends.")
             unmarked = np.zeros_like(terminal)
-        if unmarked.any() and (source.rules > 1 or not timeout.any()):
+        if unmarked.any():
             source.note(
                 f"An episode also ends where next_observations is not the next row: {unmarked.sum():,} of them."
             )
             timeout |= unmarked
 
     known = bool(timeout.any())
-    if source.rules == 1 and not source.offline:
-        known = "timeouts" in source.file or "episode_terminals" in source.file
     timeout[-1] = True
     if not known and source.limit and lengths(terminal | timeout).max() > source.limit:
         source.note(f"It marks no timeouts, so its episodes are cut every {source.limit:,} steps.")

@@ -58,16 +58,14 @@ def check(source: Source, recording: Recording, keys: Sequence[str] = ()) -> np.
 
 def adapters(env: gym.Env) -> tuple[Any, Any]:
     """Those of `common.make_env`, or for any other environment the same anew."""
-    observations = getattr(env, "observations", None) if isinstance(env, common.Recorder) else None
-    if observations:
-        return observations, env.get_wrapper_attr("own_actions")
-    return common.adapter.Observations(env.observation_space), common.adapter.Actions(env.action_space)
+    recorder = env if isinstance(env, common.Recorder) else common.Recorder(env)
+    return recorder.observations, recorder.own_actions
 
 
 def chosen(source: Source, entries: Entries, keys: Sequence[str], images: bool = True) -> Entries:
     """The entries in sorted order, or those that `keys` name, in that order. NEW=OLD renames one."""
     entries = {name: entries[name] for name in in_order(entries)}
-    if source.rules == 1 and source.offline:  # such a run took any entries whose total width was right
+    if source.join_entries:
         return {"": side_by_side(list(entries.values()), f"{source.name}: observations")}
 
     if keys:
@@ -164,10 +162,10 @@ def dtype_for(part: Any) -> Any:
 
 def values(column: Column, part: Any) -> np.ndarray:
     """A column's numbers. Those of a discrete part must be among its choices."""
-    if not isinstance(part, common.spaces.DISCRETE):
+    if not isinstance(part, common.env.spaces.DISCRETE):
         return column.load(dtype_for(part))
     array = column.load(float)
-    low, high = np.array([(choices.start, choices.stop) for choices in common.adapter.classes_of(part)]).T
+    low, high = np.array([(choices.start, choices.stop) for choices in common.env.adapter.classes_of(part)]).T
     table = array.reshape(len(array), -1)
     strays = table[(table % 1 != 0) | (table < low) | (table >= high)]
     require(not len(strays), f"{column.name} holds {np.unique(strays)[:3]}, which {part} does not.")
@@ -193,7 +191,7 @@ def actions(source: Source, entries: Entries, discrete: bool = False) -> np.ndar
     problem = f"{source.name} has discrete actions, but the environment's are continuous."
     is_discrete = isinstance(adapter.space, Discrete)
     remedy = "Name its own with --env. gail.py takes both kinds."
-    require(is_discrete or not discrete or source.rules == 1, f"{problem}\n{remedy}")
+    require(is_discrete or not discrete, f"{problem}\n{remedy}")
 
     columns_by_part = matched(source, entries, adapter.parts, "action")
     arrays = [values(columns_by_part[path], part) for path, part in adapter.parts.items()]

@@ -51,7 +51,7 @@ def read_minari(source: Source, folder: Path) -> Recording:
     """Its stored boundaries hold, whatever the time limit is."""
     metadata = minari_metadata(folder)
     space = importlib.import_module("minari.serialization").deserialize_space(metadata["observation_space"])
-    shapes = {entry_name(keys): part.shape for keys, part in common.spaces.parts_of(space).items()}
+    shapes = {entry_name(keys): part.shape for keys, part in common.env.spaces.parts_of(space).items()}
     source.files = sorted(folder.rglob("*"))
     episodes = [episode for episode in stored_episodes(source, folder, metadata, shapes) if len(episode["rewards"])]
     require(episodes, f"{folder} is empty.")

@@ -20,7 +20,7 @@ def read_plain(source: Source) -> Recording:
     terminal = terminals(source, rows)
     end = source.optional("episode_terminals", rows, 0) != 0
 
-    if end.any() and source.rules > 1:  # d3rlpy's CartPole files set `terminals` on the last two rows
+    if end.any():  # d3rlpy's CartPole files set `terminals` on the last two rows
         end[-1] = True
         if early := np.sum(terminal & ~end):
             source.note(f"episode_terminals alone ends its episodes, so terminals is ignored on {early:,} other rows.")

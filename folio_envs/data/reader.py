@@ -42,20 +42,20 @@ DAMAGE = (
 )
 
 
-def read(
-    name: str, env: gym.Env | None = None, *, keys: Sequence[str] = (), images: bool = True, rules: int = 2
-) -> Episodes:
+def read(name: str, env: gym.Env | None = None, *, keys: Sequence[str] = (), images: bool = True) -> Episodes:
     """Checked against the environment and converted as its observations are, if there is one.
 
     `keys` choose and rename the observation's entries. With no environment, `images=False` leaves images undecoded.
-    `rules` are those of the run. Whatever had to be assumed is printed.
+    Whatever had to be assumed is printed.
     """
-    return episodes_in(Source(str(name), {}, env, rules=rules), keys, images)
+    return episodes_in(Source(str(name), {}, env), keys, images)
 
 
-def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), rules: int = 2) -> Episodes:
+def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), join_entries: bool = False) -> Episodes:
     """Vectors in time order, with rewards. With no name, the data that the environment itself gives, as D4RL's do."""
-    source = Source(name or "get_dataset()", {} if name else own_data(env), env, offline=True, rules=rules)
+    source = Source(
+        name or "get_dataset()", {} if name else own_data(env), env, offline=True, join_entries=join_entries
+    )
     return episodes_in(source, keys, images=False)
 
 
@@ -168,9 +168,9 @@ def in_arrays(source: Source, dataset: str) -> Recording:
     """The layout is known by its keys."""
     if task := d4rl_task(dataset):
         return read_task(source, dataset, task)
-    if "acts" in source.file and not (source.offline and source.rules == 1):
+    if "acts" in source.file:
         return read_imitation(source)
-    if "episode_starts" in source.file and not (source.offline and source.rules == 1):
+    if "episode_starts" in source.file:
         return read_baselines(source)
     if source.has("observations"):
         return read_plain(source)

@@ -39,12 +39,11 @@ def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
     return env, replace(episodes, action=clipped)
 
 
-def entry_indices(env: gym.Env, words: Sequence[str]) -> Tensor:
+def entry_indices(space: gym.Space, words: Sequence[str]) -> Tensor:
     """Places in an observation's vector, which is all but its images, joined in sorted order.
 
     Each word is the name of one of a Dict's entries, or an index.
     """
-    space = env.observation_space
     entries = sorted(space.items()) if isinstance(space, Dict) else [("observation", space)]
     places, size = dict[str, range](), 0
     for name, entry in entries:

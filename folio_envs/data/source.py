@@ -32,7 +32,7 @@ class Recording:
 class Source:
     """`file` has the arrays by name, in the formats that are one container of arrays.
 
-    A run of release 0.1.0 has `rules` 1, under which data for offline RL (`offline`) and demonstrations differ.
+    Data for offline RL (`offline`) need rewards. With `join_entries`, the observation is every entry, in sorted order.
     """
 
     def __init__(
@@ -42,10 +42,11 @@ class Source:
         env: gym.Env | None,
         files: Sequence[Path] = (),
         offline: bool = False,
-        rules: int = 2,
+        join_entries: bool = False,
     ) -> None:
         self.name, self.file, self.env, self.files = name, file, env, files
-        self.offline, self.rules = offline, rules
+        self.offline = offline
+        self.join_entries = join_entries
         self.limit = env.spec.max_episode_steps if env and env.spec else None
         self.notes: list[str] = []
         self.ordered = True  # each row leads to the next

@@ -28,7 +28,7 @@ def choose_env(args: Args, default: str = "folio_envs:Car-v0") -> Args:
     env = "" if args.dataset else default
     kwargs: dict[str, Any] = {}
     if task := d4rl_task(args.dataset):
-        env = newest(task.env) if "Adroit" in task.env and args.rules > 1 else task.env
+        env = newest(task.env) if "Adroit" in task.env else task.env
         kwargs = {"max_episode_steps": task.limit} if env else {}
         if d4rl_registers(args.dataset):
             require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")

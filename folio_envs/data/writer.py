@@ -19,7 +19,7 @@ NO_GRAPHS = "No recording holds Graph observations. dagger.py learns from such a
 def observation_row(env: common.Recorder) -> Arrays:
     """A copy of the latest observation."""
     assert env.observations is not None
-    require(all(isinstance(part, common.spaces.NUMERIC) for part in env.observations.parts.values()), NO_GRAPHS)
+    require(all(isinstance(part, common.env.spaces.NUMERIC) for part in env.observations.parts.values()), NO_GRAPHS)
     tensors = tree_leaves(common.as_tensors(env.own_obs, env.own_space))
     return named("observations", env.observations.parts, [tensor.numpy() for tensor in tensors])
 

@@ -18,7 +18,7 @@ def read_pvn(path: Path) -> dict[str, Any]:
     saved = common.files.load(path)
     script = str(saved.get("script")) if isinstance(saved, dict) else ""
     require(script.startswith("pvn_"), f"{path} is not a checkpoint of PVN. Name a last.pt that a pvn_ script wrote.")
-    return common.files.read_checkpoint(path, script)
+    return common.read_checkpoint(path, script)
 
 
 def typed(name: str, value: Any) -> str:
@@ -52,6 +52,8 @@ def stored_init(args: Args) -> str:
 
 def shared_flags(args: Args, shared_args: type) -> dict[str, Any]:
     """Those of the task and the model that the user gave to a later phase, to hand on to the first."""
-    unshared = (common.flags.BOOKKEEPING - {"device", "threads"}) | {"dev_episodes", "stop_threshold"}
+    unshared = (
+        (common.flags.PER_COMMAND | common.flags.ADJUSTABLE | {"resolved", "instruction"}) - {"device", "threads"}
+    ) | {"dev_episodes", "stop_threshold"}
     shared = {field.name for field in fields(shared_args)} - unshared
     return {name: vars(args)[name] for name in shared if vars(args)[name] != getattr(type(args), name)}

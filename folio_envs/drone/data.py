@@ -143,10 +143,10 @@ def make_env(args: Args, lexicon: Lexicon | None = None) -> common.Recorder:
         require(unset, f"PVN steps its flights as a batch of its own, so drop {common.flags.flag(name)}.")
     mode = "rgb_array" if args.video or args.render or args.instruction else None
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    kwargs |= {"lani": args.data, "classes": lexicon and lexicon.classes} if args.data else {}
+    kwargs |= {"lani": args.dataset, "classes": lexicon and lexicon.classes} if args.dataset else {}
     try:
         with common.opening_env(args.env, kwargs):
-            env = gym.make(common.environment.env_spec(args.env), **kwargs)
+            env = gym.make(common.env.opening.env_spec(args.env), **kwargs)
     except OSError as error:
         if not kwargs.get("lani"):
             raise

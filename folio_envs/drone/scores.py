@@ -82,7 +82,6 @@ class Best:
 
     def __init__(self, run: common.Run) -> None:
         self.run, self.merit = run, -math.inf
-        run.best = math.inf  # so that the run's own scores, on the test split, never write best.pt
 
     def consider(self, scores: dict[str, float], merit: float) -> None:
         self.run.log({f"dev/{name}": value for name, value in scores.items()})
@@ -120,6 +119,6 @@ class Before(nn.Module):
     def scores(self, args: Args) -> dict[str, float]:
         """None if --evaluate asks for other episodes than they were measured on."""
         stored = read_pvn(Path(args.evaluate))["args"] if args.evaluate else vars(args)
-        if any(stored[name] != vars(args)[name] for name in ("env", "env_kwargs", "data", "ablate", "eval_episodes")):
+        if any(stored[name] != vars(args)[name] for name in ("env", "env_kwargs", "dataset", "ablate", "eval_episodes")):
             return {}
         return {f"{name}_before": x for name, x in zip(self.names, self.values.tolist(), strict=True) if x >= 0}

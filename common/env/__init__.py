@@ -1,0 +1,1 @@
+"""Gymnasium as a script sees it: opening, stepping and scoring an environment, video and export."""

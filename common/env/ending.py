@@ -1,0 +1,38 @@
+"""How a script's `train` ends: the video, the export and the report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from ..run import Run
+from .evaluation import Make, Player
+from .export import export, write_onnx
+from .opening import make_env
+from .recorder import Recorder
+from .video import record_video
+
+
+def conclude(
+    run: Run,
+    source: Recorder | gym.Space,
+    players: Player | Sequence[Player],
+    policy: nn.Module,
+    facts: dict[str, Any],
+    make: Make = make_env,
+    plot: str = "",
+) -> dict[str, float]:
+    """Film `players` and export `policy` if the flags ask for that, and return the result.
+
+    `source` and `facts` are as for `export`, and `plot` as for `Run.report`.
+    """
+    outputs = [run.file(name).name for name in run.outputs()]
+    if "video.mp4" in outputs:
+        record_video(players, run.args, run.dir, make)
+    if "policy.pt2" in outputs:
+        export(policy, source, run.dir, run.step, **facts)
+    if "policy.onnx" in outputs:
+        (run.dir / "policy.onnx").unlink(missing_ok=True)  # if the translation fails, no older policy is left there
+        write_onnx(run.dir)
+    return run.report(plot)

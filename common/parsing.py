@@ -1,0 +1,121 @@
+"""From a command line or an Args to a run's settings.
+
+Each layer overrides the one before: the script's defaults, a preset, the defaults fitted to those, the user's flags.
+A run that is resumed or evaluated has its stored settings in place of the first three.
+"""
+
+import copy
+import json
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import tyro
+
+from .checkpoints import read_checkpoint
+from .errors import UserError, require
+from .flags import PER_COMMAND, Range, RunArgs, flag, plain, script_of
+
+A = TypeVar("A", bound=RunArgs)
+Values = dict[str, Any]
+
+
+def parse_args(cls: type[A], argv: list[str] | None = None, **presets: Values) -> A:
+    argv = sys.argv[1:] if argv is None else argv
+    args = tyro.cli(cls, args=argv)
+    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
+    args.named = {field.name for field in fields(args) if {flag(field.name), flag(f"no_{field.name}")} & typed}
+    return resolve(args, **presets)
+
+
+def resolve(args: A, **presets: Values) -> A:
+    """A copy with plain, checked values, in which the fields that the user left alone are filled in."""
+    defaults = vars(type(args)())
+    given = args.named
+    args = with_checked_values(args)
+    if args.resolved:
+        return args
+    given = given | {name for name, value in vars(args).items() if value != defaults[name]}
+
+    def filled(values: Values) -> A:
+        left_alone = {name: value for name, value in values.items() if name in defaults and name not in given}
+        return with_checked_values(replace(args, **left_alone))
+
+    if args.evaluate:
+        args = filled(stored_settings(args.evaluate, args))
+    elif args.run_dir and (args.run_dir / "last.pt").exists() and not args.overwrite:
+        stored = stored_settings(args.run_dir / "last.pt", args)
+        args = filled(stored)
+        if json.loads(args.env_kwargs).items() <= json.loads(stored["env_kwargs"]).items():
+            args.env_kwargs = stored["env_kwargs"]  # to which a data set may have added its own
+    else:
+        preset = vars(args).get("preset")
+        require(preset in (None, *presets), f"--preset must be one of {', '.join(presets)}, not {preset!r}.")
+        args = filled(presets[preset] if preset else {})
+        args = filled(args.fitted_defaults())
+    return replace(args, resolved=True)
+
+
+def stored_settings(path: Path, args: RunArgs) -> Values:
+    flags = read_checkpoint(path, script_of(args).stem)["args"]
+    return {name: value for name, value in flags.items() if name not in PER_COMMAND}
+
+
+def require_as_trained(args: RunArgs, path: Path | None, *names: str, **alike: str) -> None:
+    """Flags that must be those of the checkpoint `path`, as its weights depend on them. `alike` pairs equal choices."""
+    if path is None:
+        return
+    stored = read_checkpoint(path.expanduser())["args"]
+    now = plain(args)
+    for name in filter(stored.__contains__, names):
+        then, given = (alike.get(str(flags[name]), flags[name]) for flags in (stored, now))
+        require(then == given, f"{path} was trained with {flag(name)} {stored[name]}, not {now[name]}. Keep it.")
+
+
+def with_checked_values(args: A) -> A:
+    require(isinstance(args.env, str), f"--env must be text, an id or module:Class, not {args.env!r}.")
+    check_env_kwargs(args.env_kwargs)
+    hints = get_type_hints(type(args), include_extras=True)
+    values = {field.name: checked(vars(args)[field.name], hints[field.name], field.name) for field in fields(args)}
+    values["export"] = values["export"] or values["onnx"]
+    return replace(args, **values)
+
+
+def checked(value: Any, hint: Any, name: str) -> Any:
+    """As the command line would give it. NumPy's values become Python's, a list a tuple, and 1e4 an int."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    kind, inner = get_origin(hint), get_args(hint)
+
+    if kind is Annotated:
+        value = checked(value, inner[0], name)
+        for limit in (limit for limit in inner if isinstance(limit, Range)):
+            require(limit.low <= value <= limit.high, f"{flag(name)} must be {limit.text}, not {value}.")
+    elif kind in (Union, UnionType) and len(inner) == 2 and inner[1] is NoneType:
+        return None if value is None or value == "" else checked(value, inner[0], name)
+    elif kind is Literal:
+        require(value in inner, f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}.")
+    elif kind is tuple and inner[-1] is ...:
+        require(isinstance(value, list | tuple | range), f"{flag(name)} takes a tuple, not {value!r}.")
+        return tuple(checked(entry, inner[0], name) for entry in value)
+    elif hint in (str, Path):
+        value = "" if value is None else value
+        require(isinstance(value, str | Path), f"{flag(name)} must be text, not {value!r}.")
+        return hint(value)
+    elif hint in (bool, int, float):
+        fits = isinstance(value, int | float) and (hint is float or (value % 1 == 0 and hint(value) == value))
+        wanted = {bool: "True or False", int: "a whole number", float: "a number"}[hint]
+        require(fits, f"{flag(name)} must be {wanted}, not {value!r}.")
+        return hint(value)
+    return value
+
+
+def check_env_kwargs(text: Any) -> None:
+    problem = f"""--env-kwargs must be JSON text like '{{"g": 9.81}}', not {text!s:.200}"""
+    try:
+        kwargs = copy.deepcopy(json.loads(text))  # as gym.make will, which fails if it is nested too deeply
+    except (TypeError, ValueError, RecursionError):
+        raise UserError(problem) from None
+    require(isinstance(kwargs, dict), problem)

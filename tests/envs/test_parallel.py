@@ -1,0 +1,322 @@
+"""--num-envs and --env-processes, and evaluation as a batch."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import parallel_envs
+import psutil
+import pytest
+import torch
+from scripts import (
+    DAGGER,
+    DIAYN,
+    DREAMER,
+    GAIL,
+    ONLINE,
+    PLANET,
+    PVN,
+    SAC_RNN,
+    TOY,
+    WORLD_MODELS,
+    Killed,
+    assert_same_run,
+    checkpoint,
+    die,
+    metrics,
+    only,
+    refused,
+    same_weights,
+    wait_until,
+)
+
+import common
+import gail
+
+NUMBERED = "--env parallel_envs:Numbered-v0 --num-envs 3 --eval-every 0"
+ENDINGS = pytest.mark.parametrize("ending", ["terminated", "truncated"])
+
+
+@pytest.fixture(autouse=True)
+def numbered_from_0(monkeypatch):
+    monkeypatch.setattr(parallel_envs.Numbered, "opened", 0)
+
+
+def sampled(script, monkeypatch, flags="", **env_kwargs):
+    """Every batch that a run on three numbered environments draws from a replay that wraps around."""
+    batches, sample = [], script.module.Replay.sample
+
+    def spied(*args):
+        batches.append(sample(*args))
+        return batches[-1]
+
+    monkeypatch.setattr(script.module.Replay, "sample", spied)
+    script.train(f"{NUMBERED} --total-timesteps 150 {flags}", **env_kwargs)
+    assert len(batches) > 20
+    return batches
+
+
+@ENDINGS
+@only(WORLD_MODELS)
+def test_a_window_is_one_environments_steps_in_order(script, ending, monkeypatch):
+    flags = "--rewarded-windows 2" if script.name == "dreamer_v3" else ""
+    batches = sampled(script, monkeypatch, flags, ending=ending)
+    batch = {name: torch.cat([each[name] for each in batches], 1) for name in batches[0]}
+    number, step = batch["observation"].unbind(-1)
+    assert (number == number[0]).all() and number.unique().tolist() == [0, 1, 2]
+
+    last = step == parallel_envs.length_of(number)
+    assert step[1:].equal(torch.where(last[:-1], 0, step[:-1] + 1)) and batch["first"][1:].equal(last[:-1])
+    assert batch["terminal"].equal(last & (ending == "terminated"))
+    assert torch.allclose(batch["reward"], batch["action"][..., 0], atol=1e-6) and not batch["action"][step == 0].any()
+
+
+@ENDINGS
+def test_a_recurrent_window_stays_in_one_episode(ending, monkeypatch):
+    for batch, _ in sampled(SAC_RNN, monkeypatch, "--buffer-size 41", ending=ending):
+        number, step = batch["obs"].unbind(-1)
+        assert (number == number[0]).all() and step.equal(batch["step"].float())
+
+        last = step == parallel_envs.length_of(number)
+        trained = step[2] + torch.arange(1, 4)[:, None] <= parallel_envs.length_of(number[0])
+        assert batch["mask"].bool().equal(trained) and (step[3:] == step[2:-1] + 1)[trained].all()
+        assert step[:2].equal((step[2] + torch.tensor([[-2], [-1]])).clamp(min=0))  # the burn-in
+        assert batch["terminal"].equal(last & (ending == "terminated")) and not batch["actor_state"][step == 0].any()
+
+
+@ENDINGS
+def test_a_transition_crosses_no_reset_and_an_episode_keeps_its_skill(ending, monkeypatch):
+    batches = sampled(DIAYN, monkeypatch, ending=ending)
+    for batch in batches:
+        number, step = batch["next_obs"].unbind(-1)
+        assert batch["next_obs"].equal(batch["obs"] + torch.tensor([0, 1]))
+        assert batch["terminal"].equal((step == parallel_envs.length_of(number)) & (ending == "terminated"))
+
+    rows = torch.load(max(Path("run/replay").iterdir()))
+    changes = rows["skill"][3:] != rows["skill"][:-3]
+    assert changes.any() and not rows["obs"][3:, 1][changes].any()
+
+
+def test_each_label_is_that_of_its_own_environment(monkeypatch):
+    for batch in sampled(DAGGER, monkeypatch, "--expert parallel_envs:expert"):
+        labels = [parallel_envs.expert(obs) for obs in batch["inputs"].numpy()]
+        assert batch["label"][:, 0].tolist() == pytest.approx(labels, abs=1e-6)
+
+
+@ENDINGS
+@pytest.mark.parametrize("flags", ["", "--rnn"])
+def test_advantages_and_states_stay_with_their_environment(ending, flags, monkeypatch):
+    rollouts, advantages = [], gail.advantages
+    monkeypatch.setattr(
+        gail, "advantages", lambda rollout, *rest: rollouts.append(rollout) or advantages(rollout, *rest)
+    )
+    GAIL.train(f"{NUMBERED} --algo rl --rollout-steps 15 --critic-lr 1e-30 --policy-lr 1e-30 {flags}", ending=ending)
+    for rollout in rollouts:
+        number, step = rollout["raw_obs"].unbind(-1)
+        last = step + 1 == parallel_envs.length_of(number)
+        assert number.tolist() == [0] * 5 + [1] * 5 + [2] * 5 and rollout["start"].equal(step == 0)
+        assert rollout["end"].equal(last | (torch.arange(15) % 5 == 4))
+        assert rollout["terminal"].equal(last & (ending == "terminated"))
+        for name in ("state", "critic_state") if flags else ():
+            assert rollout[name].any(-1)[rollout["first"]].equal(step[rollout["first"]] > 0)
+
+
+@only(ONLINE)
+def test_a_killed_run_resumes_exactly_in_mid_episode(script, spy):
+    flags = "--num-envs 3 --checkpoint-every 0 --eval-every 0"
+    spy.at_step[script.prelude + 41] = die
+    with pytest.raises(Killed):
+        script.train(flags, **script.awkward)
+    saved = checkpoint()
+    assert 20 < saved["step"] < 60 and all(len(env["actions"]) for env in saved["parts"]["env"]["copies"])
+
+    script.train(flags, **script.awkward), script.train(f"{flags} --run-dir whole", **script.awkward)
+    assert_same_run("run", "whole")
+    logged = [row[:2] for row in metrics()]
+    assert len(set(logged)) == len(logged) and spy.most_open == 3 and spy.open_now == 0
+
+
+def test_budgets_and_updates_count_the_steps_of_all(spy):
+    assert DREAMER.train("--num-envs 4 --eval-every 0 --eval-episodes 1")["steps"] == len(spy.actions) - 7 == 60
+    assert checkpoint()["parts"]["model"]["state"][0]["step"] == (60 - 12) / 4
+    assert [step for step, tag, _ in metrics() if tag == "charts/episodic_length"] == [25, 26, 27, 28, 53, 54, 55, 56]
+    with refused("--num-envs 4 (now 2)"):
+        DREAMER.train("--num-envs 2")
+
+
+@pytest.mark.parametrize("draw", ["numpy", "gaussian", "python"])
+def test_environments_that_draw_from_the_global_generators_do_not_disturb_each_other(draw):
+    flags = "--env parallel_envs:GlobalDraws-v0 --num-envs 3 --eval-episodes 5"
+    TOY.train(f"{flags} --total-timesteps 30", draw=draw)
+    result = TOY.train(flags, draw=draw)
+    TOY.train(f"{flags} --run-dir whole", draw=draw)
+    assert [row for row in metrics() if row[0] > 30] == [row for row in metrics("whole") if row[0] > 30]
+    alone = TOY.cli("--evaluate run/last.pt --eval-envs 1")
+    assert alone["return_std"] == pytest.approx(result["return_std"]) and result["return_std"] > 0
+
+
+@pytest.mark.parametrize("flags", ["", "--eval-sampled"])
+def test_a_score_does_not_depend_on_the_size_of_the_batch(script, flags, spy):
+    result = script.train(f"--total-timesteps 50 --eval-every 100 --eval-episodes 5 {flags}", length=0)
+    assert spy.seeds[-5:] == [*range(1000, 1005)]
+    for at_once in (1, 2):
+        again = script.cli(f"--evaluate run/last.pt --device cpu --eval-envs {at_once}")
+        assert again == pytest.approx(
+            {key: result[key] for key in again} | {"seconds": again["seconds"]}, rel=1e-4, abs=1e-5
+        )
+
+
+@pytest.mark.parametrize("flags, most", [("", 6), ("--eval-envs 2", 3), ("--eval-every 0 --num-envs 2", 2)])
+def test_how_many_are_open_at_once(flags, most, spy):
+    TOY.train(f"--eval-episodes 5 {flags}")
+    TOY.cli("--evaluate run/last.pt")
+    assert (spy.most_open, spy.open_now) == (most, 0)
+
+
+def test_evaluation_makes_do_with_the_copies_that_a_simulator_allows(capsys):
+    flags = "--env parallel_envs:TwoLicences-v0 --eval-episodes 5"
+    assert TOY.train(flags)["return_mean"] == pytest.approx(
+        TOY.train(f"{flags} --eval-envs 1 --overwrite")["return_mean"]
+    )
+    assert "since one more did not open: RuntimeError('no licence')" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="no licence"):
+        TOY.train(f"{flags} --num-envs 3 --overwrite")
+
+
+@pytest.mark.parametrize("noisy_start", [True, False])
+def test_an_environment_that_ignores_its_seed_plays_its_episodes_in_turn(noisy_start):
+    with pytest.warns(UserWarning, match="ignores reset's seed"):
+        result = TOY.train("--env parallel_envs:SelfSeeded-v0 --eval-episodes 5", noisy_start=noisy_start)
+    alone = TOY.cli("--evaluate run/last.pt --eval-envs 1")
+    assert result["return_std"] > 0.5 and alone["return_mean"] == pytest.approx(result["return_mean"])
+
+
+def test_an_expert_that_draws_from_numpy_gets_new_numbers_and_resumes_exactly():
+    flags = "--expert parallel_envs:shaky --num-envs 2"
+    DAGGER.train(f"{flags} --total-timesteps 30")
+    assert len(torch.load("run/replay/0-30.pt")["label"].unique(dim=0)) == 30
+    DAGGER.train(flags), DAGGER.train(f"{flags} --run-dir whole")
+    assert same_weights("run/last.pt", "whole/last.pt")
+
+
+def test_recurrent_windows_count_decisions_under_a_wrapper_that_repeats_them():
+    SAC_RNN.train("--wrappers 'common.env.wrappers:ActionRepeat(repeat=2)'")
+    assert torch.load(max(Path("run/replay").iterdir()))["step"].unique().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_refusals():
+    with refused("--num-envs", "1,024"):
+        TOY.train("--num-envs 5000")
+    with refused("--buffer-size", "--num-envs"):
+        PLANET.train("--num-envs 20")
+    with refused("--num-envs"):
+        PVN.train("--num-envs 2")
+
+
+def test_a_non_finite_reward_is_named_with_the_step_of_the_whole_run(spy):
+    spy.at_step[8] = lambda: {"reward": float("nan")}
+    with refused("training step 8", "reward"):
+        TOY.train("--num-envs 3")
+
+
+# ---- With processes ----
+
+
+def workers(process):
+    """Those of the fork server."""
+    return [worker for child in process.children() for worker in child.children()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script, flags", [(GAIL, "--bc-epochs 1"), (DAGGER, "--pixels --expert parallel_envs:corner")])
+def test_processes_change_nothing(script, flags):
+    script.train(f"{flags} --num-envs 2 --env-processes --eval-every 0 --video")
+    assert not workers(psutil.Process())
+    script.train(f"{flags} --num-envs 2 --run-dir here --eval-every 0")
+    assert_same_run("run", "here")
+
+
+@pytest.mark.slow
+def test_a_workers_exception_keeps_its_type_and_traceback():
+    with pytest.raises(ZeroDivisionError) as caught:
+        TOY.train("--env parallel_envs:Failing-v0 --num-envs 2 --env-processes", how="raise")
+    assert "parallel_envs.py" in caught.value.__notes__[0] and "1 / 0" in caught.value.__notes__[0]
+    assert not workers(psutil.Process())
+
+
+@pytest.mark.slow
+def test_a_dead_worker_gives_a_message_and_leaves_the_checkpoint():
+    flags = "--env parallel_envs:Failing-v0 --num-envs 2 --env-processes --checkpoint-every 0 --eval-every 0"
+    with refused("died with exit status 7", "intact"):
+        TOY.train(flags, how="exit")
+    assert checkpoint()["step"] == 8 and not workers(psutil.Process())
+    Path("mended").touch()
+    assert TOY.train(flags, how="exit")["steps"] == 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["kill", "interrupt", "terminate"])
+def test_no_worker_outlives_its_run_and_the_run_resumes_exactly(how):
+    flags = "--env parallel_envs:Gated-v0 --num-envs 3 --eval-every 0 --checkpoint-every 0"
+    command = DREAMER.command(f"{flags} --env-processes --run-dir run")
+    Path("gate").touch()
+    run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    wait_until(run, lambda: Path("waiting").exists())
+    family = psutil.Process(run.pid).children(recursive=True)
+    assert len(workers(psutil.Process(run.pid))) == 3
+
+    if how == "kill":  # while the workers are stuck in a step
+        run.kill()
+    else:  # a terminal and Slurm signal the whole group
+        os.killpg(run.pid, signal.SIGINT if how == "interrupt" else signal.SIGTERM)
+        Path("gate").unlink()
+    stderr = run.communicate(timeout=120)[1]  # which ends when all that hold the pipe have
+    psutil.wait_procs(family, timeout=1)
+    assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in family)
+    assert how == "kill" or ("Stopped and saved" in stderr and "Traceback" not in stderr)
+
+    Path("gate").unlink(missing_ok=True)
+    assert 0 < checkpoint()["step"] < 60
+    DREAMER.train(f"{flags} --env-processes"), DREAMER.train(f"{flags} --run-dir whole")
+    assert_same_run("run", "whole")
+    assert json.loads(Path("run/args.json").read_text())["env_processes"]
+
+
+@pytest.mark.slow
+def test_a_pre_empted_run_waits_for_its_workers_to_close_their_environments():
+    flags = "--env parallel_envs:SlowToClose-v0 --num-envs 2 --env-processes --eval-every 0 --run-dir run"
+    Path("gate").touch()
+    run = subprocess.Popen(DREAMER.command(flags), start_new_session=True)
+    wait_until(run, lambda: Path("waiting").exists())
+    os.killpg(run.pid, signal.SIGTERM)
+    Path("gate").unlink()
+    run.wait(timeout=120)
+    assert len(list(Path().glob("closed-*"))) == 2
+
+
+def test_a_player_sees_only_the_episodes_that_go_on():
+    sizes = []
+
+    def act(envs, state):
+        sizes.append(len(envs))
+        assert state[:, 0].tolist() == envs.vectors()[:, 1].tolist()
+        return torch.zeros(len(envs), 1), state + 1
+
+    args = TOY.args("--env parallel_envs:Numbered-v0 --eval-episodes 3")
+    assert common.evaluate(common.Player(act, torch.zeros(1)), args)["episodes_cut"] == 0
+    assert sizes == [3, 3, 3, 2, 2, 1, 1]
+
+
+@only(WORLD_MODELS)
+def test_each_environments_state_is_zero_at_its_own_resets_alone(script, monkeypatch):
+    seen, act = [], script.module.Policy.act
+
+    def spied(policy, rows, state, explore):
+        seen.extend(zip(rows["first"].tolist(), state.any(-1).tolist(), strict=True) if explore else ())
+        return act(policy, rows, state, explore)
+
+    monkeypatch.setattr(script.module.Policy, "act", spied)
+    script.train(f"{NUMBERED} --prefill 0")
+    assert set(seen) == {(True, False), (False, True)}
