@@ -16,6 +16,14 @@ COMMANDS = {
     "tune": "Tune hyperparameters, and evaluate the best on fresh seeds",
     "report": "Make tables and learning curves from finished runs, and compare methods across tasks",
 }
+FOLDERS = {
+    "copy": "copying",
+    "data": "datasets",
+    "record": "datasets",
+    "sweep": "sweeps",
+    "tune": "sweeps",
+    "report": "reports",
+}
 
 
 def overview() -> str:
@@ -59,7 +67,7 @@ def main() -> None:
     elif first == "tune" and not all(map(importlib.util.find_spec, ("optuna", "dask_jobqueue"))):
         sys.exit('Tuning needs the extra `tune`: pip install optuna "dask[distributed]" dask-jobqueue cryptography')
     elif first in COMMANDS:
-        importlib.import_module(f"{PACKAGE}.{first}").main(rest)
+        importlib.import_module(f"{PACKAGE}.{FOLDERS[first]}.{first}").main(rest)
     else:
         name = find(script_or_file(first))
         sys.argv[0] = f"folio-rl {name}"  # for --help

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scripts import ROOT, shared_file
 from test_report import reported, write_run
 
-from tools import compare, curves, estimates, labels, published, references, report, runs
+from tools.reports import compare, curves, estimates, labels, published, references, report, runs
 
 RLIABLE = json.loads((ROOT / "tests/reference/rliable/scores.json").read_text())
 SCORES = "task,random,human\nA,-20.5,1719.5\nB-v1,0,2360\n"

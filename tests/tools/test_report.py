@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scripts import DIAYN
 
-from tools import report, runs, tables
+from tools.reports import report, runs, tables
 
 
 def write_run(folder, seed, score, steps=(10, 20), **settings):

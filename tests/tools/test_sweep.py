@@ -21,9 +21,11 @@ import pytest
 from distributed import LocalCluster
 from scripts import DAGGER, ROOT, assert_same_run, wait_until
 
-from tools import cluster as clusters
-from tools import copy, job, loader
-from tools import sweep as sweeps
+from tools import loader
+from tools.copying import copy
+from tools.sweeps import cluster as clusters
+from tools.sweeps import job
+from tools.sweeps import sweep as sweeps
 
 ENDLESS = "--total-timesteps 100000000"
 

@@ -9,7 +9,8 @@ import pytest
 from scripts import DAGGER, ROOT, assert_same_run
 
 import common
-from tools import cli, grid, loader
+from tools import cli, loader
+from tools.sweeps import grid
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ import pytest
 from scripts import DAGGER, ROOT, Killed, assert_same_run, wait_until
 from test_sweep import HELD, alive
 
-from tools import cluster, runs, search, sweep, tune
-from tools.search_space import Space
+from tools.reports import runs
+from tools.sweeps import cluster, search, sweep, tune
+from tools.sweeps.search_space import Space
 
 FLAGS = "--total-timesteps 40 --eval-every 10"
 

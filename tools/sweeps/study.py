@@ -16,8 +16,8 @@ from optuna.study import StudyDirection
 from sqlalchemy import URL
 from sqlalchemy.exc import DatabaseError
 
-from .loader import load
-from .runs import STUDY
+from ..loader import load
+from ..reports.runs import STUDY
 from .search_space import Space
 
 NAME = "folio-rl"  # of the study in the database

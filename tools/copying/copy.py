@@ -6,8 +6,8 @@ folio-rl copy dreamer my_project
 import sys
 from pathlib import Path
 
-from .cli import parser_for, script_name
-from .loader import HERE, ROOT, SCRIPTS, load
+from ..cli import parser_for, script_name
+from ..loader import HERE, ROOT, SCRIPTS, load
 
 PVN = [name for name in SCRIPTS if name.startswith("pvn_")]
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from ..loader import load, parse
 from .grid import as_flags, split_values
-from .loader import load, parse
 
 FORMS = "FLAG=LOW:HIGH, FLAG=LOW:HIGH:log or FLAG=A,B"
 DIGITS = 6  # of a drawn number, as a run gets it

@@ -21,7 +21,7 @@ from typing import Any
 import filelock
 import psutil
 
-from .loader import HERE, find, load, parse
+from ..loader import HERE, find, load, parse
 
 GRACE = 30  # seconds that a run has to save itself, once told to stop
 CENSUS = 2  # seconds between looks at what a run has started, which cannot be traced to it once it is dead

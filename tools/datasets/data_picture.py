@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from folio_envs._common import common
 
-from .tables import printable
+from ..reports.tables import printable
 
 FRAMES, CAMERAS = 6, 6  # at most
 

@@ -18,11 +18,11 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
+from ..reports.runs import TRIALS
+from ..reports.tables import printable
 from . import sweep
 from .job import Job
-from .runs import TRIALS
 from .search_space import Space
-from .tables import printable
 
 RANDOM_TRIALS = 10  # before the sampler uses what it has seen
 UNPRUNED_TRIALS = 5  # must be complete before any is pruned

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from .loader import load
+from ..loader import load
 
 CHECKSUMS = ".folio-report"  # beside the report: a SHA-256 for each file that it wrote
 TABLES = ("table.md", "table.tex", "table.csv")

@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import optuna
 
-from . import cluster, study, sweep, tables
-from .cli import parser_for, script_or_file
-from .estimates import estimate
+from ..cli import parser_for, script_or_file
+from ..loader import find, load
+from ..reports import tables
+from ..reports.estimates import estimate
+from . import cluster, study, sweep
 from .grid import MOST_RUNS
 from .job import Job
-from .loader import find, load
 from .search import Plan, Search, best_trial, state_of
 from .search_space import FORMS, Space
 

@@ -23,11 +23,11 @@ import filelock
 from distributed import Future, KilledWorker
 from tqdm import tqdm
 
+from ..cli import parser_for, script_or_file
+from ..loader import find, load, parse
 from . import cluster
-from .cli import parser_for, script_or_file
 from .grid import expand
 from .job import GRACE, SET_BY_DASK, Job, on_worker
-from .loader import find, load, parse
 
 ATTEMPTS = 3  # in a row that are killed before getting further than the last
 PATIENCE = 60  # seconds between reminders that there is no worker

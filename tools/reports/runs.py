@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from ..loader import SCRIPTS, load
 from .labels import method_of, place_of
-from .loader import SCRIPTS, load
 
 STUDY, TRIALS = "study.db", "trials"  # in the folder of a search by `folio-rl tune`
 

@@ -23,8 +23,8 @@ from folio_envs.data.episodes import lengths, returns
 from folio_envs.data.reader import opened
 from folio_envs.data.source import Recording, Source
 
-from . import tables
-from .cli import parser_for
+from ..cli import parser_for
+from ..reports import tables
 from .data_picture import draw
 from .env_flags import add_env_flags, open_env
 

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from .loader import load
+from ..loader import load
 
 MOST_RUNS = 10_000
 NOT_IN_A_SWEEP = {

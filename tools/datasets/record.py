@@ -21,7 +21,7 @@ from folio_envs.data import writer
 from folio_envs.data.episodes import Arrays, summary
 from folio_envs.experts import Expert, scripted
 
-from .cli import parser_for
+from ..cli import parser_for
 from .env_flags import add_env_flags, open_env
 
 FIRST_SEED, SEED_GAP = 10_000, 10_000_019  # clear of evaluation's reset seeds, and of each other --seed's

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from ..cli import parser_for
+from ..loader import load
 from . import compare, tables
-from .cli import parser_for
 from .compare_figures import comparison_figures
 from .curves import POINTS, figures, mean_curve, panels_of
 from .estimates import estimate, iqm
-from .loader import load
 from .naming import give_names
 from .published import Curves, curves_under
 from .references import Scale, read_references

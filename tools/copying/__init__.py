@@ -1,0 +1,1 @@
+"""`folio-rl copy`: putting a script in the user's own project."""

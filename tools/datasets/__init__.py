@@ -1,0 +1,1 @@
+"""`folio-rl data` and `folio-rl record`: summarising a dataset, and making one."""

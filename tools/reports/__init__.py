@@ -1,0 +1,1 @@
+"""`folio-rl report`: tables and figures from the files of finished runs."""

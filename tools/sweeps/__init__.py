@@ -1,0 +1,1 @@
+"""`folio-rl sweep` and `folio-rl tune`: many runs of a script, on Dask."""
