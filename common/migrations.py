@@ -86,6 +86,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["frames_as_vector"] = is_from_0_1_0(old)
     flags["sort_entries"] = is_from_0_1_0(old)
     flags["keeps_normalizers"] = True
+    if script in ("dreamer_v3_nature", "tdmpc2"):
+        flags["scale_by_bounds"] = False
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
     return flags
