@@ -9,7 +9,7 @@ Departures from it (docs/diayn.md has the reasons):
 - The policy is one squashed Gaussian, with twin critics and no value network.
 - Observations are standardised. Few skills, and small networks.
 
-The file reads: networks, losses, update, loop. The replay buffer and normalisation follow.
+The file reads: networks, losses, update, replay buffer, loop. Evaluation, discrete actions and normalisation follow.
 Shapes: N transitions, K skills, M actions in an expectation; O observation, Z what actor and critic read, A action.
 """
 
@@ -19,7 +19,6 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
+from common import Count, Discount, Fraction, Positive, Size, Whole, flat, require
 
 Tensors = dict[str, Tensor]
 
@@ -40,7 +39,8 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 20_000  # training budget, in environment steps
-    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 5000  # steps between evaluations during training; 0 is none
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
 
     # Skills
@@ -50,7 +50,7 @@ class Args(common.RunArgs):
     alpha: Positive = 0.1  # α, the entropy temperature: it weighs varied actions against distinguishable skills
 
     # Learning
-    prefill: Whole = 1000  # steps of random actions before learning starts
+    prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
     buffer_size: Count = 100_000  # replay buffer capacity, in transitions
     batch_size: Count = 128  # N, transitions per update
     update_every: Positive = 2.0  # environment steps per update
@@ -62,8 +62,6 @@ class Args(common.RunArgs):
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
     units: Size = 64  # width of every network's two hidden layers
 
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
     UNSTORED = ("skill",)
 
     def fitted_defaults(self) -> dict[str, Any]:
@@ -73,10 +71,14 @@ class Args(common.RunArgs):
 # ---- The networks ----
 
 
-def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+def mlp(inputs: int, units: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, units),
+        nn.ReLU(),
+        nn.Linear(units, units),
+        nn.ReLU(),
+        nn.Linear(units, outputs),
+    )
 
 
 class Gaussian(nn.Module):
@@ -84,75 +86,33 @@ class Gaussian(nn.Module):
 
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
-        self.net = mlp(inputs, units, 2, 2 * action_size)
+        self.net = mlp(inputs, units, 2 * action_size)
 
     def mode(self, features: Tensor) -> Tensor:
-        return self.net(features).chunk(2, -1)[0].tanh()
+        mean, _ = self.net(features).chunk(2, -1)
+        return mean.tanh()
 
-    def sample(self, features: Tensor, count: int = 1, reparam: bool = True) -> tuple[Tensor, Tensor]:
-        """`count` actions and their log π. (..., Z) -> (count, ..., A), (count, ...)"""
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """An action and its log π, with the reparameterisation trick. (..., Z) -> (..., A), (...)"""
         mean, log_std = self.net(features).chunk(2, -1)
         log_std = log_std.clamp(-5, 2)
-        noise = torch.randn(count, *mean.shape, device=mean.device)
+        noise = torch.randn(*mean.shape, device=mean.device)
         u = mean + log_std.exp() * noise
-        if not reparam:  # the action is then a constant, and the gradient reaches log π alone
-            u = u.detach()
-            noise = (u - mean) / log_std.exp()
 
         log_normal = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
         log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh² u), without overflow
         return u.tanh(), (log_normal - log_slope).sum(-1)
 
 
-class Categorical(nn.Module):
-    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
-
-    def __init__(self, inputs: int, action_size: int, units: int) -> None:
-        super().__init__()
-        self.net = mlp(inputs, units, 2, action_size)
-
-    def mode(self, features: Tensor) -> Tensor:
-        return one_hot_max(self.net(features))
-
-    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """An action and its log π. (..., Z) -> (1, ..., A), (1, ...)"""
-        log_probs = self.net(features).log_softmax(-1)[None]
-        action = one_hot_max(log_probs - (-torch.rand_like(log_probs).log()).log())  # the Gumbel-max trick
-        return action, (action * log_probs).sum(-1)
-
-    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
-        log_probs = self.net(features).log_softmax(-1)
-        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
-        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
-
-
-def one_hot_max(scores: Tensor) -> Tensor:
-    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
-
-
 class TwinQ(nn.Module):
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
-        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 2, 1) for _ in range(2))
+        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 1) for _ in range(2))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Q_1 and Q_2. The features are shared by the action's leading axes. (..., Z), (..., A) -> (2, ...)"""
         inputs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
         return torch.stack([net(inputs)[..., 0] for net in self.nets])
-
-
-class DiscreteTwinQ(nn.Module):
-    """One pass gives the values of all actions."""
-
-    def __init__(self, inputs: int, action_size: int, units: int) -> None:
-        super().__init__()
-        self.nets = nn.ModuleList(mlp(inputs, units, 2, action_size) for _ in range(2))
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
-        q = torch.stack([net(features) for net in self.nets])
-        return (q * action).sum(-1) if action.ndim == features.ndim else q.movedim(-1, 1)
 
 
 class Classifier(nn.Module):
@@ -161,7 +121,7 @@ class Classifier(nn.Module):
     def __init__(self, entries: Tensor, args: Args) -> None:
         super().__init__()
         self.entries = nn.Buffer(entries, persistent=False)
-        self.net = mlp(len(entries), args.units, 2, args.skills)
+        self.net = mlp(len(entries), args.units, args.skills)
 
     def forward(self, obs: Tensor) -> Tensor:
         """Logits, from a standardised observation. (..., O) -> (..., K)"""
@@ -169,9 +129,14 @@ class Classifier(nn.Module):
 
 
 class Inputs(nn.Module):
+    """Observations as the networks read them, free of the environment's units."""
+
     def __init__(self, obs_size: int, skills: int) -> None:
         super().__init__()
-        self.moments, self.skills, self.size = Moments((obs_size,)), skills, obs_size + skills
+        self.moments = Moments((obs_size,))
+        self.obs_size = obs_size
+        self.skills = skills
+        self.size = obs_size + skills
 
     def standardise(self, obs: Tensor) -> Tensor:
         return self.moments.standardise(obs).clamp(-10, 10)
@@ -191,7 +156,9 @@ def skill_reward(logits: Tensor, skill: Tensor) -> Tensor:
 
 def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
     """E_π over the first axis: the mean of sampled actions' values, or exactly Σ_a π(a) v(a) over discrete ones."""
-    return values.mean(0) if probs is None else (probs * values).sum(0)
+    if probs is None:
+        return values.mean(0)
+    return (probs * values).sum(0)
 
 
 def soft_target(
@@ -201,7 +168,8 @@ def soft_target(
 
     next_q is (2, M, N), and next_bonus, -α log π(a'), is (M, N).
     """
-    return reward + gamma * ~terminal * expectation(next_q.amin(0) + next_bonus, probs)
+    next_value = expectation(next_q.amin(0) + next_bonus, probs)
+    return reward + gamma * ~terminal * next_value
 
 
 def critic_loss(errors: Tensor) -> Tensor:
@@ -221,12 +189,6 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
         slow.lerp_(fast, tau)
 
 
-def updates_due(step: int, args: Args, since: int | None = None) -> int:
-    """How many updates follow the environment steps up to this one: those after `since`, or else this one alone."""
-    since = max(step - 1 if since is None else since, args.prefill)
-    return max(0, math.floor(step / args.update_every) - math.floor(since / args.update_every))
-
-
 # ---- One update ----
 
 
@@ -235,17 +197,22 @@ class DIAYN(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, device
+        self.args = args
+        self.device = device
         require(args.skills >= 2, "--skills must be at least 2.")
-        require(args.skill in (None, *range(args.skills)), f"--skill must lie between 0 and {args.skills - 1}.")
+        if args.skill is not None:
+            require(0 <= args.skill < args.skills, f"--skill must lie between 0 and {args.skills - 1}.")
 
         self.actions = common.make_actions(action_space)
-        self.classifier = Classifier(chosen_entries(observation_space, args.skill_entries, "--skill-entries"), args)
-        self.inputs = Inputs(common.vector_size(observation_space), args.skills)
         self.discrete = isinstance(self.actions, common.DiscreteActions)
-        actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
-        self.actor: Any = actor(self.inputs.size, self.actions.size, args.units)
-        self.critic: Any = critic(self.inputs.size, self.actions.size, args.units)
+        actor_class = Categorical if self.discrete else Gaussian
+        critic_class = DiscreteTwinQ if self.discrete else TwinQ
+
+        entries = chosen_entries(observation_space, args.skill_entries, "--skill-entries")
+        self.classifier = Classifier(entries, args)
+        self.inputs = Inputs(common.vector_size(observation_space), args.skills)
+        self.actor: Any = actor_class(self.inputs.size, self.actions.size, args.units)
+        self.critic: Any = critic_class(self.inputs.size, self.actions.size, args.units)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.to(device)
 
@@ -254,11 +221,14 @@ class DIAYN(nn.Module):
             "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
             "classifier": torch.optim.Adam(self.classifier.parameters(), args.classifier_lr, fused=True),
         }
-        self.twin_q: Any = torch.compile(critic.forward, disable=not args.compile)
+        # twin_q(critic, z, a) is critic(z, a), compiled under --compile.
+        self.twin_q: Any = torch.compile(critic_class.forward, disable=not args.compile)
 
     def update(self, batch: Tensors) -> Tensors:
-        args, skill = self.args, batch["skill"]
-        now, after = self.inputs(batch["obs"], skill), self.inputs(batch["next_obs"], skill)
+        args = self.args
+        skill = batch["skill"]
+        now = self.inputs(batch["obs"], skill)
+        after = self.inputs(batch["next_obs"], skill)
 
         # Discriminator and policy cooperate. The replay buffer stores no reward: the current discriminator gives it.
         logits = self.classifier(self.inputs.standardise(batch["next_obs"]))
@@ -275,7 +245,8 @@ class DIAYN(nn.Module):
         follow(self.target, self.critic, args.tau)
 
         action, log_prob, probs = self.candidates(now)
-        metrics |= self.descend("actor", actor_loss(self.twin_q(self.critic, now, action), log_prob, args.alpha, probs))
+        candidate_q = self.twin_q(self.critic, now, action)
+        metrics |= self.descend("actor", actor_loss(candidate_q, log_prob, args.alpha, probs))
 
         return metrics | {
             "losses/q_mean": q.detach().mean(),
@@ -286,8 +257,11 @@ class DIAYN(nn.Module):
 
     def candidates(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The actions for an expectation and their log π: one sample, or every discrete action with its π."""
-        action, log_prob = self.actor.every_action(features) if self.discrete else self.actor.sample(features)
-        return action, log_prob, log_prob.exp() if self.discrete else None
+        if self.discrete:
+            action, log_prob = self.actor.every_action(features)
+            return action, log_prob, log_prob.exp()
+        action, log_prob = self.actor.sample(features)
+        return action[None], log_prob[None], None
 
     def descend(self, name: str, loss: Tensor) -> Tensors:
         """One gradient step on one network. The gradient may pass through the others, but is not kept there."""
@@ -295,108 +269,23 @@ class DIAYN(nn.Module):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
         optimizer.step()
         return {f"losses/{name}": loss.detach(), f"losses/{name}_grad_norm": norm}
-
-
-# ---- The loop ----
-
-
-def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args), make_replay(agent, args)
-    memory = common.Memory(skill=torch.zeros(len(envs), dtype=torch.long))
-    run.initialise(agent, args.init, Moments)
-    run.start(envs, agent, replay, player=memory, **agent.optimizers)
-
-    while run.step < args.total_timesteps:
-        if envs.reset():  # an episode keeps one skill
-            memory["skill"][envs.first] = torch.randint(args.skills, (int(envs.first.sum()),))
-        obs, skills = envs.vectors(), memory["skill"]
-        actions = decide(agent, obs, skills, "random" if run.step < args.prefill else "sample")
-        envs.step(agent.actions.to_env(actions))
-
-        rows = {"obs": obs, "skill": skills, "action": actions, "next_obs": envs.vectors(), "terminal": envs.terminated}
-        for env, row in zip(envs, common.each_row(rows), strict=True):  # the environment's reward is not kept
-            replay.add(row)
-            agent.inputs.moments.track(row["next_obs"])
-            env.scores[f"skill_{row['skill']}_return"] = env.episode_return
-
-        previous, run.step = run.step, envs.total_steps
-        run.log_episodes(envs)
-        for _ in range(updates_due(run.step, args, since=previous)):
-            metrics = agent.update(replay.sample(args.batch_size, agent.device))
-            common.require_finite(metrics, run.step)
-            if run.due("losses", args.log_every):
-                run.log(metrics)
-        if run.evaluation_due():
-            run.log_evaluation(evaluate(agent, args, envs), also=SKILL_SCORES)
-        run.checkpoint()
-
-
-@torch.no_grad()
-def decide(agent: DIAYN, obs: Tensor, skills: Tensor, how: Literal["random", "sample", "mode"]) -> Tensor:
-    if how == "random":
-        actions = 2 * torch.rand(len(obs), agent.actions.size, device=agent.device) - 1
-        return one_hot_max(actions) if agent.discrete else actions
-    features = agent.inputs(obs.to(agent.device), skills.to(agent.device))
-    return agent.actor.mode(features) if how == "mode" else agent.actor.sample(features)[0][0]
-
-
-SKILL_SCORES = ("skill_accuracy", "skill_reward")
-
-
-def chosen_skills(args: Args) -> list[int]:
-    return list(range(args.skills)) if args.skill is None else [args.skill]
-
-
-def make_player(agent: DIAYN, skills: Sequence[int], sampled: bool = False) -> common.Player:
-    """The skills take turns. They start alike, so they are judged on each episode's last third."""
-    sampled, paths = sampled or agent.args.eval_sampled, dict[common.Recorder, list[Tensor]]()
-
-    def skill_of(env: common.Recorder) -> int:
-        return skills[((env.episode_seed or 0) - common.FIRST_SEED) % len(skills)]
-
-    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = torch.tensor([skill_of(env) for env in envs])
-        return agent.actions.to_env(decide(agent, envs.vectors(), chosen, "sample" if sampled else "mode")), state
-
-    def watch(env: common.Recorder) -> None:
-        paths[env] = [] if env.first else paths[env]
-        paths[env].append(flat(env.obs))
-        if not env.playing:
-            late = torch.stack(paths[env][-math.ceil(env.episode_length / 3) :])
-            env.scores |= judge(agent, late, skill_of(env)) | {f"skill_{skill_of(env)}_return": env.episode_return}
-
-    return common.Player(act, torch.zeros(0), alone=sampled, watch=watch)
-
-
-@torch.no_grad()
-def judge(agent: DIAYN, obs: Tensor, skill: int) -> dict[str, float]:
-    logits = agent.classifier(agent.inputs.standardise(obs.to(agent.device))).cpu()
-    accuracy, reward = (logits.argmax(-1) == skill).float(), skill_reward(logits, torch.full((len(obs),), skill))
-    return {"skill_accuracy": accuracy.mean().item(), "skill_reward": reward.mean().item()}
-
-
-def evaluate(agent: DIAYN, args: Args, training: common.Envs | None = None) -> dict[str, float]:
-    skills = chosen_skills(args) if args.evaluate else range(args.skills)  # a run's own result covers them all
-    each_once = replace(args, eval_episodes=max(args.eval_episodes, len(skills)))
-    if training:
-        return common.validate(make_player(agent, skills), each_once, training)
-    return common.evaluate(make_player(agent, skills), each_once)
 
 
 # ---- The replay buffer ----
 
 
 class Replay:
-    """A circular replay buffer with a row per transition, sampled uniformly."""
+    """A circular replay buffer, sampled uniformly. A row is a whole transition, so none spans two episodes."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count = capacity, 0
+        self.capacity = capacity
+        self.count = 0
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
@@ -409,22 +298,199 @@ class Replay:
 
 
 def make_replay(agent: DIAYN, args: Args) -> Replay:
-    obs = torch.zeros(agent.inputs.size - args.skills)
-    example = {"obs": obs, "skill": torch.tensor(0), "action": torch.zeros(agent.actions.size)}
-    return Replay(args.buffer_size, example | {"next_obs": obs, "terminal": torch.tensor(False)})
+    example = {
+        "obs": torch.zeros(agent.inputs.obs_size),
+        "skill": torch.tensor(0),
+        "action": torch.zeros(agent.actions.size),
+        "next_obs": torch.zeros(agent.inputs.obs_size),
+        "terminal": torch.tensor(False),
+    }
+    return Replay(args.buffer_size, example)
 
 
-# ---- Observations and actions: between the environment's units and the networks' ----
+# ---- The loop ----
+
+
+def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> None:
+    envs = common.Envs(env, args)
+    replay = make_replay(agent, args)
+    memory = common.Memory(skill=torch.zeros(len(envs), dtype=torch.long))
+    run.initialise(agent, args.init, statistics=Moments)
+    run.start(envs, agent, replay, player=memory, **agent.optimizers)
+    skills = memory["skill"]  # of each environment's episode
+
+    while run.step < args.total_timesteps:
+        if envs.reset():  # an episode keeps one skill, z ~ p(z)
+            new_episodes = int(envs.first.sum())
+            skills[envs.first] = torch.randint(args.skills, (new_episodes,))
+
+        obs = envs.vectors()
+        actions = decide(agent, obs, skills, "random" if run.step < args.prefill else "sample")
+        envs.step(agent.actions.to_env(actions))
+
+        rows = {"obs": obs, "skill": skills, "action": actions, "next_obs": envs.vectors(), "terminal": envs.terminated}
+        for row in common.each_row(rows):
+            replay.add(row)
+            agent.inputs.moments.track(row["next_obs"])
+        for each, skill in zip(envs, skills.tolist(), strict=True):  # the environment's reward is only logged
+            each.scores[f"skill_{skill}_return"] = each.episode_return
+
+        previous = run.step
+        run.step = envs.total_steps
+        run.log_episodes(envs)
+        for _ in range(updates_due(previous, run.step, args)):
+            metrics = agent.update(replay.sample(args.batch_size, agent.device))
+            common.require_finite(metrics, run.step)
+            if run.due("losses", args.log_every):
+                run.log(metrics)
+        if run.evaluation_due():
+            run.log_evaluation(validate(agent, args, envs), also=SKILL_SCORES)
+        run.checkpoint()
+
+    if not run.result and not agent.optimizers["critic"].state:
+        common.say("This run made no update, so its weights are the initial ones. Raise --total-timesteps.")
+
+
+def updates_due(previous: int, step: int, args: Args) -> int:
+    """How many updates follow the environment steps after `previous`, up to `step`. The prefill earns none."""
+    previous = max(previous, args.prefill)
+    return max(0, math.floor(step / args.update_every) - math.floor(previous / args.update_every))
+
+
+@torch.no_grad()
+def decide(agent: DIAYN, obs: Tensor, skills: Tensor, how: Literal["random", "sample", "mode"]) -> Tensor:
+    """An action for each environment. (environments, O), (environments,) -> (environments, A)"""
+    if how == "random":
+        actions = 2 * torch.rand(len(obs), agent.actions.size, device=agent.device) - 1
+        return one_hot_max(actions) if agent.discrete else actions
+
+    features = agent.inputs(obs.to(agent.device), skills.to(agent.device))
+    if how == "mode":
+        return agent.actor.mode(features)
+    actions, _ = agent.actor.sample(features)
+    return actions
+
+
+# ---- Evaluation: can the discriminator tell the skills apart? ----
+
+SKILL_SCORES = ("skill_accuracy", "skill_reward")
+
+
+@torch.no_grad()
+def judge(agent: DIAYN, obs: Tensor, skill: int) -> dict[str, float]:
+    """The discriminator's scores on observations that one skill led to. (steps, O)"""
+    logits = agent.classifier(agent.inputs.standardise(obs.to(agent.device))).cpu()
+    accuracy = (logits.argmax(-1) == skill).float()
+    reward = skill_reward(logits, torch.full((len(obs),), skill))
+    return {"skill_accuracy": accuracy.mean().item(), "skill_reward": reward.mean().item()}
+
+
+def make_player(agent: DIAYN, skills: Sequence[int], sampled: bool) -> common.Player:
+    """The skills take turns. They start alike, so they are judged on each episode's last third."""
+    paths: dict[common.Recorder, list[Tensor]] = {}  # the observation after each action of an episode
+
+    def skill_of(env: common.Recorder) -> int:
+        assert env.episode_seed is not None  # an evaluation's episodes have consecutive seeds
+        return skills[(env.episode_seed - common.FIRST_SEED) % len(skills)]
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = torch.tensor([skill_of(env) for env in envs])
+        actions = decide(agent, envs.vectors(), chosen, "sample" if sampled else "mode")
+        return agent.actions.to_env(actions), state
+
+    def watch(env: common.Recorder) -> None:
+        if env.first:
+            paths[env] = []
+            return
+        paths[env].append(flat(env.obs))
+        if not env.playing:
+            skill = skill_of(env)
+            third = math.ceil(len(paths[env]) / 3)
+            env.scores |= judge(agent, torch.stack(paths[env][-third:]), skill)
+            env.scores[f"skill_{skill}_return"] = env.episode_return
+
+    return common.Player(act, torch.zeros(0), alone=sampled, watch=watch)
+
+
+def chosen_skills(args: Args) -> list[int]:
+    return list(range(args.skills)) if args.skill is None else [args.skill]
+
+
+def with_an_episode_each(skills: Sequence[int], args: Args) -> Args:
+    return replace(args, eval_episodes=max(args.eval_episodes, len(skills)))
+
+
+def validate(agent: DIAYN, args: Args, training: common.Envs) -> dict[str, float]:
+    """An evaluation during training."""
+    skills = range(args.skills)
+    player = make_player(agent, skills, args.eval_sampled)
+    return common.validate(player, with_an_episode_each(skills, args), training)
+
+
+def evaluate(agent: DIAYN, args: Args) -> dict[str, float]:
+    """The final evaluation. A run's own result covers every skill, and --evaluate those chosen."""
+    skills = chosen_skills(args) if args.evaluate else range(args.skills)
+    player = make_player(agent, skills, args.eval_sampled)
+    return common.evaluate(player, with_an_episode_each(skills, args))
+
+
+# ---- A variant: discrete actions ----
+
+
+class Categorical(nn.Module):
+    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, action_size)
+
+    def mode(self, features: Tensor) -> Tensor:
+        return one_hot_max(self.net(features))
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """An action and its log π, by the Gumbel-max trick. (..., Z) -> (..., A), (...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        gumbel_noise = -(-torch.rand_like(log_probs).log()).log()
+        action = one_hot_max(log_probs + gumbel_noise)
+        return action, (action * log_probs).sum(-1)
+
+    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
+        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
+
+
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
+
+
+class DiscreteTwinQ(nn.Module):
+    """One pass gives the values of all actions."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs, units, action_size) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
+        q = torch.stack([net(features) for net in self.nets])  # (2, ..., A)
+        every_action = action.ndim > features.ndim
+        if every_action:
+            return q.movedim(-1, 1)
+        return (q * action).sum(-1)
+
+
+# ---- Normalisation, and the exported policy ----
 
 
 class Moments(nn.Module):
-    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+    """A running mean and variance (Welford's method)."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
 
-    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.pooled = pooled
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
@@ -433,7 +499,7 @@ class Moments(nn.Module):
         """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
         constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
         self.inherited = not constant.all()
-        if self.inherited and not self.pooled:
+        if self.inherited:
             own_size = self.mean.abs() + (self.mean == 0)
             self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
@@ -447,8 +513,7 @@ class Moments(nn.Module):
         self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
 
     def std(self) -> Tensor:
-        var = self.var.mean() if self.pooled else self.var
-        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+        return self.var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
 
     def standardise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std()
@@ -466,12 +531,18 @@ class Policy(nn.Module):
 
     def __init__(self, agent: DIAYN, skill: int) -> None:
         super().__init__()
-        self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
-        self.skill, self.sampled = nn.Buffer(torch.tensor(skill)), agent.args.eval_sampled
+        self.inputs = agent.inputs
+        self.actor = agent.actor
+        self.actions = agent.actions
+        self.skill = nn.Buffer(torch.tensor(skill))
+        self.sampled = agent.args.eval_sampled
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         features = self.inputs(flat(obs), self.skill)
-        action = self.actor.sample(features)[0][0] if self.sampled else self.actor.mode(features)
+        if self.sampled:
+            action, _ = self.actor.sample(features)
+        else:
+            action = self.actor.mode(features)
         return self.actions.to_env(action), state
 
 
@@ -483,7 +554,7 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps, keep_best=False) as run:  # the reward is no measure of skills
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(DIAYN, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
@@ -492,10 +563,10 @@ def train(args: Args) -> dict[str, float]:
 
         if not run.result or args.render:
             run.finish(evaluate(agent, args), also=SKILL_SCORES)
-        players = [make_player(agent, [skill]) for skill in chosen_skills(args)]
-        skill = args.skill or 0
-        facts = {"skill": skill, **agent.actions.facts}
-        return common.conclude(run, env, players, Policy(agent, skill), facts, plot="eval/skill_accuracy")
+        skills = chosen_skills(args)  # the video shows them all, and the export is the first
+        players = [make_player(agent, [skill], args.eval_sampled) for skill in skills]
+        facts = {"skill": skills[0], **agent.actions.facts}
+        return common.conclude(run, env, players, Policy(agent, skills[0]), facts, plot="eval/skill_accuracy")
 
 
 if __name__ == "__main__":

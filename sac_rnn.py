@@ -11,7 +11,7 @@ Departures from them (docs/sac_rnn.md has the reasons):
 - One learner, one-step TD targets and short sequences. Observations are standardised, and rewards scaled.
 - Small networks, high learning rates that are annealed to 0, and fast Polyak averaging.
 
-The file reads: networks, losses, update, replay buffer, loop. Normalisation and the exported policy follow.
+The file reads: networks, losses, update, replay buffer, acting, loop. Two variants, normalisation and export follow.
 Shapes: N sequences (windows) of B burn-in and L trained steps, K action samples, or every discrete action;
 X input, H state, Z features, A action.
 """
@@ -20,8 +20,8 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Size, Whole, flat, make_env, require
+from common import Count, Discount, Fraction, Positive, Size, Whole, flat, require
 
 Tensors = dict[str, Tensor]
 
@@ -42,7 +42,8 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 15_000  # training budget, in environment steps
-    eval_every: Whole = 5000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 5000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Memory
     cell: Literal["lstm", "gru", "none"] = "lstm"  # the recurrent cell; none sees the current observation alone
@@ -51,7 +52,7 @@ class Args(common.RunArgs):
     input_gain: Positive = 5.0  # multiplies the RNN's input, so that small changes show from the start
 
     # Replay buffer
-    prefill: Whole = 1000  # steps of random actions before learning starts
+    prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
     buffer_size: Count = 100_000  # replay buffer capacity, in time steps; an episode's last observation counts too
     batch_size: Count = 32  # N, sequences per update
     batch_length: Count = 12  # L, trained steps per sequence (BPTT length); set it above the longest delay to remember
@@ -88,16 +89,18 @@ class Args(common.RunArgs):
     def fitted_defaults(self) -> dict[str, Any]:
         return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
 
 # ---- The networks ----
 
 
-def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+def mlp(inputs: int, units: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, units),
+        nn.ReLU(),
+        nn.Linear(units, units),
+        nn.ReLU(),
+        nn.Linear(units, outputs),
+    )
 
 
 class Inputs(nn.Module):
@@ -106,15 +109,23 @@ class Inputs(nn.Module):
     def __init__(self, space: gym.Space, actions: common.BoxActions | common.DiscreteActions, args: Args) -> None:
         super().__init__()
         self.kept = nn.Buffer(chosen_entries(space, args.obs_keep, "--obs-keep"), persistent=False)
-        movable = actions.high > actions.low if isinstance(actions, common.BoxActions) else torch.tensor(True)
+        self.obs_size = len(self.kept)
+        self.obs_moments = Moments((self.obs_size,))
+        self.reward_moments = Moments(())
+
+        movable = torch.tensor(True)
+        if isinstance(actions, common.BoxActions):
+            movable = actions.high > actions.low  # a dimension whose bounds are equal is fed as 0
         self.movable = nn.Buffer(movable, persistent=False)
-        self.obs_moments, self.reward_moments = Moments((len(self.kept),)), Moments(())
-        self.obs_size, self.reward_input = len(self.kept), args.reward_input
-        self.size = self.obs_size + actions.size + args.reward_input
+
+        self.reward_input = args.reward_input
+        self.size = self.obs_size + actions.size
+        if args.reward_input:
+            self.size += 1
 
     def track(self, row: Tensors) -> None:
         self.obs_moments.track(row["obs"])
-        if row["step"] > 0 and row["reward"] != 0:  # so a rare reward keeps its size
+        if row["reward"] != 0:  # so a rare reward keeps its size
             self.reward_moments.track(row["reward"])
 
     def scale(self, reward: Tensor) -> Tensor:
@@ -136,23 +147,36 @@ class Encoder(nn.Module):
 
     def __init__(self, inputs: Inputs, args: Args) -> None:
         super().__init__()
-        units, self.gain = args.memory_units, args.input_gain
+        units = args.memory_units
+        self.gain = args.input_gain
+        self.obs_size = inputs.obs_size
         self.present = nn.Linear(inputs.obs_size, units)
-        self.state_size = {"lstm": 2 * units, "gru": units, "none": 0}[args.cell]
-        self.size = 2 * units if self.state_size else units
-        if self.state_size:
-            self.embed = nn.Linear(inputs.size, units)
-            self.cell = nn.LSTM(units, units) if args.cell == "lstm" else nn.GRU(units, units)
+        if args.cell == "none":
+            self.state_size = 0
+            self.size = units
+            return
+
+        self.embed = nn.Linear(inputs.size, units)
+        self.cell: nn.LSTM | nn.GRU
+        if args.cell == "lstm":
+            self.cell = nn.LSTM(units, units)
+            self.state_size = 2 * units
+        else:
+            self.cell = nn.GRU(units, units)
+            self.state_size = units
+        self.size = 2 * units
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """(steps, N, X), (N, H) -> (steps, N, Z), and the state after them"""
-        present = self.present(x[..., : self.present.in_features]).relu()
+        obs = x[..., : self.obs_size]
+        present = self.present(obs).relu()
         if not self.state_size:
             return present, state
 
         embedded = self.embed(self.gain * x).relu()
         if isinstance(self.cell, nn.LSTM):
-            memory, (h, c) = self.cell(embedded, [part.contiguous() for part in state[None].chunk(2, -1)])
+            h, c = state[None].chunk(2, -1)
+            memory, (h, c) = self.cell(embedded, (h.contiguous(), c.contiguous()))
             after = torch.cat([h, c], -1)
         else:
             memory, after = self.cell(embedded, state[None])
@@ -164,16 +188,17 @@ class Gaussian(nn.Module):
 
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
-        self.net = mlp(inputs, units, 2, 2 * action_size)
+        self.net = mlp(inputs, units, 2 * action_size)
 
     def mode(self, features: Tensor) -> Tensor:
-        return self.net(features).chunk(2, -1)[0].tanh()
+        mean, _ = self.net(features).chunk(2, -1)
+        return mean.tanh()
 
-    def sample(self, features: Tensor, count: int = 1, reparam: bool = True) -> tuple[Tensor, Tensor]:
-        """`count` actions and their log π. (..., Z) -> (count, ..., A), (count, ...)"""
+    def sample(self, features: Tensor, shape: tuple[int, ...] = (), reparam: bool = True) -> tuple[Tensor, Tensor]:
+        """Actions and their log π. (..., Z) -> (*shape, ..., A), (*shape, ...)"""
         mean, log_std = self.net(features).chunk(2, -1)
         log_std = log_std.clamp(-5, 2)
-        noise = torch.randn(count, *mean.shape, device=mean.device)
+        noise = torch.randn(*shape, *mean.shape, device=mean.device)
         u = mean + log_std.exp() * noise
         if not reparam:  # the action is then a constant, and the gradient reaches log π alone
             u = u.detach()
@@ -184,55 +209,15 @@ class Gaussian(nn.Module):
         return u.tanh(), (log_normal - log_slope).sum(-1)
 
 
-class Categorical(nn.Module):
-    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
-
-    def __init__(self, inputs: int, action_size: int, units: int) -> None:
-        super().__init__()
-        self.net = mlp(inputs, units, 2, action_size)
-
-    def mode(self, features: Tensor) -> Tensor:
-        return one_hot_max(self.net(features))
-
-    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """An action and its log π. (..., Z) -> (1, ..., A), (1, ...)"""
-        log_probs = self.net(features).log_softmax(-1)[None]
-        action = one_hot_max(log_probs - (-torch.rand_like(log_probs).log()).log())  # the Gumbel-max trick
-        return action, (action * log_probs).sum(-1)
-
-    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
-        log_probs = self.net(features).log_softmax(-1)
-        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
-        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
-
-
-def one_hot_max(scores: Tensor) -> Tensor:
-    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
-
-
 class TwinQ(nn.Module):
     def __init__(self, inputs: int, action_size: int, units: int) -> None:
         super().__init__()
-        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 2, 1) for _ in range(2))
+        self.nets = nn.ModuleList(mlp(inputs + action_size, units, 1) for _ in range(2))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Q_1 and Q_2. The features are shared by the action's leading axes. (..., Z), (..., A) -> (2, ...)"""
         inputs = torch.cat([features.expand(*action.shape[:-1], -1), action], -1)
         return torch.stack([net(inputs)[..., 0] for net in self.nets])
-
-
-class DiscreteTwinQ(nn.Module):
-    """One pass gives the values of all actions."""
-
-    def __init__(self, inputs: int, action_size: int, units: int) -> None:
-        super().__init__()
-        self.nets = nn.ModuleList(mlp(inputs, units, 2, action_size) for _ in range(2))
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
-        q = torch.stack([net(features) for net in self.nets])
-        return (q * action).sum(-1) if action.ndim == features.ndim else q.movedim(-1, 1)
 
 
 class Recurrent(nn.Module):
@@ -254,10 +239,14 @@ def unroll(encoder: Encoder, x: Tensor, recorded: Tensor, burn_in: Tensor, args:
     """
     state = recorded.clone() if args.state_init == "stored" else torch.zeros_like(recorded)
     with torch.no_grad():
-        for length in sorted(set(burn_in.tolist()) - {0}):  # one pass per length, as padding would move the state
+        lengths = sorted(set(burn_in.tolist()) - {0})
+        for length in lengths:  # one pass per length, as padding would move the state
             group = burn_in == length
-            _, state[group] = encoder(x[args.burn_in - length : args.burn_in, group], state[group])
-    return encoder(x[args.burn_in :], state)[0], state
+            real_rows = x[args.burn_in - length : args.burn_in, group]
+            _, state[group] = encoder(real_rows, state[group])
+
+    features, _ = encoder(x[args.burn_in :], state)
+    return features, state
 
 
 def average(values: Tensor, mask: Tensor) -> Tensor:
@@ -267,7 +256,9 @@ def average(values: Tensor, mask: Tensor) -> Tensor:
 
 def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
     """E_π over the first axis: the mean of sampled actions' values, or exactly Σ_a π(a) v(a) over discrete ones."""
-    return values.mean(0) if probs is None else (probs * values).sum(0)
+    if probs is None:
+        return values.mean(0)
+    return (probs * values).sum(0)
 
 
 def soft_target(
@@ -277,7 +268,8 @@ def soft_target(
 
     next_q is (2, K, L, N), and next_bonus, -α log π(a'), is (K, L, N).
     """
-    return reward + gamma * ~terminal * expectation(next_q.amin(0) + next_bonus, probs)
+    next_value = expectation(next_q.amin(0) + next_bonus, probs)
+    return reward + gamma * ~terminal * next_value
 
 
 def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
@@ -285,21 +277,15 @@ def critic_loss(errors: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
     return average(weight * 0.5 * errors.square().sum(0), mask)
 
 
-def actor_loss(
-    q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor, reparam: bool, probs: Tensor | None = None
-) -> Tensor:
-    """⟨α log π(ã) - min_i Q_i(z, ã)⟩, or a surrogate with the same expected gradient. (2, K, L, N), (K, L, N)"""
-    cost = alpha * log_prob - q.amin(0)
-    if not reparam and probs is None:
-        others = (cost.sum(0) - cost) / max(len(cost) - 1, 1)  # the other samples' mean is a baseline without bias
-        cost = log_prob * (cost - others).detach()
-    return average(expectation(cost, probs), mask)
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor, probs: Tensor | None = None) -> Tensor:
+    """⟨α log π(ã) - min_i Q_i(z, ã)⟩. (2, K, L, N), (K, L, N)"""
+    return average(expectation(alpha * log_prob - q.amin(0), probs), mask)
 
 
 def window_priority(errors: Tensor, mask: Tensor, mix: float) -> Tensor:
     """p = η max |δ| + (1 - η) mean |δ|, over each window's real steps. (2, L, N) -> (N,)"""
     size = errors.abs().mean(0) * mask
-    return mix * size.amax(0) + (1 - mix) * size.sum(0) / mask.sum(0) + 1e-6
+    return mix * size.amax(0) + (1 - mix) * size.sum(0) / mask.sum(0) + 1e-6  # above 0, so it can be sampled again
 
 
 @torch.no_grad()
@@ -309,13 +295,13 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
         slow.lerp_(fast, tau)
 
 
-def updates_due(step: int, args: Args, since: int | None = None) -> int:
-    """How many updates follow the environment steps up to this one: those after `since`, or else this one alone."""
-    since = max(step - 1 if since is None else since, args.prefill)
-    return max(0, math.floor(step / args.update_every) - math.floor(since / args.update_every))
-
-
 # ---- One update ----
+
+
+def adam(*parts: tuple[nn.Module, float]) -> torch.optim.Adam:
+    """Each module has its own learning rate. "full_lr" keeps it while "lr" is annealed."""
+    groups = [{"params": module.parameters(), "lr": rate, "full_lr": rate} for module, rate in parts]
+    return torch.optim.Adam(groups, fused=True)
 
 
 class SAC(nn.Module):
@@ -323,59 +309,83 @@ class SAC(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, device
+        self.args = args
+        self.device = device
         self.actions = common.make_actions(action_space)
         self.inputs = Inputs(observation_space, self.actions, args)
-        self.discrete, size = isinstance(self.actions, common.DiscreteActions), self.actions.size
-        self.target_entropy = args.entropy_share * math.log(size) if self.discrete else -size
+        self.discrete = isinstance(self.actions, common.DiscreteActions)
 
-        actor, critic = (Categorical, DiscreteTwinQ) if self.discrete else (Gaussian, TwinQ)
-        self.actor = Recurrent(actor, self.inputs, size, args)
-        self.critic = Recurrent(critic, self.inputs, size, args)
+        actor_head: type[nn.Module] = Gaussian
+        critic_head: type[nn.Module] = TwinQ
+        self.target_entropy = float(-self.actions.size)
+        alpha = args.alpha
+        if self.discrete:
+            actor_head = Categorical
+            critic_head = DiscreteTwinQ
+            self.target_entropy = args.entropy_share * math.log(self.actions.size)
+            if args.auto_temperature:
+                alpha = args.discrete_alpha
+
+        self.actor = Recurrent(actor_head, self.inputs, self.actions.size, args)
+        self.critic = Recurrent(critic_head, self.inputs, self.actions.size, args)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        alpha = args.discrete_alpha if self.discrete and args.auto_temperature else args.alpha
         self.temperature = nn.ParameterDict({"log_alpha": torch.tensor(math.log(alpha))})
         self.to(device)
-
-        def adam(*groups: tuple[nn.Module, float]) -> torch.optim.Adam:
-            groups_at_rates = [{"params": part.parameters(), "lr": rate, "full_lr": rate} for part, rate in groups]
-            return torch.optim.Adam(groups_at_rates, fused=True)
 
         self.optimizers = {
             "actor": adam((self.actor.head, args.actor_lr), (self.actor.encoder, args.rnn_lr)),
             "critic": adam((self.critic.head, args.critic_lr), (self.critic.encoder, args.rnn_lr)),
             "temperature": adam((self.temperature, args.alpha_lr)),
         }
-        self.twin_q = torch.compile(critic.forward, disable=not args.compile)  # torch does not compile recurrent cells
+        # twin_q(head, z, a) is head(z, a). --compile covers it alone, as torch does not compile recurrent cells.
+        self.twin_q = torch.compile(critic_head.forward, disable=not args.compile)
 
     def update(self, batch: Tensors) -> tuple[Tensors, Tensor]:
         """Returns the metrics and the windows' new priorities. Of a window's L + 1 rows, [:-1] is now and [1:] next."""
-        args, mask, log_alpha = self.args, batch["mask"], self.temperature["log_alpha"]
-        alpha, x = log_alpha.detach().exp(), self.inputs(batch)
-        action, reward, terminal = (batch[name][args.burn_in + 1 :] for name in ("action", "reward", "terminal"))
+        args = self.args
+        log_alpha = self.temperature["log_alpha"]
+        alpha = log_alpha.detach().exp()
 
+        next_rows = slice(args.burn_in + 1, None)  # a row holds the action and the reward that led to it
+        action = batch["action"][next_rows]
+        reward = self.inputs.scale(batch["reward"][next_rows])
+        terminal = batch["terminal"][next_rows]
+        mask = batch["mask"]
+
+        # Burn in, and read the windows.
+        x = self.inputs(batch)
         actor_z, refreshed = unroll(self.actor.encoder, x, batch["actor_state"][0], batch["burn_in"], args)
         critic_z, _ = unroll(self.critic.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
+
+        # The actions that the expectations run over.
         if self.discrete:
-            sampled, log_prob = self.actor.head.every_action(actor_z)
-            probs, next_probs = log_prob[:, :-1].exp(), log_prob[:, 1:].exp()
+            candidates, log_prob = self.actor.head.every_action(actor_z)
+            probs = log_prob[:, :-1].exp()
+            next_probs = log_prob[:, 1:].exp()
         else:
-            sampled, log_prob = self.actor.head.sample(actor_z, args.action_samples, args.reparam)
+            candidates, log_prob = self.actor.head.sample(actor_z, (args.action_samples,), args.reparam)
             probs = next_probs = None
 
+        # The critics.
         with torch.no_grad():
             target_z, _ = unroll(self.target.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
-            next_q = self.twin_q(self.target.head, target_z[1:], sampled[:, 1:])
+            next_q = self.twin_q(self.target.head, target_z[1:], candidates[:, 1:])
             next_bonus = -alpha * log_prob[:, 1:]
-            target = soft_target(self.inputs.scale(reward), terminal, next_q, next_bonus, args.gamma, next_probs)
+            target = soft_target(reward, terminal, next_q, next_bonus, args.gamma, next_probs)
 
         q = self.twin_q(self.critic.head, critic_z[:-1], action)
         metrics = self.descend("critic", critic_loss(q - target, batch["weight"], mask))
         follow(self.target, self.critic, args.tau)
 
-        sampled_q = self.twin_q(self.critic.head, critic_z[:-1].detach(), sampled[:, :-1])
-        metrics |= self.descend("actor", actor_loss(sampled_q, log_prob[:, :-1], alpha, mask, args.reparam, probs))
+        # The actor.
+        candidate_q = self.twin_q(self.critic.head, critic_z[:-1].detach(), candidates[:, :-1])
+        if args.reparam or self.discrete:
+            loss = actor_loss(candidate_q, log_prob[:, :-1], alpha, mask, probs)
+        else:
+            loss = score_function_loss(candidate_q, log_prob[:, :-1], alpha, mask)
+        metrics |= self.descend("actor", loss)
 
+        # The temperature.
         entropy = -average(expectation(log_prob[:, :-1], probs).detach(), mask)
         if args.auto_temperature:
             metrics |= self.descend("temperature", log_alpha * (entropy - self.target_entropy))
@@ -396,11 +406,12 @@ class SAC(nn.Module):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
         optimizer.step()
         return {f"losses/{name}": loss.detach(), f"losses/{name}_grad_norm": norm}
 
     def anneal(self, share: float) -> None:
+        """Set every learning rate to this share of its full value."""
         for optimizer in self.optimizers.values():
             for group in optimizer.param_groups:
                 group["lr"] = share * group["full_lr"]
@@ -425,7 +436,8 @@ class Replay:
     """
 
     def __init__(self, example: Tensors, args: Args) -> None:
-        capacity, shortest = args.buffer_size, (args.burn_in + 2 * args.batch_length + 2) * args.num_envs
+        capacity = args.buffer_size
+        shortest = (args.burn_in + 2 * args.batch_length + 2) * args.num_envs
         require(
             args.stride <= args.batch_length,
             "--stride must not exceed --batch-length, or some steps would never be trained.",
@@ -434,43 +446,74 @@ class Replay:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
 
+        self.args = args
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count, self.streams, self.args = capacity, 0, args.num_envs, args
-        self.tree, self.largest = SumTree(capacity), 1.0  # the tree holds p^ω
+        self.capacity = capacity
+        self.count = 0  # rows added so far; row number i lies in slot i % capacity
+        self.streams = args.num_envs
+        self.tree = SumTree(capacity)  # of p^ω, by slot
+        self.largest = 1.0  # the largest p so far
 
     def add(self, row: Tensors, ended: bool) -> None:
-        args, step = self.args, int(row["step"])
+        number = self.count
         for name, column in self.columns.items():
-            column[self.count % self.capacity] = row[name]
-        spoilt = self.count + args.burn_in * self.streams  # this window's burn-in may just have been overwritten
+            column[number % self.capacity] = row[name]
+        self.count += 1
+
+        spoilt = number + self.args.burn_in * self.streams  # this window's burn-in may just have been overwritten
         self.tree.set([spoilt % self.capacity], 0.0)
 
         # A window is complete once it has L steps, or its episode has ended.
-        ages = range(1, args.batch_length + 1) if ended else [args.batch_length]
-        complete = [self.count - age * self.streams for age in ages if age <= step and (step - age) % args.stride == 0]
-        self.tree.set([start % self.capacity for start in complete], self.largest**args.priority_exponent)
-        self.count += 1
+        if ended:
+            self.end_episode(number)
+        else:
+            self.admit_windows(number, [self.args.batch_length])
+
+    def end_episode(self, last: int) -> None:
+        """Row number `last` is its episode's last, so the windows that were waiting for more steps are complete."""
+        self.admit_windows(last, range(1, self.args.batch_length + 1))
+
+    def truncate(self, stream: int) -> None:
+        """End an environment's episode at its newest row, which bootstraps. One that has ended stays as it is."""
+        if self.count:
+            self.end_episode(self.count - self.streams + stream)
+
+    def admit_windows(self, last: int, lengths: Iterable[int]) -> None:
+        """Of the windows of these lengths that end at row number `last`, each new one gets the largest priority."""
+        last_step = int(self.columns["step"][last % self.capacity])
+        for length in lengths:
+            first_step = last_step - length
+            slot = (last - length * self.streams) % self.capacity
+            starts_window = first_step >= 0 and first_step % self.args.stride == 0
+            if starts_window and self.tree.values[slot] == 0:
+                self.tree.set([slot], self.largest**self.args.priority_exponent)
 
     def newest(self, device: torch.device | str = "cpu") -> Tensors:
+        """Each environment's latest row."""
         index = torch.arange(self.count - self.streams, self.count) % self.capacity
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
     def sample(self, windows: int, device: torch.device | str = "cpu") -> tuple[Tensors, Tensor]:
         """Windows sampled with P ∝ p^ω, and their slots. Importance weights are P^-β, over the batch's largest."""
         slots, shares = self.tree.sample(windows)
-        weight = (shares / shares.min()).float() ** -self.args.importance_exponent
-        return {name: value.to(device) for name, value in (self.gather(slots) | {"weight": weight}).items()}, slots
+        batch = self.gather(slots)
+        batch["weight"] = (shares / shares.min()).float() ** -self.args.importance_exponent
+        return {name: value.to(device) for name, value in batch.items()}, slots
 
     def gather(self, slots: Tensor) -> Tensors:
         """Columns (B + L + 1, N, ...). Where an episode has fewer steps, nearby rows serve as padding."""
-        args, newest = self.args, self.count - 1
-        starts = newest - (newest - slots) % self.capacity
-        burn_in = self.columns["step"][slots].clamp(max=args.burn_in)
+        args = self.args
+        newest = self.count - 1
+        starts = newest - (newest - slots) % self.capacity  # as row numbers
+        burn_in = self.columns["step"][slots].clamp(max=args.burn_in)  # shorter near an episode's start
+        rows_after = (newest - starts) // self.streams
+
         offsets = torch.arange(-args.burn_in, args.batch_length + 1)[:, None]
-        offsets = offsets.clamp(min=-burn_in, max=(newest - starts) // self.streams)
+        offsets = offsets.clamp(min=-burn_in, max=rows_after)
         index = (starts + offsets * self.streams) % self.capacity
         batch = {name: column[index] for name, column in self.columns.items()}
 
+        # Every episode counts its steps from 0, so a later one's rows are out of step, however this one ended.
         steps = batch["step"][args.burn_in :]
         same_episode = steps - steps[0] == torch.arange(args.batch_length + 1)[:, None]
         return batch | {"burn_in": burn_in, "mask": same_episode[1:].float()}
@@ -483,7 +526,8 @@ class Replay:
         return {"levels": self.tree.levels, "largest": self.largest}  # the rows are saved apart
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.tree.levels, self.largest = saved["levels"], saved["largest"]
+        self.tree.levels = saved["levels"]
+        self.largest = saved["largest"]
 
 
 class SumTree:
@@ -495,12 +539,16 @@ class SumTree:
             size = math.ceil(size / 64)
             self.levels.insert(0, torch.zeros(size, 64, dtype=torch.float64))
 
+    @property
+    def values(self) -> Tensor:
+        return self.levels[-1].view(-1)
+
     def empty(self) -> bool:
         return not self.levels[0].any()
 
     def set(self, index: Tensor | list[int], values: Tensor | float) -> None:
         nodes = torch.as_tensor(index, dtype=torch.long)
-        for level in reversed(self.levels if len(nodes) else []):
+        for level in reversed(self.levels):
             level.view(-1)[nodes] = values
             nodes = nodes // 64
             values = level[nodes].sum(-1)
@@ -509,43 +557,125 @@ class SumTree:
         """Indices, with replacement, and their values."""
         nodes = torch.zeros(count, dtype=torch.long)
         for level in self.levels:
-            nodes = 64 * nodes + torch.multinomial(level[nodes], 1)[:, 0]
-        return nodes, self.levels[-1].view(-1)[nodes]
+            children = torch.multinomial(level[nodes], 1)[:, 0]
+            nodes = 64 * nodes + children
+        return nodes, self.values[nodes]
+
+
+# ---- Acting ----
+
+
+def blank_decision(agent: SAC) -> Tensors:
+    """What precedes an episode's first observation."""
+    return {
+        "action": torch.zeros(agent.actions.size),
+        "actor_state": torch.zeros(agent.actor.encoder.state_size),
+        "critic_state": torch.zeros(agent.critic.encoder.state_size),
+    }
+
+
+def blank_row(agent: SAC) -> Tensors:
+    """An episode's first row, but for its observation."""
+    return blank_decision(agent) | {
+        "obs": torch.zeros(agent.inputs.obs_size),
+        "reward": torch.tensor(0.0),
+        "terminal": torch.tensor(False),
+        "step": torch.tensor(0),
+    }
+
+
+@torch.no_grad()
+def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) -> Tensors:
+    """Each environment's action, and both states after reading its row. Random actions advance them too."""
+    x = agent.inputs(rows)[None]  # one step
+    features, actor_state = agent.actor.encoder(x, rows["actor_state"])
+    _, critic_state = agent.critic.encoder(x, rows["critic_state"])
+
+    if how == "random":
+        action = 2 * torch.rand_like(rows["action"]) - 1
+        if agent.discrete:
+            action = one_hot_max(action)
+    elif how == "sample":
+        action, _ = agent.actor.head.sample(features[0])
+    else:
+        action = agent.actor.head.mode(features[0])
+    return {"action": action, "actor_state": actor_state, "critic_state": critic_state}
+
+
+def make_rows(agent: SAC, envs: common.Batch, decision: Tensors) -> Tensors:
+    """Each environment's latest time step, with the decision that led to it. Nothing crosses a reset."""
+    rows = {name: torch.where(envs.first[:, None], 0.0, value.cpu()) for name, value in decision.items()}
+    rows |= {
+        "obs": envs.vectors()[:, agent.inputs.kept.cpu()],
+        "reward": envs.reward,
+        "terminal": envs.terminated,
+        "step": torch.tensor([len(env.actions) for env in envs]),
+    }
+    return {name: value.to(agent.device) for name, value in rows.items()}
+
+
+def make_player(agent: SAC) -> common.Player:
+    """The policy as evaluation runs it. Its state is its last decision."""
+    sampled = agent.args.eval_sampled
+
+    def act(envs: common.Batch, last: Tensors) -> tuple[Tensor, Tensors]:
+        decision = decide(agent, make_rows(agent, envs, last), "sample" if sampled else "mode")
+        return agent.actions.to_env(decision["action"]), decision
+
+    return common.Player(act, blank_decision(agent), alone=sampled)
 
 
 # ---- The loop ----
 
 
 def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args), Replay(blank_row(agent), args)
-    run.initialise(agent, args.init, Moments)
+    envs = common.Envs(env, args)
+    replay = Replay(blank_row(agent), args)
+    fixed = [] if args.auto_temperature else [agent.temperature["log_alpha"]]  # then --alpha sets it, not --init
+    run.initialise(agent, args.init, statistics=Moments, keep=fixed)
     run.start(envs, agent, replay, priorities=replay, **agent.optimizers)
+    for stream, ended in enumerate(envs.ended):
+        if ended:  # as is an episode that resuming could not repeat
+            replay.truncate(stream)
 
     while run.step < args.total_timesteps:
         if envs.ended.all():
-            decision = blank_row(agent)
+            decision = blank_decision(agent)
             envs.reset()
         else:
             decision = decide(agent, replay.newest(agent.device), "random" if run.step < args.prefill else "sample")
-            envs.step(agent.actions.to_env(decision["action"]))
+            envs.step(agent.actions.to_env(decision["action"]))  # or reset, where an episode has ended
 
-        for row, ended in zip(common.each_row(make_rows(agent, envs, decision)), envs.ended, strict=True):
+        rows = make_rows(agent, envs, decision)
+        for row, ended in zip(common.each_row(rows), envs.ended, strict=True):
             replay.add(row, ended)
             agent.inputs.track(row)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
-        for _ in range(0 if replay.tree.empty() else updates_due(run.step, args, since=previous)):
-            train_once(agent, replay, run)
+        if not replay.tree.empty():
+            for _ in range(updates_due(previous, run.step, args)):
+                train_once(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
+
+    if not run.result and not agent.optimizers["critic"].state:
+        common.say("This run made no update, so its weights are the initial ones. Raise --total-timesteps.")
+
+
+def updates_due(previous: int, step: int, args: Args) -> int:
+    """How many updates follow the environment steps after `previous`, up to `step`. The prefill earns none."""
+    previous = max(previous, args.prefill)
+    return max(0, math.floor(step / args.update_every) - math.floor(previous / args.update_every))
 
 
 def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
     args = agent.args
     if args.anneal_lr:
-        agent.anneal(min(1, 2 * max(0, 1 - run.step / args.total_timesteps)))
+        remaining = max(0, 1 - run.step / args.total_timesteps)
+        agent.anneal(min(1, 2 * remaining))
 
     batch, slots = replay.sample(args.batch_size, agent.device)
     metrics, priorities = agent.update(batch)
@@ -555,59 +685,74 @@ def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
         run.log(metrics | agent.encoder_grad_norms())
 
 
-DECIDED = ("action", "actor_state", "critic_state")
+# ---- A variant: discrete actions ----
 
 
-@torch.no_grad()
-def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) -> Tensors:
-    """Each environment's action, and both states after reading its row. Random actions advance them too."""
-    x = agent.inputs(rows)[None]
-    features, actor_state = agent.actor.encoder(x, rows["actor_state"])
-    _, critic_state = agent.critic.encoder(x, rows["critic_state"])
+class Categorical(nn.Module):
+    """π(a) = softmax of an MLP's outputs. An action is a one-hot vector."""
 
-    if how == "random":
-        action = 2 * torch.rand_like(rows["action"]) - 1
-        action = one_hot_max(action) if agent.discrete else action
-    else:
-        action = agent.actor.head.mode(features) if how == "mode" else agent.actor.head.sample(features)[0]
-    return {"action": action.view_as(rows["action"]), "actor_state": actor_state, "critic_state": critic_state}
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.net = mlp(inputs, units, action_size)
 
+    def mode(self, features: Tensor) -> Tensor:
+        return one_hot_max(self.net(features))
 
-def make_rows(agent: SAC, envs: common.Batch, decision: Tensors) -> Tensors:
-    """Each environment's latest time step, with the decision that led to it. Nothing crosses a reset."""
-    rows = {name: decision[name].cpu() * ~envs.first[:, None] for name in DECIDED}
-    rows["obs"] = envs.vectors()[:, agent.inputs.kept.cpu()]
-    rows["step"] = torch.tensor([len(env.actions) for env in envs])
-    rows |= {"reward": envs.reward, "terminal": envs.terminated}
-    return {name: value.to(agent.device) for name, value in rows.items()}
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """An action and its log π, by the Gumbel-max trick. (..., Z) -> (..., A), (...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        gumbel_noise = -(-torch.rand_like(log_probs).log()).log()
+        action = one_hot_max(log_probs + gumbel_noise)
+        return action, (action * log_probs).sum(-1)
 
-
-def blank_row(agent: SAC) -> Tensors:
-    state = torch.zeros(agent.actor.encoder.state_size)
-    row = {"obs": torch.zeros(agent.inputs.obs_size), "action": torch.zeros(agent.actions.size)}
-    row |= {"reward": torch.tensor(0.0), "terminal": torch.tensor(False), "step": torch.tensor(0)}
-    return row | {"actor_state": state, "critic_state": state}
+    def every_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action in turn, and its log π. (..., Z) -> (A, ..., A), (A, ...)"""
+        log_probs = self.net(features).log_softmax(-1)
+        actions = torch.eye(log_probs.shape[-1], device=features.device).expand(*log_probs.shape, -1)
+        return actions.movedim(-2, 0), log_probs.movedim(-1, 0)
 
 
-def make_player(agent: SAC) -> common.Player:
-    def act(envs: common.Batch, last: Tensors) -> tuple[Tensor, Tensors]:
-        decision = decide(agent, make_rows(agent, envs, last), "sample" if agent.args.eval_sampled else "mode")
-        return agent.actions.to_env(decision["action"]), decision
-
-    return common.Player(act, {name: blank_row(agent)[name] for name in DECIDED}, alone=agent.args.eval_sampled)
+def one_hot_max(scores: Tensor) -> Tensor:
+    return F.one_hot(scores.argmax(-1), scores.shape[-1]).float()
 
 
-# ---- Observations and actions: between the environment's units and the networks' ----
+class DiscreteTwinQ(nn.Module):
+    """One pass gives the values of all actions."""
+
+    def __init__(self, inputs: int, action_size: int, units: int) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(inputs, units, action_size) for _ in range(2))
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Q_1 and Q_2 of one action (..., A), or of every action in turn (A, ..., A)."""
+        q = torch.stack([net(features) for net in self.nets])  # (2, ..., A)
+        every_action = action.ndim > features.ndim
+        if every_action:
+            return q.movedim(-1, 1)
+        return (q * action).sum(-1)
+
+
+# ---- A variant: the score-function (REINFORCE) gradient, for --no-reparam ----
+
+
+def score_function_loss(q: Tensor, log_prob: Tensor, alpha: Tensor, mask: Tensor) -> Tensor:
+    """A surrogate with the expected gradient of `actor_loss`, for actions that carry none. (2, K, L, N), (K, L, N)"""
+    cost = alpha * log_prob - q.amin(0)
+    others = (cost.sum(0) - cost) / max(len(cost) - 1, 1)  # the other samples' mean is a baseline without bias
+    surrogate = log_prob * (cost - others).detach()
+    return average(surrogate.mean(0), mask)
+
+
+# ---- Normalisation, and the exported policy ----
 
 
 class Moments(nn.Module):
-    """A running mean and variance (Welford's method). `pooled` shares one variance between all entries."""
+    """A running mean and variance (Welford's method)."""
 
     inherited = False  # from --init, with the weights that depend on it; it is then not refitted
 
-    def __init__(self, shape: tuple[int, ...], pooled: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.pooled = pooled
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
@@ -616,7 +761,7 @@ class Moments(nn.Module):
         """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
         constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
         self.inherited = not constant.all()
-        if self.inherited and not self.pooled:
+        if self.inherited:
             own_size = self.mean.abs() + (self.mean == 0)
             self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
@@ -630,8 +775,7 @@ class Moments(nn.Module):
         self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
 
     def std(self) -> Tensor:
-        var = self.var.mean() if self.pooled else self.var
-        return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+        return self.var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
 
     def standardise(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std()
@@ -649,19 +793,37 @@ class Policy(nn.Module):
 
     def __init__(self, agent: SAC) -> None:
         super().__init__()
-        self.inputs, self.actor, self.actions = agent.inputs, agent.actor, agent.actions
-        self.sizes = [agent.actor.encoder.state_size, math.prod(agent.actions.shape), 1, 1]
+        self.inputs = agent.inputs
+        self.actor = agent.actor
+        self.actions = agent.actions
         self.sampled = agent.args.eval_sampled
+        self.sizes = [agent.actor.encoder.state_size, agent.actions.env_size, 1, 1]
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         memory, last_action, last_reward, started = state.split(self.sizes)
-        last_action = started * self.actions.from_flat(last_action)
-        x = self.inputs({"obs": flat(obs)[self.inputs.kept], "action": last_action, "reward": last_reward[0]})
+        row = {
+            "obs": flat(obs)[self.inputs.kept],
+            "action": started * self.actions.from_flat(last_action),
+            "reward": last_reward[0],
+        }
+        x = self.inputs(row)[None, None]  # one step of one sequence
+        features, memory = self.actor.encoder(x, memory[None])
 
-        features, memory = self.actor.encoder(x[None, None], memory[None])
-        action = self.actor.head.sample(features)[0] if self.sampled else self.actor.head.mode(features)
+        if self.sampled:
+            action, _ = self.actor.head.sample(features)
+        else:
+            action = self.actor.head.mode(features)
         action = self.actions.to_env(action.flatten())
         return action, torch.cat([memory[0], action.flatten(), torch.zeros(1), torch.ones(1)])
+
+    def facts(self) -> dict[str, Any]:
+        """For policy.json: the actions, and where in the state a caller may write."""
+        memory_size, action_size, _, _ = self.sizes
+        action_end = memory_size + action_size
+        facts: dict[str, Any] = {"state_size": sum(self.sizes), "last_action": [memory_size, action_end]}
+        if self.inputs.reward_input:
+            facts["last_reward"] = action_end
+        return facts | self.actions.facts
 
 
 # ---- The command line ----
@@ -672,7 +834,7 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(SAC, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
@@ -682,11 +844,7 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             run.finish(common.evaluate(make_player(agent), args))
         policy = Policy(agent)
-        memory, action, _, _ = policy.sizes
-        facts: dict[str, Any] = {"state_size": sum(policy.sizes), "last_action": [memory, memory + action]}
-        if args.reward_input:
-            facts["last_reward"] = memory + action
-        return common.conclude(run, env, make_player(agent), policy, facts | agent.actions.facts)
+        return common.conclude(run, env, make_player(agent), policy, policy.facts())
 
 
 if __name__ == "__main__":

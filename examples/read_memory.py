@@ -19,21 +19,30 @@ from matplotlib.figure import Figure
 import common
 import sac_rnn
 
-SHOWN, SHOWN_STEPS = 4, 50
+FITTED = 20  # episodes
+SHOWN = 4
+SHOWN_STEPS = 50  # of each
 
 
 def record(agent: sac_rnn.SAC, env: common.Recorder, seed: int) -> dict[str, np.ndarray]:
     """For each step, the hidden number, the observation, and the actor's recurrent state after reading that."""
-    rows = []
-    for decision in common.play(sac_rnn.make_player(agent), env, seed):
+    steps: dict[str, list] = {"hidden": [], "observation": [], "memory": []}
+    for last_decision in common.play(sac_rnn.make_player(agent), env, seed):
         common.require("hidden" in env.info, 'The environment must put a number in info["hidden"].')
-        arrival = sac_rnn.make_rows(agent, common.Batch([env]), decision)
-        rows.append((env.info["hidden"], arrival["obs"][0], sac_rnn.decide(agent, arrival, "mode")["actor_state"][0]))
-    return dict(zip(("hidden", "observation", "memory"), map(np.stack, zip(*rows, strict=True)), strict=True))
+        rows = sac_rnn.make_rows(agent, common.Batch([env]), last_decision)
+        decision = sac_rnn.decide(agent, rows, "mode")
+        steps["hidden"].append(env.info["hidden"])
+        steps["observation"].append(rows["obs"][0])
+        steps["memory"].append(decision["actor_state"][0])
+    return {name: np.stack(values) for name, values in steps.items()}
 
 
 def join(episodes: list[dict[str, np.ndarray]], name: str, steps: int | None = None) -> np.ndarray:
     return np.concatenate([episode[name][:steps] for episode in episodes]).astype(float)
+
+
+def with_bias(inputs: np.ndarray) -> np.ndarray:
+    return np.c_[inputs, np.ones(len(inputs))]
 
 
 def main(checkpoint: Path, /) -> None:
@@ -43,20 +52,22 @@ def main(checkpoint: Path, /) -> None:
         checkpoint: a last.pt or best.pt of sac_rnn.py
     """
     args = common.resolve(sac_rnn.Args(evaluate=checkpoint))
-    with sac_rnn.make_env(args) as env:
-        agent = sac_rnn.SAC(env, args)
+    with common.make_env(args) as env:
+        agent = sac_rnn.SAC(env.observation_space, env.action_space, args)
         common.load_weights(agent, checkpoint)
-        episodes = [record(agent, env, seed) for seed in range(1000, 1020 + SHOWN)]
-    shown, fitted = episodes[:SHOWN], episodes[SHOWN:]
+        episodes = [record(agent, env, common.FIRST_SEED + index) for index in range(SHOWN + FITTED)]
+    shown = episodes[:SHOWN]
+    fitted = episodes[SHOWN:]
 
     figure = Figure(figsize=(9, 3.3), layout="constrained")
-    axes, truth = figure.subplots(), join(shown, "hidden", SHOWN_STEPS)
+    axes = figure.subplots()
+    truth = join(shown, "hidden", SHOWN_STEPS)
     axes.plot(truth, color="silver", lw=5, label="hidden")
     for name in ("memory", "observation"):
-        known, new = join(fitted, name), join(shown, name, SHOWN_STEPS)
-        known, new = (np.c_[inputs, np.ones(len(inputs))] for inputs in (known, new))
-        guess = new @ np.linalg.lstsq(known, join(fitted, "hidden"), rcond=None)[0]
-        axes.plot(guess, label=f"from the {name}: R² = {1 - np.mean((guess - truth) ** 2) / truth.var():.2f}")
+        probe, *_ = np.linalg.lstsq(with_bias(join(fitted, name)), join(fitted, "hidden"), rcond=None)
+        guess = with_bias(join(shown, name, SHOWN_STEPS)) @ probe
+        r_squared = 1 - np.mean((guess - truth) ** 2) / truth.var()
+        axes.plot(guess, label=f"from the {name}: R² = {r_squared:.2f}")
 
     for edge in np.cumsum([len(episode["hidden"][:SHOWN_STEPS]) for episode in shown[:-1]]):
         axes.axvline(edge - 0.5, color="black", ls=":", lw=1)

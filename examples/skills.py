@@ -30,10 +30,11 @@ def main(checkpoint: Path, /, paths: int = 8) -> None:
     """
     args = common.resolve(diayn.Args(evaluate=checkpoint))
     figure = Figure(figsize=(5.6, 4.4), layout="constrained")
-    axes, ends = figure.subplots(), []
+    axes = figure.subplots()
+    ends = []
 
-    with diayn.make_env(args) as env, common.own_random_state(0):
-        agent = diayn.DIAYN(env, args)
+    with common.make_env(args) as env, common.own_random_state(0):
+        agent = diayn.DIAYN(env.observation_space, env.action_space, args)
         common.load_weights(agent, checkpoint)
         entries = agent.classifier.entries[:2]
 
@@ -43,11 +44,11 @@ def main(checkpoint: Path, /, paths: int = 8) -> None:
 
         for skill in range(args.skills):
             colour = colormaps["turbo"]((skill + 0.5) / args.skills)
-            for seed in range(paths):
-                path = path_of(skill, 1001 + seed, sampled=True)
+            for index in range(paths):
+                path = path_of(skill, common.FIRST_SEED + 1 + index, sampled=True)
                 axes.plot(*path.T, color=colour, lw=0.6, alpha=0.5)
 
-            path = path_of(skill, 1000, sampled=False)
+            path = path_of(skill, common.FIRST_SEED, sampled=False)
             axes.plot(*path.T, "o-", color=colour, lw=2.5, markevery=[-1], label=f"skill {skill}")
             ends.append(path[-1])
             print(f"Skill {skill}: ends at {path[-1].numpy().round(2)}, with mean {path.mean(0).numpy().round(2)}")

@@ -9,19 +9,25 @@ from pathlib import Path
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
+import probe_envs
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from maths import close, make_constant, moved
-from scripts import DIAYN, checkpoint, metrics, same_weights
+from scripts import DIAYN, checkpoint, metrics, refused, same_weights
 
+import common
 import diayn
+
+
+def make_agent(args):
+    with common.make_env(args) as env:
+        return diayn.DIAYN(env.observation_space, env.action_space, args)
 
 
 def build(flags=""):
     """A tiny agent with two skills, and a batch."""
-    args = DIAYN.args(flags)
-    agent = diayn.DIAYN(diayn.make_env(args), args)
+    agent = make_agent(DIAYN.args(flags))
     for obs in torch.randn(20, 2):
         agent.inputs.moments.track(obs)
     batch = {name: torch.randn(4, 2) for name in ("obs", "next_obs", "action")}
@@ -76,7 +82,7 @@ def test_the_target_reads_the_next_observation_and_both_losses_the_current_one(m
 
     def soft_value(critic, features):
         action, log_prob = agent.actor.sample(features)
-        return critic(features, action[0]).amin(0) - 0.3 * log_prob[0]
+        return critic(features, action).amin(0) - 0.3 * log_prob
 
     errors = agent.critic(now, batch["action"]) - 0.5 * ~batch["terminal"] * soft_value(agent.target, after)
     expected = errors.square().mean(), -soft_value(agent.critic, now).mean()
@@ -140,17 +146,20 @@ def test_the_point_moves_a_tenth_and_stays_in_its_square():
 @pytest.mark.slow
 def test_it_finds_skills_that_end_apart():
     assert DIAYN.cli("--total-timesteps 4000 --run-dir run --device cpu")["skill_accuracy"] > 0.9
-    env = diayn.make_env(diayn.Args())
-    agent = diayn.DIAYN(env, diayn.Args())
-    diayn.common.load_weights(agent, Path("run/last.pt"))
-    ends = [list(diayn.Player(agent, env).play(0, skill))[-1] for skill in range(4)]
+    agent = make_agent(diayn.Args())
+    common.load_weights(agent, Path("run/last.pt"))
+    ends = []
+    with common.make_env(diayn.Args()) as env:
+        for skill in range(4):
+            list(common.play(diayn.make_player(agent, [skill], sampled=False), env, common.FIRST_SEED))
+            ends.append(common.flat(env.obs))
     assert min(torch.dist(*pair) for pair in combinations(ends, 2)) > 0.4
 
 
 def test_with_discrete_actions_the_expectations_are_exact():
     """π = (1/2, 1/4, 1/4), Q = (1, 2, 4), Q̄ = Q + 10, and the classifier is at chance, so r = 0."""
     args = DIAYN.args("--alpha 2 --gamma 0.5 --tau 0 --critic-lr 1e-12", actions="discrete")
-    agent = diayn.DIAYN(diayn.make_env(args), args)
+    agent = make_agent(args)
     nets = [agent.classifier.net, agent.actor.net, *agent.critic.nets, *agent.target.nets]
     for net, values in zip(nets, [[0, 0], [math.log(2), 0, 0], *[[1, 2, 4]] * 2, *[[11, 12, 14]] * 2], strict=True):
         net[-1].weight.data.zero_()
@@ -161,3 +170,80 @@ def test_with_discrete_actions_the_expectations_are_exact():
     entropy = 1.5 * math.log(2)
     assert losses["losses/critic"] == pytest.approx((2 - 0.5 * (12 + 2 * entropy)) ** 2, rel=1e-5)
     assert losses["losses/actor"] == pytest.approx(-2 * entropy - 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "wrappers, late", [("", [7, 8, 9]), ("--wrappers 'common.env.wrappers:ActionRepeat(repeat=3)'", [9])]
+)
+def test_a_skill_is_judged_on_its_episodes_last_third(monkeypatch, wrappers, late):
+    judged = []
+    monkeypatch.setattr(diayn, "judge", lambda _, obs, skill: judged.append((skill, obs[:, 0].tolist())) or {})
+    args = DIAYN.args(wrappers, length=9)
+    diayn.evaluate(make_agent(args), args)
+    assert judged == [(0, late), (1, late)]
+
+
+# ---- In a run, and without one ----
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
+def test_it_trains_from_a_plain_gymnasium_loop(name):
+    env = gym.make(name, max_episode_steps=9)
+    args = diayn.Args(skills=2, batch_size=8, buffer_size=100)
+    agent = diayn.DIAYN(env.observation_space, env.action_space, args)
+    replay = diayn.make_replay(agent, args)
+    before = copy.deepcopy(agent.state_dict())
+
+    for skill in torch.arange(2):
+        obs = torch.tensor(env.reset(seed=0)[0])
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action = diayn.decide(agent, obs[None], skill[None], "sample")[0]
+            assert env.action_space.contains(agent.actions.to_env(action).numpy())
+            next_obs, _, terminated, truncated, _ = env.step(agent.actions.to_env(action).numpy())
+            next_obs = torch.tensor(next_obs)
+            replay.add({"obs": obs, "skill": skill, "action": action, "next_obs": next_obs, "terminal": terminated})
+            agent.inputs.moments.track(next_obs)
+            obs = next_obs
+        assert all(value.isfinite() for value in agent.update(replay.sample(args.batch_size)).values())
+
+    assert moved(agent, before) == {"inputs", "classifier", "actor", "critic", "target"}
+    assert not any(Path().iterdir())
+
+
+def test_an_episode_that_resuming_cannot_repeat_is_not_joined_to_the_next(spy):
+    DIAYN.train("--total-timesteps 4")
+    spy.at_step[len(spy.actions) + 2] = lambda: {"obs": np.array([-1.0, -1.0])}  # at the second repeated action
+    DIAYN.train("--total-timesteps 7")
+
+    chunks = [checkpoint(f"run/replay/{name}.pt") for name in ("0-4", "4-7")]
+    rows = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    assert rows["obs"][:, 0].tolist() == [0, 1, 2, 3, 0, 1, 2]
+    assert rows["next_obs"][:, 0].tolist() == [1, 2, 3, 4, 1, 2, 3]
+    assert not rows["terminal"].any()
+
+
+@pytest.mark.parametrize(
+    "flags, updated", [("--total-timesteps 40", True), ("--total-timesteps 40 --prefill 40", False)]
+)
+def test_the_default_prefill_fits_the_budget_and_a_run_without_updates_says_so(capsys, flags, updated):
+    for _ in range(2):  # the second finds the run finished
+        DIAYN.cli(f"--env probe_envs:Probe-v0 --run-dir run --device cpu --eval-episodes 1 {flags}")
+    assert checkpoint()["args"]["prefill"] == (24 if updated else 40)
+    assert bool(checkpoint()["parts"]["critic"]["state"]) == updated
+    assert capsys.readouterr().err.count("made no update") == (0 if updated else 1)
+
+
+def test_evaluating_in_the_only_copy_of_an_environment_leaves_training_alone(monkeypatch, spy):
+    monkeypatch.setitem(probe_envs.Probe.metadata, "independent", False)
+    DIAYN.train()
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [28, 56, 60]  # episodes have 7 steps
+    assert spy.most_open == 1
+
+    DIAYN.train("--run-dir quiet --eval-every 0")
+    assert same_weights("run/last.pt", "quiet/last.pt")
+
+
+def test_absurd_sizes_are_refused():
+    with refused("parameters", "Lower the sizes"):
+        DIAYN.train("--units 60000")

@@ -2,16 +2,22 @@
 
 import copy
 import math
+from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
+import probe_envs
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from maths import close, make_constant, moved
-from scripts import SAC_RNN, checkpoint, metrics
+from scripts import SAC_RNN, checkpoint, metrics, refused, same_weights, weights
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
+import common
 import sac_rnn
+from common.replay_files import load_rows
 
 CELLS = ["--cell lstm", "--cell gru"]
 
@@ -19,24 +25,30 @@ CELLS = ["--cell lstm", "--cell gru"]
 def build(flags="", episodes=2, **env_kwargs):
     """A tiny agent whose weights and statistics stand still, and a replay of its play. L is 3, B 2 and S 2."""
     args = SAC_RNN.args(f"--buffer-size 1000 {flags}", **env_kwargs)
-    env = sac_rnn.make_env(args)
-    agent = sac_rnn.SAC(env, args)
-    for step in range(20):
-        agent.inputs.track({"obs": 3 * torch.randn(2), "reward": torch.tensor(2.0), "step": step})
+    envs = common.Envs(common.make_env(args), args)
+    agent = sac_rnn.SAC(envs[0].observation_space, envs[0].action_space, args)
+    for _ in range(20):
+        agent.inputs.track({"obs": 3 * torch.randn(2), "reward": torch.tensor(2.0)})
 
-    player = sac_rnn.Player(agent, env)
-    replay = sac_rnn.Replay(player.row, args)
-    for seed in range(episodes):
-        player.reset(seed)
-        replay.add(player.row, False)
-        while not env.ended:
-            player.step(player.decide("random" if seed % 2 else "sample"))
-            replay.add(player.row, env.ended)
+    replay = sac_rnn.Replay(sac_rnn.blank_row(agent), args)
+    decision = sac_rnn.blank_decision(agent)
+
+    def store(decision):
+        (row,) = common.each_row(sac_rnn.make_rows(agent, envs, decision))
+        replay.add(row, envs[0].ended)
+
+    for episode in range(episodes):
+        envs.reset()
+        store(decision)  # the last episode's, which must not cross the reset
+        while not envs[0].ended:
+            decision = sac_rnn.decide(agent, replay.newest(), "random" if episode % 2 else "sample")
+            envs.step(agent.actions.to_env(decision["action"]))
+            store(decision)
     return agent, replay
 
 
 def live(replay):
-    return replay.tree.levels[-1].flatten().nonzero()[:, 0]
+    return replay.tree.values.nonzero()[:, 0]
 
 
 def every_window(replay):
@@ -165,7 +177,7 @@ def test_a_new_window_gets_the_largest_priority_so_far():
     replay.prioritise(torch.tensor([0]), torch.tensor([4.0]))
     for step in range(2):
         replay.add({name: column[step] for name, column in replay.columns.items()}, ended=step == 1)
-    assert replay.tree.levels[-1].flatten()[live(replay)].tolist() == [2, 1, 1, 1, 7]
+    assert replay.tree.values[live(replay)].tolist() == [2, 1, 1, 1, 7]
 
 
 def test_the_sum_tree_reaches_every_level():
@@ -185,7 +197,7 @@ def test_the_target_and_both_losses_by_hand():
     terminal = torch.tensor([[False], [True]])
     target = sac_rnn.soft_target(torch.full((2, 1), 10.0), terminal, q, -0.5 * log_prob, 0.8)
     assert target[:, 0].tolist() == pytest.approx([10 + 0.8 * (1.5 + 1), 10])
-    assert sac_rnn.actor_loss(q, log_prob, 0.5, mask, reparam=True) == -1 - 1.5
+    assert sac_rnn.actor_loss(q, log_prob, 0.5, mask) == -1 - 1.5
     assert sac_rnn.critic_loss(q[:, 0], torch.tensor([0.2]), mask) == pytest.approx(0.2 * (1 + 9) / 2)
 
 
@@ -197,7 +209,7 @@ def test_an_update_pairs_each_step_with_its_own_action_reward_and_next_features(
     agent.target.encoder.present.bias += 1
     actor_z, critic_z, target_z = (whole_episode(agent, replay, name)[4:] for name in ("actor", "critic", "target"))
 
-    action, log_prob = (x[0] for x in agent.actor.head.sample(actor_z))
+    action, log_prob = agent.actor.head.sample(actor_z)
     value = (agent.target.head(target_z, action)[0] - 0.3 * log_prob)[1:]
     value[-1] *= ending == "truncated"
     target = replay.columns["reward"][5:8] / 2 + 0.5 * value
@@ -216,7 +228,7 @@ def test_training_rewrites_priorities_and_passes_on_its_flags(monkeypatch):
     monkeypatch.setattr(sac_rnn.Gaussian, "sample", lambda *args: calls.add(args[2:]) or sample(*args))
     SAC_RNN.train("--no-reparam --action-samples 3 --anneal-lr")
     parts = checkpoint()["parts"]
-    assert calls == {(), (3, False)} and len(parts["priorities"]["levels"][-1].unique()) > 8
+    assert calls == {(), ((3,), False)} and len(parts["priorities"]["levels"][-1].unique()) > 8
     assert [group["lr"] for group in parts["critic"]["param_groups"]] == [0, 0]
 
 
@@ -228,7 +240,7 @@ def test_far_inputs_keep_their_order():
 
 def test_with_time_limits_alone_the_value_is_the_whole_geometric_sum(spy):
     spy.at_step = dict.fromkeys(range(20), lambda: {"reward": 2.0})  # 1 once scaled
-    agent, replay = build("--gamma 0.5 --alpha 1e-9 --no-autotune --tau 0.3 --actor-lr 1e-9 --critic-lr 0.02")
+    agent, replay = build("--gamma 0.5 --alpha 1e-9 --no-auto-temperature --tau 0.3 --actor-lr 1e-9 --critic-lr 0.02")
     batch = every_window(replay)
     for _ in range(150):
         agent.update(batch)
@@ -271,7 +283,7 @@ def test_each_step_moves_its_own_network_and_the_target_follows(monkeypatch):
     assert all(norm > 0 for norm in agent.encoder_grad_norms().values())
 
 
-@pytest.mark.parametrize("log_std, flags, direction", [(-4, "", 1), (0, "", -1), (-4, "--no-autotune", 0)])
+@pytest.mark.parametrize("log_std, flags, direction", [(-4, "", 1), (0, "", -1), (-4, "--no-auto-temperature", 0)])
 def test_alpha_rises_when_the_entropy_is_below_its_target(log_std, flags, direction):
     agent, replay = build(f"--alpha 1 {flags}")
     make_constant(agent.actor.head.net, 0, 0, log_std, log_std)
@@ -291,7 +303,7 @@ def test_with_a_flat_critic_a_narrow_policy_widens():
 def test_log_pi_is_the_squashed_normals_and_stays_finite():
     head = sac_rnn.Gaussian(1, 2, 4)
     make_constant(head.net, 0.5, -1, -1, -0.5)
-    action, log_prob = head.sample(torch.zeros(1), count=100)
+    action, log_prob = head.sample(torch.zeros(1), (100,))
     normal = Normal(torch.tensor([0.5, -1]), torch.tensor([-1, -0.5]).exp())
     close(log_prob, TransformedDistribution(normal, TanhTransform()).log_prob(action).sum(-1), atol=1e-3, rtol=0)
     make_constant(head.net, 20, -20, -9, -9)
@@ -302,10 +314,10 @@ def test_log_pi_is_the_squashed_normals_and_stays_finite():
 def test_the_score_function_gradient_agrees_with_the_reparameterised_one(samples):
     head, gradients = sac_rnn.Gaussian(1, 1, 2), []
     make_constant(head.net, -0.3, -0.7)
-    for reparam in (True, False):
-        action, log_prob = head.sample(torch.zeros(1, 100_000, 1), samples, reparam)
+    for reparam, loss_of in [(True, sac_rnn.actor_loss), (False, sac_rnn.score_function_loss)]:
+        action, log_prob = head.sample(torch.zeros(1, 100_000, 1), (samples,), reparam)
         q = -(action[None, ..., 0] - 0.5).square()
-        loss = sac_rnn.actor_loss(q, log_prob, 1, torch.ones(1, 100_000), reparam)
+        loss = loss_of(q, log_prob, 1, torch.ones(1, 100_000))
         gradients.append(torch.autograd.grad(loss, head.net[-1].bias)[0])
     close(*gradients, atol=0.02, rtol=0)
     assert gradients[0].abs().min() > 0.06
@@ -392,7 +404,7 @@ def test_the_discrete_losses_take_exact_expectations():
 
 def test_the_discrete_target_takes_its_expectation_under_the_next_steps_policy():
     agent, batch = constant_discrete_agent()
-    logits = torch.randn(agent.args.window + 1, len(batch["weight"]), 3)  # another policy at every step
+    logits = torch.randn(agent.args.batch_length + 1, len(batch["weight"]), 3)  # another policy at every step
     agent.actor.head.net.register_forward_hook(lambda net, inputs, output: 0 * output + logits)
     probs, now = logits.softmax(-1), slice(agent.args.burn_in + 1, None)
     value = (probs * (torch.tensor([11.0, 12, 14]) - 2 * probs.log())).sum(-1)
@@ -416,14 +428,129 @@ def test_the_discrete_actor_tends_to_the_softmax_of_q_over_alpha():
 def test_discrete_actions_are_drawn_by_their_probabilities():
     agent, _ = constant_discrete_agent()
     action, log_prob = agent.actor.head.sample(torch.zeros(4000, agent.actor.encoder.size))
-    close(action[0].mean(0), torch.tensor([0.5, 0.25, 0.25]), atol=0.03, rtol=0)
+    close(action.mean(0), torch.tensor([0.5, 0.25, 0.25]), atol=0.03, rtol=0)
     close(log_prob.exp(), 0.25 + 0.25 * action[..., 0])
 
 
-@pytest.mark.parametrize("flag, size", [("", 1), ("--no-sparse-rewards", 10)])
-def test_a_sparse_reward_keeps_its_size(flag, size):
-    args = SAC_RNN.args(flag)
-    inputs = sac_rnn.SAC(sac_rnn.make_env(args), args).inputs
+def test_a_sparse_reward_keeps_its_size():
+    inputs = sac_rnn.SAC(probe_envs.VECTOR, probe_envs.ACTIONS["box"], sac_rnn.Args()).inputs
     for reward in torch.tensor([0.0] * 99 + [5.0]):
-        inputs.track({"obs": torch.zeros(2), "reward": reward, "step": 1})
-    assert inputs.scale(torch.tensor(5.0)) == pytest.approx(size, rel=1e-4)
+        inputs.track({"obs": torch.zeros(2), "reward": reward})
+    assert inputs.scale(torch.tensor(5.0)) == pytest.approx(1, rel=1e-4)
+
+
+# ---- In a run, and without one ----
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
+def test_it_trains_from_a_plain_gymnasium_loop(name):
+    env = gym.make(name, max_episode_steps=9)
+    args = sac_rnn.Args(batch_size=4, buffer_size=100)
+    agent = sac_rnn.SAC(env.observation_space, env.action_space, args)
+    replay = sac_rnn.Replay(sac_rnn.blank_row(agent), args)
+    before = copy.deepcopy(agent.state_dict())
+
+    for seed in range(2):
+        obs, _ = env.reset(seed=seed)
+        row = sac_rnn.blank_row(agent) | {"obs": torch.tensor(obs)}
+        ended = False
+        while True:
+            replay.add(row, ended)
+            agent.inputs.track(row)
+            if ended:
+                break
+            (decision,) = common.each_row(sac_rnn.decide(agent, replay.newest(), "sample"))
+            action = agent.actions.to_env(decision["action"]).numpy()
+            assert env.action_space.contains(action)
+            obs, reward, terminated, truncated, _ = env.step(action)
+            outcome = {"obs": obs, "reward": reward, "terminal": terminated, "step": int(row["step"]) + 1}
+            row = decision | {name: torch.tensor(value) for name, value in outcome.items()}
+            ended = terminated or truncated
+
+        batch, slots = replay.sample(args.batch_size)
+        losses, priorities = agent.update(batch)
+        replay.prioritise(slots, priorities)
+        assert all(value.isfinite() for value in losses.values())
+
+    assert moved(agent, before) == {"inputs", "actor", "critic", "target", "temperature"}
+    assert not any(Path().iterdir())
+
+
+def stored_replay(flags):
+    args = SAC_RNN.args(flags)
+    agent = sac_rnn.SAC(probe_envs.VECTOR, probe_envs.ACTIONS["box"], args)
+    replay = sac_rnn.Replay(sac_rnn.blank_row(agent), args)
+    load_rows(replay, checkpoint()["chunks"], Path("run"))
+    replay.load_state_dict(checkpoint()["parts"]["priorities"])
+    return replay
+
+
+@pytest.mark.parametrize("streams, differing", [(1, [0]), (3, [0, 1, 2]), (3, [1])])
+@pytest.mark.parametrize("cut", [1, 2, 5, 6])
+def test_an_episode_that_resuming_cannot_repeat_is_closed_and_stays_so(spy, streams, differing, cut):
+    flags = f"--num-envs {streams} --buffer-size 200 --eval-every 0"
+    SAC_RNN.train(f"{flags} --total-timesteps {streams * (7 + cut)}")  # `cut` steps into the second episodes
+    for stream in differing:  # the first repeated action gets another observation
+        spy.at_step[len(spy.actions) + 1 + stream] = partial(dict, obs=np.array([-1.0, -1.0]))
+
+    for steps in (8 + cut, 30):  # a checkpoint just after the truncation, and a later one that resumes from it
+        SAC_RNN.train(f"{flags} --total-timesteps {streams * steps}")
+        replay = stored_replay(flags)
+        step = replay.columns["step"][: replay.count].view(-1, streams)
+        assert not replay.columns["terminal"][: replay.count].any()
+        assert (replay.columns["obs"][: replay.count, 0] == step.flatten()).all()
+
+        trained = torch.zeros(replay.count, dtype=torch.bool)  # the rows whose action some window trains on
+        for slot, mask in zip(live(replay), replay.gather(live(replay))["mask"].T, strict=True):
+            trained[slot + streams * mask.nonzero()[:, 0]] = True
+        trained = trained.view(-1, streams)
+        assert not trained[:-1][step[1:] == 0].any()  # no window goes on from an episode's last row
+
+        for stream in range(streams):
+            if stream in differing:
+                assert step[8 : 10 + cut, stream].tolist() == [*range(cut + 1), 0]
+                assert trained[8 : 9 + cut, stream].tolist() == [True] * cut + [False]
+            else:
+                assert step[9 + cut, stream] == cut + 1
+
+
+def test_closing_an_episode_twice_keeps_its_priorities():
+    _, replay = build("--priority-exponent 1", episodes=1)
+    replay.prioritise(live(replay), torch.tensor([9.0, 2, 3, 4]))
+    replay.truncate(0)
+    assert replay.tree.values[live(replay)].tolist() == [9, 2, 3, 4]
+
+
+@pytest.mark.parametrize("flags, inherited", [("", True), ("--no-auto-temperature", False)])
+def test_fine_tuning_takes_the_temperature_unless_a_flag_fixes_it(flags, inherited):
+    SAC_RNN.train("--run-dir source --total-timesteps 20")
+    SAC_RNN.train(f"--init source/last.pt --alpha 0.7 --total-timesteps 5 {flags}")
+    key = ("temperature", "log_alpha")
+    close(weights()[key], weights("source/last.pt")[key] if inherited else torch.tensor(math.log(0.7)))
+
+
+@pytest.mark.parametrize(
+    "flags, updated", [("--total-timesteps 40", True), ("--total-timesteps 40 --prefill 40", False)]
+)
+def test_the_default_prefill_fits_the_budget_and_a_run_without_updates_says_so(capsys, flags, updated):
+    for _ in range(2):  # the second finds the run finished
+        SAC_RNN.cli(f"--env probe_envs:Probe-v0 --run-dir run --device cpu --eval-episodes 1 {flags}")
+    assert checkpoint()["args"]["prefill"] == (24 if updated else 40)
+    assert bool(checkpoint()["parts"]["critic"]["state"]) == updated
+    assert capsys.readouterr().err.count("made no update") == (0 if updated else 1)
+
+
+def test_evaluating_in_the_only_copy_of_an_environment_leaves_training_alone(monkeypatch, spy):
+    monkeypatch.setitem(probe_envs.Probe.metadata, "independent", False)
+    SAC_RNN.train()
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [28, 56, 60]  # episodes have 7 steps
+    assert spy.most_open == 1
+
+    SAC_RNN.train("--run-dir quiet --eval-every 0")
+    assert same_weights("run/last.pt", "quiet/last.pt")
+
+
+@pytest.mark.parametrize("flag", ["--units", "--memory-units"])
+def test_absurd_sizes_are_refused(flag):
+    with refused("parameters", "Lower the sizes"):
+        SAC_RNN.train(f"{flag} 60000")
