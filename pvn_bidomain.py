@@ -8,7 +8,7 @@ Flight, CoRL 2019, https://arxiv.org/abs/1910.09664. Here "real" is a stand-in: 
 for a tenth of the training layouts. docs/pvn_phases.md shows how to supply real frames, and lists the departures.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -17,9 +17,7 @@ from torch import Tensor, nn
 import common
 import pvn_supervised as pvn
 from common import Count, NonNegative, Positive, Whole, require
-from folio_envs.drone.checkpoints import take_over
-from folio_envs.drone.scores import Before, Best
-from pvn_supervised import PVN, Data, Flight, Tensors
+from pvn_supervised import PVN, Before, Best, Data, Flight, Tensors
 
 
 @dataclass
@@ -31,14 +29,12 @@ class Args(pvn.SharedArgs, common.RunArgs):
     batch_size: Count = 2  # episodes in each stage 1 loss J, and from each domain in a critic update
 
     sim_only: Whole = 3  # extra simulator batches per update, from any layout; 0 uses only those in both domains
+    real_episodes: Whole = 0  # train on at most this many episodes of the real domain, evenly spaced; 0 is all
     real_weight: NonNegative = 0.05  # weight of the visitation and language losses in the real domain
     critic_steps: Whole = 5  # critic updates per model update; 0 drops the critic and the Wasserstein loss W
     observer: bool = False  # also train a second critic, which measures the domain gap and sends no gradient
     lr: Positive = 1e-3  # learning rate of the model and the critics
     anneal_lr: bool = True  # anneal the model's learning rate to 0 over training
-
-    _: KW_ONLY
-    real_episodes: Whole = 0  # train on at most this many episodes of the real domain, evenly spaced; 0 is all
 
 
 class Critic(nn.Module):
@@ -79,14 +75,14 @@ def critic_step(critic: Critic, optimizer: torch.optim.Optimizer, real: Tensor, 
 def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight], args: Args) -> Tensors:
     """(J_real + J_sim + one J for each batch of `more`) / 3 + W. The first two and W use the common layouts alone."""
     flights = data.demonstrations(args.batch_size, "real", data.common)
-    real, in_real = pvn.perception_losses(agent, data, flights, "images", "real")
+    real, in_real = pvn.perception_losses(agent, data, flights, "real")
     flights = data.demonstrations(args.batch_size, "sim", data.common)
-    sim, in_sim = pvn.perception_losses(agent, data, flights, "images", "sim")
+    sim, in_sim = pvn.perception_losses(agent, data, flights, "sim")
     real |= {name: args.real_weight * real[name] for name in ("visitation", "language")}  # real data are few
 
     losses = {"real": pvn.total(real) / 3, "sim": pvn.total(sim) / 3}
     if more:
-        others, _ = pvn.perception_losses(agent, data, more, "images", "sim")
+        others, _ = pvn.perception_losses(agent, data, more, "sim")
         losses["sim_only"] = len(more) / args.batch_size * pvn.total(others) / 3
     if args.critic_steps:
         losses["gap"] = critic(in_real["features"], in_sim["features"])
@@ -101,27 +97,30 @@ def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: Before, ru
     if not agent.real_image.trained:
         agent.real_image.load_state_dict(agent.image.state_dict())  # so the run begins as the sim-only model
 
-    take_over(args, **critics)
+    pvn.take_over(args, **critics)
     optimizer = torch.optim.Adam(agent.stage_one().parameters(), args.lr, weight_decay=1e-8, fused=True)
     optimizers = {name: torch.optim.Adam(critic.parameters(), args.lr, fused=True) for name, critic in critics.items()}
     best = Best(run)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, best=best, **optimizers)
-    if run.step == 0:
-        before.measure(agent, data)
+    before.measure(agent, data, run)
 
     while run.step < run.budget:
         gaps = {}
         for _ in range(args.critic_steps):
-            features = fresh_features(agent, data, "real"), fresh_features(agent, data, "sim")
-            gaps["charts/gap"] = critic_step(critics["critic"], optimizers["critic"], *features)
+            real = fresh_features(agent, data, "real")
+            sim = fresh_features(agent, data, "sim")
+            gaps["charts/gap"] = critic_step(critics["critic"], optimizers["critic"], real, sim)
         if args.observer:
             with common.own_random_state(run.step):  # or its draws would change the training
-                features = fresh_features(agent, data, "real"), fresh_features(agent, data, "sim")
-            gaps["charts/observed_gap"] = critic_step(critics["observer"], optimizers["observer"], *features)
+                real = fresh_features(agent, data, "real")
+                sim = fresh_features(agent, data, "sim")
+            gaps["charts/observed_gap"] = critic_step(critics["observer"], optimizers["observer"], real, sim)
 
-        optimizer.param_groups[0]["lr"] = args.lr * (1 - args.anneal_lr * run.step / run.budget)
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - run.step / run.budget)
         more = data.demonstrations(args.sim_only * args.batch_size, "sim")
-        metrics = pvn.descend(optimizer, two_domain_losses(agent, critics["critic"], data, more, args)) | gaps
+        losses = two_domain_losses(agent, critics["critic"], data, more, args)
+        metrics = pvn.descend(optimizer, losses) | gaps
         run.step += 1
 
         common.require_finite(metrics, run.step)
@@ -134,11 +133,13 @@ def learn(agent: PVN, critics: dict[str, Critic], data: Data, before: Before, ru
 
 def train(args: Args) -> dict[str, float]:
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps, keep_best=False) as run:
+    with common.Run(args, args.total_timesteps, files=["best.pt"], keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
         critics = {name: Critic(args.channels).to(run.device) for name in ("critic", "observer")}
-        agent.critic, agent.observer = critics.values()
-        agent.before = before = Before()
+        agent.critic = critics["critic"]
+        agent.observer = critics["observer"]
+        before = Before()
+        agent.before = before
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

@@ -16,8 +16,7 @@ import torch
 import common
 import pvn_supervised as pvn
 from common import Count, Fraction, Positive, Whole, require
-from folio_envs.drone.scores import Before, Best
-from pvn_supervised import PVN, Data, Tensors
+from pvn_supervised import PVN, Before, Best, Data, Tensors
 
 
 @dataclass
@@ -42,7 +41,8 @@ def collect(agent: PVN, data: Data, count: int, oracle_share: float, args: Args)
     fleet = pvn.Fleet(agent, data, data.tasks(data.pick(count)), data.world.style, source)
     steps = []
     while fleet.flying:
-        view, label = fleet.look(), fleet.labels()
+        view = fleet.look()
+        label = fleet.labels()
         steps.append((fleet.batch["index"], view, label))
         with torch.no_grad():
             own = agent.controller.act(view, args.stop_threshold)
@@ -60,18 +60,23 @@ class FixedMemory:
 
     def prune(self, size: int) -> None:
         """At random, so the oracle's first flights fade but an iteration's cost does not grow."""
-        self.flights = [self.flights[index] for index in torch.randperm(len(self.flights))[:size].tolist()]
+        kept = torch.randperm(len(self.flights))[:size].tolist()
+        self.flights = [self.flights[index] for index in kept]
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self)
+        return {"flights": self.flights, "iteration": self.iteration}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
+        self.flights = saved["flights"]
+        self.iteration = saved["iteration"]
 
 
 def fit(agent: PVN, flights: list[Tensors], optimizer: torch.optim.Optimizer, data: Data, minibatch: int) -> Tensors:
-    view, label = (torch.cat([flight[key].to(data.device) for flight in flights]) for key in ("view", "label"))
-    for rows in torch.randperm(len(view)).tensor_split(max(1, len(view) // minibatch)):
+    """One epoch of behaviour cloning."""
+    view = torch.cat([flight["view"].to(data.device) for flight in flights])
+    label = torch.cat([flight["label"].to(data.device) for flight in flights])
+    updates = max(1, len(view) // minibatch)
+    for rows in torch.randperm(len(view)).tensor_split(updates):
         metrics = pvn.descend(optimizer, {"control": pvn.control_loss(agent.controller, view[rows], label[rows])})
     return metrics
 
@@ -81,11 +86,12 @@ def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -
     require(agent.source != "targets" or args.inputs == "true", f"{args.init} has no trained stage 1. {remedy}")
     agent.controller.trained.fill_(True)
     optimizer = torch.optim.Adam(agent.controller.parameters(), args.lr, fused=True)
-    memory, best = FixedMemory(), Best(run)
+    memory = FixedMemory()
+    best = Best(run)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, memory=memory, best=best)
+    before.measure(agent, data, run)
 
-    if run.step == 0:
-        before.measure(agent, data)
+    if run.step == 0:  # the data set begins as the oracle's own flights
         for group in pvn.in_groups(range(args.memory_size)):
             memory.flights += collect(agent, data, len(group), 1, args)
 
@@ -95,7 +101,8 @@ def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -
         new = collect(agent, data, args.rollouts, oracle_share, args)
         memory.flights += new
 
-        optimizer.param_groups[0]["lr"] = args.lr * (1 - args.anneal_lr * run.step / run.budget)
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - run.step / run.budget)
         metrics = fit(agent, memory.flights, optimizer, data, args.minibatch)
         memory.iteration += 1
         run.step += sum(len(flight["label"]) for flight in new)
@@ -110,9 +117,10 @@ def learn(agent: PVN, data: Data, before: Before, run: common.Run, args: Args) -
 
 def train(args: Args) -> dict[str, float]:
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps, keep_best=False) as run:
+    with common.Run(args, args.total_timesteps, files=["best.pt"], keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
-        agent.before = before = Before()
+        before = Before()
+        agent.before = before
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

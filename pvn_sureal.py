@@ -10,7 +10,7 @@ Flight, CoRL 2019, https://arxiv.org/abs/1910.09664. Departures (docs/pvn_phases
 - The path reward's earth mover's distance is sliced into 16 directions.
 - The learning rates are annealed to 0, and the entropy coefficient is not.
 
-The file reads: reward, PPO, the supervised loop, the two together. Rewards measure distance in cells.
+The file reads: reward, PPO, the supervised loop, the two together, --parallel. Rewards measure distance in cells.
 """
 
 import io
@@ -18,7 +18,7 @@ import math
 import multiprocessing
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -33,11 +33,11 @@ from torch.distributions import Bernoulli, Normal
 import common
 import pvn_supervised as pvn
 from common import Count, Fraction, NonNegative, Positive, Whole, require
-from folio_envs.drone.checkpoints import take_over
-from folio_envs.drone.scores import Before, Best, summarise
-from pvn_supervised import CELL, CELLS, PVN, Data, Flight, Tensors
+from folio_envs.drone.scores import summarise
+from pvn_supervised import CELL, CELLS, PVN, Before, Best, Data, Flight, Tensors
 
 Rollout = tuple[int, list[tuple[float, float, float]]]  # a training task's index, and the poses flown
+ORPHAN = "supervised.pt"  # with --parallel, where the second process leaves its state if the first one dies
 
 
 @dataclass
@@ -86,10 +86,12 @@ class Reward:
     def __init__(self, start: Tensor) -> None:
         self.cells = pvn.world_cells(start[:1]).reshape(-1, 2) / CELL
         angles = torch.arange(16, device=start.device) * math.pi / 16
-        along, self.order = (torch.stack([angles.cos(), angles.sin()], 1) @ self.cells.T).sort()
+        directions = torch.stack([angles.cos(), angles.sin()], 1)
+        along, self.order = (directions @ self.cells.T).sort()
         self.gaps = along.diff()
 
-        self.position, self.flown = start[:, :2] / CELL, start.new_zeros(len(start), CELLS**2)
+        self.position = start[:, :2] / CELL
+        self.flown = start.new_zeros(len(start), CELLS**2)
         self.potential: Tensor | None = None  # 0.3 Φ + E
         self.explored = start.new_zeros(len(start))  # E
 
@@ -103,7 +105,8 @@ class Reward:
         self, rows: Tensor, visits: Tensor, action: Tensor, position: Tensor, last: Tensor, strayed: Tensor
     ) -> Tensor:
         """For the fleet's `rows`: `visits` is from before the action, and `position` from after it."""
-        position, goal_unseen = position / CELL, pvn.unseen(visits)[:, 1]
+        position = position / CELL
+        goal_unseen = pvn.unseen(visits)[:, 1]
         path, goal = F.normalize(visits.flatten(2) + 1e-12, p=1, dim=2).unbind(1)
         for share in torch.linspace(0, 1, 6).tolist():  # mark the cells that this step crossed
             x, y = self.position[rows].lerp(position, share).long().clamp(0, CELLS - 1).T
@@ -143,9 +146,12 @@ def log_prob(move: Normal, stop: Bernoulli, action: Tensor) -> Tensor:
 def collect(agent: PVN, value: nn.Module, data: Data, args: Args) -> tuple[Tensors, list[Rollout], dict[str, float]]:
     indices = data.pick(args.rollouts, data.common if args.common_only else None)
     fleet = pvn.Fleet(agent, data, data.tasks(indices), data.world.style, agent.source)
-    reward, steps = Reward(fleet.batch["start"]), []
+    reward = Reward(fleet.batch["start"])
+    steps = []
     while fleet.flying:
-        view, rows, flights = fleet.look(), fleet.batch["index"], fleet.flying
+        view = fleet.look()
+        rows = fleet.batch["index"]
+        flights = fleet.flying
         move, stop = policy(agent, view)
         action = torch.cat([move.sample(), stop.sample()[:, None]], 1)
         fleet.step(action, pvn.LEASH)
@@ -171,13 +177,16 @@ def collect(agent: PVN, value: nn.Module, data: Data, args: Args) -> tuple[Tenso
         "charts/episodic_return": summarise(fleet.flights)["success_rate"],
         "charts/episodic_length": len(advantage) / args.rollouts,
     }
-    return batch, [(index, flight.poses) for index, flight in zip(indices, fleet.flights, strict=True)], charts
+    rollouts = [(index, flight.poses) for index, flight in zip(indices, fleet.flights, strict=True)]
+    return batch, rollouts, charts
 
 
 def ppo_losses(agent: PVN, value: nn.Module, batch: Tensors, args: Args) -> Tensors:
     move, stop = policy(agent, batch["view"])
     ratio = (log_prob(move, stop, batch["action"]) - batch["log_prob"]).exp()
-    gain = torch.minimum(ratio * batch["advantage"], ratio.clamp(1 - args.clip, 1 + args.clip) * batch["advantage"])
+    unclipped_gain = ratio * batch["advantage"]
+    clipped_gain = ratio.clamp(1 - args.clip, 1 + args.clip) * batch["advantage"]
+    gain = torch.minimum(unclipped_gain, clipped_gain)
 
     estimate = value(batch["view"])
     clipped = estimate.clamp(batch["value"] - args.clip, batch["value"] + args.clip)
@@ -185,6 +194,14 @@ def ppo_losses(agent: PVN, value: nn.Module, batch: Tensors, args: Args) -> Tens
 
     entropy = move.entropy().sum(1) + stop.entropy()
     return {"policy": -gain.mean(), "value": 0.5 * error.mean(), "entropy": -args.entropy_bonus * entropy.mean()}
+
+
+def ppo_epoch(agent: PVN, value: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensors, args: Args) -> Tensors:
+    steps = len(batch["view"])
+    for rows in torch.randperm(steps).tensor_split(min(args.minibatches, steps)):
+        minibatch = {key: column[rows] for key, column in batch.items()}
+        metrics = pvn.descend(optimizer, ppo_losses(agent, value, minibatch, args), most_norm=1)
+    return metrics
 
 
 # ---- The supervised loop. With two domains, it is pvn_bidomain.py's ----
@@ -228,14 +245,14 @@ def critic_step(critic: Critic, optimizer: torch.optim.Optimizer, real: Tensor, 
 def two_domain_losses(agent: PVN, critic: Critic, data: Data, more: list[Flight], args: Args) -> Tensors:
     """(J_real + J_sim + one J for each batch of `more`) / 3 + W. The first two and W use the common layouts alone."""
     flights = data.demonstrations(args.batch_size, "real", data.common)
-    real, in_real = pvn.perception_losses(agent, data, flights, "images", "real")
+    real, in_real = pvn.perception_losses(agent, data, flights, "real")
     flights = data.demonstrations(args.batch_size, "sim", data.common)
-    sim, in_sim = pvn.perception_losses(agent, data, flights, "images", "sim")
+    sim, in_sim = pvn.perception_losses(agent, data, flights, "sim")
     real |= {name: args.real_weight * real[name] for name in ("visitation", "language")}  # real data are few
 
     losses = {"real": pvn.total(real) / 3, "sim": pvn.total(sim) / 3}
     if more:
-        others, _ = pvn.perception_losses(agent, data, more, "images", "sim")
+        others, _ = pvn.perception_losses(agent, data, more, "sim")
         losses["sim_only"] = len(more) / args.batch_size * pvn.total(others) / 3
     if args.critic_steps:
         losses["gap"] = critic(in_real["features"], in_sim["features"])
@@ -246,8 +263,11 @@ class Supervisor:
     """Trains stage 1 on the states that the policy visits. The targets still come from the reference path."""
 
     def __init__(self, agent: PVN, data: Data, args: Args) -> None:
-        self.agent, self.data, self.args = agent, data, args
-        self.critic = agent.critic = Critic(args.channels).to(data.device)
+        self.agent = agent
+        self.data = data
+        self.args = args
+        self.critic = Critic(args.channels).to(data.device)
+        agent.critic = self.critic
         self.optimizers = {
             "model": torch.optim.Adam(
                 agent.stage_one().parameters(), args.supervised_lr, weight_decay=1e-8, fused=True
@@ -262,26 +282,35 @@ class Supervisor:
         self.rollouts = (self.rollouts + rollouts)[-self.args.memory_size :]
 
     def sim_flights(self, count: int) -> list[Flight]:
-        own = int((torch.rand(count) < self.args.own_share).sum()) if self.rollouts else 0
+        """The oracle's, and a share of the policy's own."""
+        own = 0
+        if self.rollouts:
+            own = int((torch.rand(count) < self.args.own_share).sum())
         flights = self.data.demonstrations(count - own, self.data.world.style)
         for _ in range(own):
             index, poses = self.rollouts[int(torch.randint(len(self.rollouts), ()))]
-            flights.append(self.data.world.begin(*self.data.tasks([index])))
-            flights[-1].poses = poses
+            (task,) = self.data.tasks([index])
+            flight = self.data.world.begin(task)
+            flight.poses = poses
+            flights.append(flight)
         return flights
 
     def train(self, lr_share: float) -> Tensors:
-        agent, data, args, metrics = self.agent, self.data, self.args, {}
+        agent = self.agent
+        data = self.data
+        args = self.args
+        metrics: Tensors = {}
         self.optimizers["model"].param_groups[0]["lr"] = lr_share * args.supervised_lr
         for _ in range(args.rounds):
             flights = self.sim_flights(3 * args.batch_size)
             if agent.real_image.trained:
                 for _ in range(args.critic_steps):
-                    features = fresh_features(agent, data, "real"), fresh_features(agent, data, "sim")
-                    critic_step(self.critic, self.optimizers["critic"], *features)
+                    real = fresh_features(agent, data, "real")
+                    sim = fresh_features(agent, data, "sim")
+                    critic_step(self.critic, self.optimizers["critic"], real, sim)
                 losses = two_domain_losses(agent, self.critic, data, flights, args)
             else:
-                losses, _ = pvn.perception_losses(agent, data, flights, "images", data.world.style)
+                losses, _ = pvn.perception_losses(agent, data, flights, data.world.style)
 
             metrics = pvn.descend(self.optimizers["model"], losses)
             metrics["losses/supervised_grad_norm"] = metrics.pop("losses/grad_norm")
@@ -296,7 +325,8 @@ class Supervisor:
         self.networks.load_state_dict(saved["networks"])
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(saved[name])
-        self.rollouts, self.updates = saved["rollouts"], saved["updates"]
+        self.rollouts = saved["rollouts"]
+        self.updates = saved["updates"]
 
 
 # ---- The two loops together ----
@@ -308,26 +338,31 @@ def learn(agent: PVN, value: nn.Module, data: Data, before: Before, run: common.
     remedy = "Use more layouts, or drop --common-only and pass --rounds 0."
     require(len(data.common) or not needs_common, f"No training layout in use has a second domain. {remedy}")
 
-    supervisor, best = Supervisor(agent, data, args), Best(run)
-    take_over(args, critic=supervisor.critic, value=value)
+    supervisor = Supervisor(agent, data, args)
+    best = Best(run)
+    pvn.take_over(args, critic=supervisor.critic, value=value)
     optimizer = torch.optim.Adam([*agent.controller.parameters(), *value.parameters()], args.lr, eps=1e-5, fused=True)
     run.start(data.env, agent, None, data.sources, optimizer=optimizer, supervisor=supervisor, best=best)
-    if run.step == 0:
-        before.measure(agent, data)
+    before.measure(agent, data, run)
 
-    with second_process(supervisor, run) if args.parallel and not run.result else nullcontext() as pipe:
+    with ExitStack() as stack:
+        pipe = None
+        if args.parallel and not run.result:
+            pipe = stack.enter_context(second_process(supervisor, run))
+
         while run.step < run.budget:
-            lr_share = 1 - args.anneal_lr * run.step / run.budget
+            lr_share = 1 - run.step / run.budget if args.anneal_lr else 1.0
             optimizer.param_groups[0]["lr"] = lr_share * args.lr
 
             batch, rollouts, charts = collect(agent, value, data, args)
-            for rows in filter(len, torch.randperm(len(batch["view"])).tensor_split(args.minibatches)):
-                minibatch = {key: column[rows] for key, column in batch.items()}
-                metrics = pvn.descend(optimizer, ppo_losses(agent, value, minibatch, args), most_norm=1)
+            metrics = ppo_epoch(agent, value, optimizer, batch, args)
             run.step += len(batch["view"])
 
             supervisor.take(rollouts)
-            metrics |= exchange(pipe, supervisor, lr_share, run) if pipe else supervisor.train(lr_share)
+            if pipe:
+                metrics |= exchange(pipe, supervisor, lr_share, run)
+            else:
+                metrics |= supervisor.train(lr_share)
 
             common.require_finite(metrics, run.step)
             if run.due("losses", args.log_every):
@@ -342,7 +377,8 @@ def learn(agent: PVN, value: nn.Module, data: Data, before: Before, run: common.
 
 def send(pipe: Connection, message: Any) -> None:
     """As bytes. A tensor would travel as shared memory, which is lost with its process."""
-    torch.save(message, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(message, buffer)
     pipe.send_bytes(buffer.getvalue())
 
 
@@ -370,7 +406,8 @@ def supervise(pipe: Connection, args: Args, orphan: Path) -> None:
     """The second process. If the first one dies, it leaves its state in `orphan` for the rerun."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process answers Ctrl-C
     torch.set_num_threads(args.threads)
-    supervisor = Supervisor(*pvn.build(args, common.pick_device(args.supervised_device or args.device)), args)
+    agent, data = pvn.build(args, common.pick_device(args.supervised_device or args.device))
+    supervisor = Supervisor(agent, data, args)
     try:
         supervisor.load_state_dict(receive(pipe))
         torch.manual_seed(args.seed + 1 + supervisor.updates)
@@ -385,9 +422,12 @@ def supervise(pipe: Connection, args: Args, orphan: Path) -> None:
 
 @contextmanager
 def second_process(supervisor: Supervisor, run: common.Run) -> Iterator[Connection]:
-    orphan = run.dir / "supervised.pt"
-    if orphan.exists() and (left := common.files.load(orphan))["updates"] > supervisor.updates:
-        supervisor.load_state_dict(left)
+    common.run_dir.check_outputs(run.dir, [ORPHAN], run.sources)
+    orphan = run.file(ORPHAN)
+    if orphan.exists():
+        left = common.files.load(orphan)
+        if left["updates"] > supervisor.updates:
+            supervisor.load_state_dict(left)
 
     context = multiprocessing.get_context("spawn")
     pipe, far_end = context.Pipe()
@@ -403,13 +443,17 @@ def second_process(supervisor: Supervisor, run: common.Run) -> Iterator[Connecti
 
 
 def train(args: Args) -> dict[str, float]:
+    args = common.resolve(args)
     require(args.rounds or not args.parallel, "--parallel needs a supervised loop. Raise --rounds above 0.")
     common.pick_device(args.supervised_device or "cpu", "--supervised-device")
     args = pvn.with_start(args)
-    with common.Run(args, args.total_timesteps, keep_best=False) as run:
+    files = ["best.pt", ORPHAN] if args.parallel else ["best.pt"]
+    with common.Run(args, args.total_timesteps, files=files, keep_best=False) as run:
         agent, data = pvn.build(args, run.device)
-        agent.value = value = nn.Sequential(pvn.Trunk(), nn.Linear(32, 1), nn.Flatten(0)).to(run.device)
-        agent.before = before = Before()
+        value = nn.Sequential(pvn.Trunk(), nn.Linear(32, 1), nn.Flatten(0)).to(run.device)
+        agent.value = value
+        before = Before()
+        agent.before = before
         if args.evaluate:
             run.load(agent, args.evaluate)
         else:

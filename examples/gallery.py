@@ -14,7 +14,9 @@ import imageio.v2 as imageio
 import tyro
 from PIL import Image, ImageDraw
 
-HEIGHT, HEADING, FRAMES = 200, 22, 100
+HEIGHT = 200  # of a video, in pixels
+HEADING = 22  # pixels above it
+FRAMES = 100
 
 
 def panel(run: Path) -> list[Image.Image]:
@@ -41,7 +43,8 @@ def main(runs: tuple[Path, ...], /, out: Path = Path("runs/gallery.gif")) -> Non
     """
     frames = []
     for pictures in zip(*map(panel, runs), strict=True):
-        frame, left = Image.new("RGB", (sum(picture.width for picture in pictures), HEADING + HEIGHT)), 0
+        frame = Image.new("RGB", (sum(picture.width for picture in pictures), HEADING + HEIGHT))
+        left = 0
         for picture in pictures:
             frame.paste(picture, (left, 0))
             left += picture.width

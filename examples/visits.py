@@ -27,13 +27,17 @@ def main(checkpoint: Path, /, episode: int = 0) -> None:
         episode: index of the unseen task
     """
     stored = pvn.read_pvn(checkpoint)["args"]
-    args = pvn.SharedArgs(**{name: stored[name] for name in vars(pvn.SharedArgs()) if name in stored})
-    args.init, args.export, args.compile = str(checkpoint), False, False
+    shared = (vars(pvn.SharedArgs()).keys() & stored.keys()) - common.flags.PER_COMMAND
+    args = pvn.SharedArgs(evaluate=checkpoint, **{name: stored[name] for name in shared})
     agent, data = pvn.build(args)
     common.require(agent.controller.trained, f"{checkpoint} has no trained stage 2, so there is no flight to draw.")
 
-    task, style = data.world.tasks[data.world.split][episode], data.style_for(agent)
-    fleet, moments = pvn.Fleet(agent, data, [task], style, agent.source), []
+    tasks = data.world.tasks[data.world.split]
+    common.require(0 <= episode < len(tasks), f"--episode must be from 0 to {len(tasks) - 1}.")
+    task = tasks[episode]
+    style = pvn.scored_style(agent, data)
+    fleet = pvn.Fleet(agent, data, [task], style, agent.source)
+    moments = []
     while fleet.flying:
         view = fleet.look()
         assert fleet.memory is not None
@@ -41,7 +45,8 @@ def main(checkpoint: Path, /, episode: int = 0) -> None:
         with torch.no_grad():
             fleet.step(agent.controller.act(view, args.stop_threshold))
 
-    poses, steps = np.array(fleet.flights[0].poses), np.linspace(0, len(moments) - 1, 4).round().astype(int)
+    poses = np.array(fleet.flights[0].poses)
+    steps = np.linspace(0, len(moments) - 1, 4).round().astype(int)
     figure = Figure(figsize=(10, 5.4), layout="constrained")
     figure.suptitle(f'"{task.instruction}"', parse_math=False, wrap=True)
     for (eye, ground), step in zip(figure.subplots(2, 4, height_ratios=(3, 4)).T, steps, strict=True):
@@ -49,10 +54,10 @@ def main(checkpoint: Path, /, episode: int = 0) -> None:
         eye.set_title(f"step {step}")
 
         visits, coverage = moments[step]
-        layers = [("black", 0.6 * (1 - coverage)), ("yellow", 0.8 * visits[0]), ("magenta", visits[1])]
+        path, goal = visits / visits.amax((1, 2), keepdim=True).clamp(min=0.01)
         ground.imshow(np.rot90(data.world.overhead(task, 256)), extent=(0, pvn.SIDE, 0, pvn.SIDE))
-        for (colour, alpha), top in zip(layers, (1, *visits.amax((1, 2)).clamp(min=0.01)), strict=True):
-            tint = np.dstack([np.broadcast_to(to_rgb(colour), (*alpha.shape, 3)), alpha / top])
+        for colour, alpha in [("black", 0.6 * (1 - coverage)), ("yellow", 0.8 * path), ("magenta", goal)]:
+            tint = np.dstack([np.broadcast_to(to_rgb(colour), (*alpha.shape, 3)), alpha])
             ground.imshow(np.rot90(tint), extent=(0, pvn.SIDE, 0, pvn.SIDE))
         ground.plot(*task.path.T, "k:")
         ground.plot(*poses[: step + 1, :2].T, "wo-", markevery=[-1])

@@ -1,6 +1,7 @@
 """What each of PVN's later phases computes, and what it may change."""
 
 import math
+from statistics import mean
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def build(script, flags=""):
 
 
 def test_dagger_trains_the_controller_alone_in_a_memory_that_does_not_grow():
-    PVN_DAGGER.train("--oracle-decay 0.5 --log-every 1")
+    PVN_DAGGER.train("--expert-decay 0.5 --log-every 1")
     assert changed() == {"controller"} and len(checkpoint()["parts"]["memory"]["flights"]) == 2 + 1
     assert [value for _, tag, value in metrics() if tag == "charts/oracle_share"][:3] == [1, 0.5, 0.25]
 
@@ -82,7 +83,7 @@ def test_the_terms_of_a_round_and_their_layouts(monkeypatch):
     agent, data, args = build(PVN_BIDOMAIN, "--critic-steps 0")
     common_layout = data.tasks([0])[0].layout
 
-    def losses(agent, data, flights, source, style):
+    def losses(agent, data, flights, style):
         assert len(flights) > 1 or flights[0].task.layout is common_layout
         return dict(zip(("visitation", "language", "object"), torch.tensor([40.0, 20, 3]), strict=True)), {}
 
@@ -154,7 +155,7 @@ def test_the_shaping_sums_to_the_change_in_potential_and_exploring_never_costs()
 
 
 def test_returns_stay_within_each_flight_and_the_first_ratio_is_1():
-    agent, data, args = build(PVN_SUREAL, "--rollouts 4 --gamma 0.5 --entropy 0")
+    agent, data, args = build(PVN_SUREAL, "--rollouts 4 --gamma 0.5 --entropy-bonus 0")
 
     def value(view):
         return torch.zeros(len(view))
@@ -206,7 +207,7 @@ def test_ppo_raises_the_intrinsic_return_from_nothing():
         returns.append(charts["charts/intrinsic_return"])
         for _ in range(4):
             pvn.descend(optimizer, pvn_sureal.ppo_losses(agent, value, batch, args))
-    assert pvn.mean(returns[-3:]) > pvn.mean(returns[:3]) + 1, returns
+    assert mean(returns[-3:]) > mean(returns[:3]) + 1, returns
 
 
 def test_the_second_domains_image_network_learns_its_landmarks():
@@ -219,7 +220,7 @@ def test_the_second_domains_image_network_learns_its_landmarks():
 
     def naming_loss():
         with common.own_random_state(0):
-            return pvn.perception_losses(agent, data, flights, "images", "real")[0]["object"].item()
+            return pvn.perception_losses(agent, data, flights, "real")[0]["object"].item()
 
     before = naming_loss()
     for _ in range(60):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from scripts import (
     DAGGER,
     PHASES,
     PVN,
+    PVN_BIDOMAIN,
     PVN_DAGGER,
     PVN_SUREAL,
     assert_same_run,
@@ -112,6 +114,43 @@ def test_the_users_sentence_is_filmed_and_unknown_words_are_listed(capsys, text,
         assert video.get_data(0).shape == (320, 672, 3)
 
 
+@pytest.mark.parametrize("flag", ["--video", "--instruction go"])
+def test_a_video_is_the_runs_own_file_and_replaces_none_of_the_users(pvn_run, flag):
+    shutil.copytree(pvn_run, "run")
+    video = Path("run/video.mp4")
+    video.write_text("mine")
+    with refused("video.mp4", "Move it"):
+        PVN.cli(f"--evaluate run/last.pt {flag}")
+    assert video.read_text() == "mine"
+
+    video.unlink()
+    for _ in range(2):  # the second replaces the first
+        PVN.cli(f"--evaluate run/last.pt {flag}")
+    assert {"video.mp4", "best.pt"} <= common.run_dir.own_files(Path("run")).keys()
+
+
+def test_the_second_processs_file_is_the_runs_own_and_replaces_none_of_the_users():
+    orphan = Path("run/supervised.pt")
+    orphan.parent.mkdir()
+    orphan.write_text("mine")
+    with refused("supervised.pt", "Move it"):
+        PVN_SUREAL.train("--parallel")
+    PVN_SUREAL.train("--total-timesteps 1")  # which has no such file
+    assert orphan.read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_parallel_run_lists_that_file_and_spares_one_put_there_before_it_was_listed():
+    PVN_SUREAL.train("--parallel --total-timesteps 1")
+    assert "supervised.pt" in common.run_dir.listed(Path("run"))
+
+    Path("run/.written").write_text("best.pt\n")
+    Path("run/supervised.pt").write_text("mine")
+    with refused("supervised.pt", "Move it"):
+        PVN_SUREAL.train("--parallel --total-timesteps 200")
+    assert Path("run/supervised.pt").read_text() == "mine"
+
+
 def test_render_shows_the_flights(monkeypatch):
     shown = []
     monkeypatch.setattr("gymnasium.wrappers.HumanRendering._render_frame", lambda self: shown.append(self.env.render()))
@@ -133,10 +172,12 @@ def test_the_papers_sizes_run():
         ("--instruction go", ["--evaluate"]),
         ("--modules text", ["--init"]),
         ("--map-cells 4", ["--map-cells"]),
+        ("--units 60000", ["parameters", "Lower the sizes"]),
+        ("--image-layers 60000", ["--image-layers", "256"]),
         ("--stages control --freeze controller", ["--freeze"]),
         ("--stages visitation --video", ["--stages"]),
         ("--part minor", ["--part", "empty"]),
-        ("--data nowhere", ["nowhere", "train_annotations"]),
+        ("--dataset nowhere", ["nowhere", "train_annotations"]),
         ("--init nothing.pt", ["nothing.pt", "missing"]),
         ("--init start.pt --modules image --channels 3", ["start.pt does not fit"]),
     ],
@@ -172,6 +213,10 @@ def test_without_a_start_the_supervised_run_is_made_once(monkeypatch, capsys):
         assert "no --init" in printed.err and phrase in printed.err and json.loads(printed.out) == result
     assert changed(start=next(Path("runs").rglob("last.pt"))) == {"controller"}
 
+    step = checkpoint()["step"]
+    assert PVN_DAGGER.cli(f"--run-dir run --total-timesteps {step + 1} --device cpu")["steps"] > step
+    assert "no --init" not in capsys.readouterr().err  # its start is among its stored settings
+
 
 @pytest.mark.parametrize(
     "flags, remedy",
@@ -186,6 +231,17 @@ def test_scores_from_before_are_not_set_beside_other_episodes():
     PVN_DAGGER.train("--total-timesteps 1")
     assert "emd_before" in PVN_DAGGER.cli("--evaluate run/last.pt")
     assert "emd_before" not in PVN_DAGGER.cli("--evaluate run/last.pt --eval-episodes 1")
+
+    assert "emd_before" in PVN_DAGGER.train(f"--total-timesteps {checkpoint()['step'] + 1}")
+    assert "emd_before" not in PVN_DAGGER.train(f"--total-timesteps {checkpoint()['step'] + 1} --eval-episodes 1")
+    assert "emd_before" not in PVN_DAGGER.cli("--evaluate run/last.pt")
+
+
+def test_a_later_phases_best_has_the_highest_dev_success(monkeypatch):
+    rates = iter([0.2, 0.9, 0.9, 0.1])
+    monkeypatch.setattr(pvn, "summarise", lambda flights: {"success_rate": next(rates, 0)})
+    PVN_BIDOMAIN.train("--total-timesteps 4 --eval-every 1")
+    assert checkpoint("run/best.pt")["step"] == 2
 
 
 def test_an_untrained_stage_1_is_marked_and_reads_no_sentence():

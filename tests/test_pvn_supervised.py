@@ -69,7 +69,7 @@ def test_flying_step_by_step_predicts_what_training_does_whatever_else_is_in_the
     agent, data = build(frames=40, plan_every=1)
     tasks = sorted(data.held_out("dev", 4), key=lambda task: len(task.instruction.split()))  # the first is padded
     flights = [data.world.demonstrate(task, "sim") for task in tasks]
-    _, outputs = pvn.perception_losses(agent.eval(), data, flights, "images", "sim")
+    _, outputs = pvn.perception_losses(agent.eval(), data, flights, "sim")
     batched = pvn.to_world(pvn.as_map(outputs["log_visits"]), outputs["frame"])
 
     fleet = pvn.Fleet(agent, data, tasks[:1], "sim", "images")
@@ -107,7 +107,7 @@ def test_the_visitation_loss_is_the_cross_entropy_with_the_unobserved_outcome():
 
 def test_the_2018_model_has_no_unobserved_outcome():
     agent, data = build(unobserved=False)
-    losses, outputs = pvn.perception_losses(agent, data, data.demonstrations(2, "sim"), "images", "sim")
+    losses, outputs = pvn.perception_losses(agent, data, data.demonstrations(2, "sim"), "sim")
     assert pvn.unseen(pvn.as_map(outputs["log_visits"])).max() < 1e-5 and losses["visitation"] < 20
 
 
@@ -149,6 +149,13 @@ def test_the_auxiliary_losses_count_the_observed_landmarks_alone():
     assert {name: losses[name].item() for name in expected} == pytest.approx(expected) and losses["sparsity"] == 1 / 8
 
 
+def test_the_learning_rate_warms_up_and_anneals_within_a_stage():
+    steps = range(1000, 2000)
+    rates = [pvn.learning_rate(step, steps, replace(ARGS, lr=1)) for step in (1000, 1049, 1600, 1800, 1999)]
+    assert rates == pytest.approx([1 / 50, 1, 1, 1 / 2, 1 / 400])
+    assert pvn.learning_rate(1000, steps, replace(ARGS, lr=1, anneal_lr=False)) == 1
+
+
 def test_the_control_loss():
     def controller(_):
         return torch.tensor([[0.5, 1.0]]), None, torch.tensor([math.log(3)])
@@ -167,6 +174,6 @@ def test_stage_1_learns_where_different_instructions_send_it_from_one_start():
     flights = [data.world.demonstrate(task, "sim") for task in data.held_out("dev", 8)]
     optimizer = torch.optim.Adam(agent.parameters(), 0.01)
     for _ in range(100):
-        pvn.descend(optimizer, pvn.perception_losses(agent, data, flights, "images", "sim")[0])
-    scores = pvn.assess(agent, data, [flight.task for flight in flights], "images", "sim")
+        pvn.descend(optimizer, pvn.perception_losses(agent, data, flights, "sim")[0])
+    scores = pvn.assess(agent, data, [flight.task for flight in flights], "visitation", "sim")
     assert scores["goal_accuracy"] == scores["unobserved_accuracy"] == 1

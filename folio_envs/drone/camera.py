@@ -14,8 +14,12 @@ COLOURS = np.array(
      (40, 225, 225)], np.uint8,
 )  # fmt: skip
 FENCES = np.array([(200, 90, 90), (90, 110, 200), (210, 200, 120), (225, 225, 225)])  # west, east, south, north
-SKY, OUTSIDE, LAKE = (170, 205, 240), (120, 120, 120), (60, 110, 190)
-FENCE_HEIGHT, SIZE, CELLS = 0.15, 0.4, 100  # SIZE is a landmark's width and height; CELLS, the ground's across
+SKY = (170, 205, 240)
+OUTSIDE = (120, 120, 120)
+LAKE = (60, 110, 190)
+FENCE_HEIGHT = 0.15
+SIZE = 0.4  # a landmark's width and height
+CELLS = 100  # across the ground
 HUE_SHIFT = np.array([[2, 2, -1], [-1, 2, 2], [2, -1, 2]], np.float32) / 3  # a turn of 60° about the grey axis
 
 
@@ -46,10 +50,12 @@ def ground_of(layout: Layout, style: str) -> np.ndarray:
 class Camera:
     """A pinhole with a horizontal field of view of 84°, at a fixed altitude and pitched down."""
 
-    altitude, pitch = 1.0, math.radians(25)
+    altitude = 1.0
+    pitch = math.radians(25)
 
     def __init__(self, width: int = 64) -> None:
-        self.width, self.height = width, width * 3 // 4
+        self.width = width
+        self.height = width * 3 // 4
         self.focal = width / 2 / math.tan(math.radians(42))
 
         # Each pixel's ray, per metre forward: how far it falls (rows), and how far it goes left (rows, columns).
@@ -93,8 +99,14 @@ class Camera:
         """An upright cut-out that faces the camera: a box, a cone or a ball."""
         heights = (self.altitude - forward * self.falls) / SIZE
         rows = ((heights >= 0) & (heights <= 1)).nonzero()[0]
-        z, shape = heights[rows, None], landmark_class % 3
-        half_width = 0.5 if shape == 0 else (1 - z) / 2 if shape == 1 else np.sqrt(z * (1 - z))
+        z = heights[rows, None]
+        shape = landmark_class % 3
+        if shape == 0:
+            half_width = np.full_like(z, 0.5)
+        elif shape == 1:
+            half_width = (1 - z) / 2
+        else:
+            half_width = np.sqrt(z * (1 - z))
 
         row, column = (abs(forward * self.lefts[rows] - left) <= SIZE * half_width).nonzero()
         lower, upper = colours_of(landmark_class)

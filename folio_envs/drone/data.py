@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
@@ -22,7 +21,6 @@ from .scene import SIDE, Task
 
 Tensors = dict[str, Tensor]
 Args = Any  # pvn_supervised.py's SharedArgs
-Agent = Any  # and its PVN
 OVERHEAD_PIXELS = 64
 
 
@@ -43,18 +41,18 @@ class Data:
     """`training` indexes the training tasks that the flags allow, and `common` those with a second domain's view."""
 
     def __init__(self, args: Args, device: torch.device | str = "cpu", lexicon: Lexicon | None = None) -> None:
-        self.args, self.device, self.env = args, device, make_env(args, lexicon)
+        self.args = args
+        self.device = device
+        self.env = make_env(args, lexicon)
         self.world = cast(Any, self.env.unwrapped)
         self.top_action = self.tensor(self.world.action_space.high)
-        self.sources = [*self.world.files, Path(args.init)]
+        self.sources = list(self.world.files)
         if self.world.skipped:
             say("Skipped " + " and ".join(f"{count} {what}" for what, count in self.world.skipped.items()) + ".")
 
         vocabulary = sorted({word for text in self.world.corpus for word in words_in(text)})
         self.lexicon = lexicon or Lexicon(vocabulary, self.world.classes)
         self.ids = {word: index for index, word in enumerate(self.lexicon.words, 2)}
-        problem = f"{args.evaluate or args.init} was trained on other landmarks. Give the --data of its run."
-        require(self.lexicon.classes == self.world.classes, problem)
 
         _, rank = np.unique(self.world.tasks["train"].layout_ids, return_inverse=True)
         count = min(args.layouts or math.inf, rank.max() + 1)
@@ -63,11 +61,6 @@ class Data:
         require(allowed.any(), f"--part {args.part} of {count} layouts is empty. Use at least 5.")
         self.training = torch.tensor(np.flatnonzero(allowed))
         self.common = torch.tensor(np.flatnonzero(allowed & self.world.has_real_view))
-
-    def style_for(self, agent: Agent) -> str:
-        """The second domain once the agent has one, unless --env-kwargs names a style."""
-        named = "style" in json.loads(self.args.env_kwargs)
-        return "real" if agent.real_image.trained and not named else self.world.style
 
     def pick(self, count: int, pool: Tensor | None = None) -> list[int]:
         pool = self.training if pool is None else pool
@@ -91,32 +84,36 @@ class Data:
         return torch.from_numpy(np.array(values, np.float32)).to(self.device)
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
-        rows = [[self.ids.get(word, 1) for word in words_in(text) if self.args.ablate != "text"] for text in texts]
+        if self.args.ablate == "text":
+            texts = [""] * len(texts)
+        rows = [[self.ids.get(word, 1) for word in words_in(text)] for text in texts]
         return pad_sequence([torch.tensor(row or [1]) for row in rows], batch_first=True).to(self.device)
 
     def describe(self, tasks: Sequence[Task]) -> Tensors:
         """What does not change in flight. Lists of landmarks are padded with one far outside, which is never seen."""
         most = max(1, *(len(task.layout.classes) for task in tasks))
-        landmarks, classes = np.full((len(tasks), most, 2), -SIDE), np.zeros((len(tasks), most))
+        landmarks = np.full((len(tasks), most, 2), -SIDE)
+        classes = np.zeros((len(tasks), most))
         mentioned = np.zeros((len(tasks), len(self.lexicon.classes)))
         for row, task in enumerate(tasks):
             count = len(task.layout.classes)
-            landmarks[row, :count], classes[row, :count] = task.layout.positions, task.layout.classes
+            landmarks[row, :count] = task.layout.positions
+            classes[row, :count] = task.layout.classes
             mentioned[row, list(task.mentioned)] = 1
+        paths = [task.path[np.linspace(0, len(task.path) - 1, 64).round().astype(int)] for task in tasks]
 
         return {
             "tokens": self.tokens([task.instruction for task in tasks]),
             "start": self.tensor([task.start for task in tasks]),
-            "path": self.tensor(
-                [task.path[np.linspace(0, len(task.path) - 1, 64).round().astype(int)] for task in tasks]
-            ),
+            "path": self.tensor(paths),
             "landmarks": self.tensor(landmarks),
             "classes": self.tensor(classes).long(),
             "mentioned": self.tensor(mentioned),
         }
 
     def pictures(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.stack(arrays) * np.uint8(self.args.ablate != "images")).to(self.device)
+        pictures = torch.from_numpy(np.stack(arrays)).to(self.device)
+        return torch.zeros_like(pictures) if self.args.ablate == "images" else pictures
 
     def images(self, shots: Sequence[tuple[Task, Any]], style: str) -> Tensor:
         return self.pictures([self.world.view(task, pose, style) for task, pose in shots])
@@ -126,11 +123,15 @@ class Data:
 
     def batch(self, flights: Sequence[Flight], style: str) -> Tensors:
         """With T poses of each flight, in order, and their images. One that is too short hovers at its end."""
-        count, shots = min(self.args.frames, max(len(flight.poses) for flight in flights)), []
+        longest = max(len(flight.poses) for flight in flights)
+        count = min(self.args.frames, longest)
+        shots = []
         for flight in flights:
             last = len(flight.poses) - 1
-            steps = [0, *sorted((1 + torch.randperm(last)[: count - 1]).tolist()), *[last] * count]
-            shots += [(flight.task, flight.poses[step]) for step in steps[:count]]
+            later = 1 + torch.randperm(last)[: count - 1]
+            steps = [0, *sorted(later.tolist())]
+            steps += [last] * (count - len(steps))
+            shots += [(flight.task, flight.poses[step]) for step in steps]
 
         frames = {"poses": self.tensor([pose for _, pose in shots]), "images": self.images(shots, style)}
         described = self.describe([flight.task for flight in flights])
@@ -141,9 +142,13 @@ def make_env(args: Args, lexicon: Lexicon | None = None) -> common.Recorder:
     for name in ("wrappers", "log_info", "eval_sampled", "num_envs", "env_processes", "eval_envs"):
         unset = (vars(args)[name] or None) == (getattr(common.RunArgs, name) or None)
         require(unset, f"PVN steps its flights as a batch of its own, so drop {common.flags.flag(name)}.")
-    mode = "rgb_array" if args.video or args.render or args.instruction else None
-    kwargs = json.loads(args.env_kwargs) | ({"render_mode": mode} if mode else {})
-    kwargs |= {"lani": args.dataset, "classes": lexicon and lexicon.classes} if args.dataset else {}
+
+    kwargs = json.loads(args.env_kwargs)
+    if args.video or args.render:
+        kwargs["render_mode"] = "rgb_array"
+    if args.dataset:
+        kwargs["lani"] = args.dataset
+        kwargs["classes"] = lexicon.classes if lexicon else None
     try:
         with common.opening_env(args.env, kwargs):
             env = gym.make(common.env.opening.env_spec(args.env), **kwargs)

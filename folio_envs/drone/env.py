@@ -21,7 +21,8 @@ class Drone(gym.Env):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 3}
-    side, begin = SIDE, flight.Flight
+    side = SIDE
+    begin = flight.Flight
 
     def __init__(
         self,
@@ -49,18 +50,30 @@ class Drone(gym.Env):
         self.tasks: dict[str, Any]
         if lani:
             corpus = Corpus(Path(lani).expanduser(), 1 + int(two_clauses), classes)
-            self.tasks, self.classes, self.skipped = corpus.splits, corpus.classes, dict(+corpus.skipped)
-            self.corpus, self.files = [task.instruction for task in self.tasks["train"]], self.files + corpus.files
+            self.tasks = corpus.splits
+            self.classes = corpus.classes
+            self.skipped = dict(+corpus.skipped)
+            self.corpus = [task.instruction for task in self.tasks["train"]]
+            self.files = self.files + corpus.files
         else:
             sizes = dict.fromkeys(templates.SPLITS, 2500) | {"train": int(layouts)}
             self.tasks = {name: templates.Generated(name, size, two_clauses) for name, size in sizes.items()}
-            self.classes, self.skipped, self.corpus = [name for name, _ in templates.NAMES], {}, templates.corpus()
+            self.classes = [name for name, _ in templates.NAMES]
+            self.skipped = {}
+            self.corpus = templates.corpus()
         if split not in list(self.tasks):
             raise gym.error.InvalidBound(f"split must be one of {', '.join(self.tasks)}.")
 
         ids = self.tasks["train"].layout_ids
-        self.has_real_view = ids >= 6000 if lani and ids.max() >= 6000 else ids % 10 == 0  # for each training task
-        self.split, self.style, self.render_mode, self.camera = split, style, render_mode, camera.Camera(int(width))
+        if lani and ids.max() >= 6000:
+            self.has_real_view = ids >= 6000  # for each training task
+        else:
+            self.has_real_view = ids % 10 == 0
+
+        self.split = split
+        self.style = style
+        self.render_mode = render_mode
+        self.camera = camera.Camera(int(width))
         low, high = np.array([[0, -flight.TOP_TURN, 0], [flight.TOP_SPEED, flight.TOP_TURN, 1]], np.float32)
         self.action_space = Box(low, high)
         self.observation_space = Dict(
@@ -88,12 +101,16 @@ class Drone(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.flight.step(np.ravel(action).tolist())
-        (obs, info), done, stopped = self.observe(), self.flight.done, self.flight.stopped
-        info |= self.flight.scores() if done else {}
-        return obs, float(info.get("is_success", 0)), stopped, done and not stopped, info
+        obs, info = self.observe()
+        if self.flight.done:
+            info |= self.flight.scores()
+        terminated = self.flight.stopped
+        truncated = self.flight.done and not terminated
+        return obs, float(info.get("is_success", 0)), terminated, truncated, info
 
     def observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        task, pose = self.flight.task, self.flight.poses[-1]
+        task = self.flight.task
+        pose = self.flight.poses[-1]
         obs = {"image": self.view(task, pose, self.style), "pose": np.array(pose), "instruction": task.instruction}
         return obs, {"expert_action": np.array(self.flight.labels[-1], np.float32)}
 
@@ -101,13 +118,15 @@ class Drone(gym.Env):
         """The drone's view, the arena with north up and the path so far, and the instruction."""
         if self.render_mode != "rgb_array":
             return None
-        task, poses = self.flight.task, np.array(self.flight.poses)
+        task = self.flight.task
+        poses = np.array(self.flight.poses)
         frame = Image.new("RGB", (672, 320), "white")
         view = Image.fromarray(self.view(task, self.flight.poses[-1], self.style))
         frame.paste(view.resize((384, 288), Image.Resampling.NEAREST))
         frame.paste(Image.fromarray(np.rot90(self.overhead(task, 288))), (384, 0))
 
-        draw, points = ImageDraw.Draw(frame), (384, 288) + poses[:, :2] * (288 / SIDE, -288 / SIDE)
+        draw = ImageDraw.Draw(frame)
+        points = (384, 288) + poses[:, :2] * (288 / SIDE, -288 / SIDE)
         nose = points[-1] + 14 * np.array([np.cos(poses[-1, 2]), -np.sin(poses[-1, 2])])
         draw.line([*points.ravel(), *nose], "white", 2)
         draw.ellipse([*points[-1] - 5, *points[-1] + 5], "magenta")

@@ -9,7 +9,10 @@ from scipy.spatial.distance import cdist
 
 from .scene import SIDE, SPACING, Task, along, in_body_frame
 
-DT, TOP_SPEED, TOP_TURN, MOST_STEPS = 0.5, 0.7, 1.0, 40
+DT = 0.5  # seconds
+TOP_SPEED = 0.7  # m/s
+TOP_TURN = 1.0  # rad/s
+MOST_STEPS = 40
 LOOK_AHEAD = round(0.5 / SPACING)  # in points of the path
 
 Action = tuple[float, float, float]  # m/s, rad/s, and stop if above 0.5
@@ -19,7 +22,9 @@ class Flight:
     """It is cheap, so a program may hold a batch of them. `labels[t]` is the oracle's action at `poses[t]`."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.poses, self.progress = task, [task.start], 0
+        self.task = task
+        self.poses = [task.start]
+        self.progress = 0
         self.actions: list[Action] = []
         self.labels = [self.oracle()]
         self.stopped = False
@@ -29,7 +34,8 @@ class Flight:
         return self.stopped or len(self.actions) >= MOST_STEPS
 
     def step(self, action: Sequence[float]) -> None:
-        speed, turn = min(max(action[0], 0), TOP_SPEED), min(max(action[1], -TOP_TURN), TOP_TURN)
+        speed = min(max(action[0], 0), TOP_SPEED)
+        turn = min(max(action[1], -TOP_TURN), TOP_TURN)
         self.actions.append((speed, turn, action[2]))
         self.stopped = bool(action[2] > 0.5)
         if not self.stopped:
@@ -41,9 +47,12 @@ class Flight:
 
     def oracle(self) -> Action:
         """Steer at a point 0.5 m further along. Progress is sought just as far, so that no loop is cut short."""
-        path, pose = self.task.path, self.poses[-1]
-        self.progress += int(np.hypot(*(path[self.progress : self.progress + LOOK_AHEAD + 1] - pose[:2]).T).argmin())
-        to_goal, aim = math.dist(pose[:2], path[-1]), min(self.progress + LOOK_AHEAD, len(path) - 1)
+        path = self.task.path
+        pose = self.poses[-1]
+        ahead = path[self.progress : self.progress + LOOK_AHEAD + 1]
+        self.progress += int(np.hypot(*(ahead - pose[:2]).T).argmin())
+        to_goal = math.dist(pose[:2], path[-1])
+        aim = min(self.progress + LOOK_AHEAD, len(path) - 1)
         if len(path) - 1 - self.progress < LOOK_AHEAD and to_goal < 0.2:
             return 0.0, 0.0, 1.0
 

@@ -32,7 +32,8 @@ class Corpus:
     """
 
     def __init__(self, root: Path, segments: int = 1, classes: list[str] | None = None) -> None:
-        self.root, self.segments = root, segments
+        self.root = root
+        self.segments = segments
         self.files: list[Path] = []
         self.skipped: Counter[str] = Counter()
         self.fault = ""
@@ -129,7 +130,8 @@ def parse_record(record: dict) -> tuple[int, list[str], list[Any], np.ndarray]:
 
 
 def parse_layout(config: dict) -> tuple[Layout, list[str]]:
-    rows, names = table(config, "xPos", "zPos", "isEnabled"), as_list(config["landmarkName"])
+    rows = table(config, "xPos", "zPos", "isEnabled")
+    names = as_list(config["landmarkName"])
     names = [str(name) for name, enabled in zip(names, rows[:, 2], strict=True) if enabled]
     lake = np.array([(cell["x"], cell["y"]) for cell in config.get("lakeCoords") or ()], int).reshape(-1, 2)
     lake = lake[((lake >= 0) & (lake < 100)).all(1)].astype(np.int8)

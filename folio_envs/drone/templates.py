@@ -33,7 +33,8 @@ CLAUSES = {  # the degrees to go round the landmark, and the wordings
 SIDES = {1: {"side": "left", "way": "clockwise"}, -1: {"side": "right", "way": "anticlockwise"}}
 HELD_OUT = {("to", 3), ("beside", 1), ("behind", 2), ("circle", 0), ("beside", 4)}  # (clause, class)
 SPLITS = ("train", "dev", "test", "compositional")
-PER_LAYOUT, RADIUS = 4, 0.6  # instructions from one start; of the circle round a landmark
+PER_LAYOUT = 4  # instructions from one start
+RADIUS = 0.6  # of the circle round a landmark
 CAMERA = Camera()
 
 
@@ -46,7 +47,8 @@ def corpus() -> list[str]:
 
 class Generated(Sequence):
     def __init__(self, split: str, layouts: int, two_clauses: float) -> None:
-        self.split, self.two_clauses = split, two_clauses
+        self.split = split
+        self.two_clauses = two_clauses
         self.layout_ids = np.arange(layouts).repeat(PER_LAYOUT)
 
     def __len__(self) -> int:
@@ -62,7 +64,12 @@ class Generated(Sequence):
 def tasks_of_layout(split: str, number: int, two_clauses: float) -> list[Task]:
     """They share a start, so the image alone cannot give the goal away."""
     draw = random.Random(f"{split} {number}")
-    wishes = [(draw.random() < 0.7, draw.random() < two_clauses) for _ in range(PER_LAYOUT)]
+    wishes = []
+    for _ in range(PER_LAYOUT):
+        in_view = draw.random() < 0.7
+        clauses = 2 if draw.random() < two_clauses else 1
+        wishes.append((in_view, clauses))
+
     while True:
         layout = draw_layout(draw)
         for _ in range(10):
@@ -74,7 +81,7 @@ def tasks_of_layout(split: str, number: int, two_clauses: float) -> list[Task]:
             if distances.min() < RADIUS or len(seen) < 2 or not all(choices[in_view] for in_view, _ in wishes):
                 continue
 
-            tasks = [draw_task(draw, layout, start, choices[in_view], 1 + two, split) for in_view, two in wishes]
+            tasks = [draw_task(draw, layout, start, choices[in_view], clauses, split) for in_view, clauses in wishes]
             if all(tasks):
                 return [task for task in tasks if task]
 
@@ -98,26 +105,34 @@ def draw_task(
     everyone = range(len(layout.classes))
     for _ in range(20):
         targets = [draw.choice(firsts)]
-        targets += [draw.choice([k for k in everyone if k != targets[0]])] * (clauses - 1)
+        second = draw.choice([k for k in everyone if k != targets[0]])
+        if clauses == 2:
+            targets.append(second)
         kinds = draw.choices(list(CLAUSES), k=clauses)
         held_out = any((kind, layout.classes[k]) in HELD_OUT for kind, k in zip(kinds, targets, strict=True))
         if held_out != (split == "compositional"):
             continue
 
-        points, texts, named, must_see = [complex(*start[:2])], [], set(), []
+        points = [complex(*start[:2])]
+        texts = []
+        named: set[int] = set()
+        must_see = []
         for kind, target in zip(kinds, targets, strict=True):
-            other, side = draw.choice([k for k in everyone if k != target]), draw.choice([1, -1])
+            other = draw.choice([k for k in everyone if k != target])
+            side = draw.choice([1, -1])
             x, y = (draw.choice(NAMES[layout.classes[k]]) for k in (target, other))
             texts.append(draw.choice(CLAUSES[kind][1]).format(x=x, y=y, **SIDES[side]))
             points += route(kind, side, points[-1], *(complex(*layout.positions[k]) for k in (target, other)))
-            must_see += [other] * (kind == "between")
+            if kind == "between":
+                must_see.append(other)
             named |= {layout.classes[k] for k in [target, *must_see]}
 
-        text, corners = ", then ".join(texts), np.array(points).view(float).reshape(-1, 2)
+        text = ", then ".join(texts)
+        corners = np.array(points).view(float).reshape(-1, 2)
         if not CAMERA.sees(start, *layout.positions[targets[0]]):
-            text = (
-                f"turn {'left' if in_body_frame(start, *layout.positions[targets[0]])[1] > 0 else 'right'} and {text}"
-            )
+            _, left = in_body_frame(start, *layout.positions[targets[0]])
+            way = "left" if left > 0 else "right"
+            text = f"turn {way} and {text}"
         if np.isfinite(corners).all():
             task = Task(text, layout, start, along(corners), named, kinds[0] if clauses == 1 else "")
             if is_fair(task, must_see):
@@ -127,7 +142,8 @@ def draw_task(
 
 def route(kind: str, side: int, start: complex, target: complex, other: complex) -> list[complex]:
     """The tangent to the circle and then its arc, on the side named as seen from the start; NaN from inside it."""
-    distance, nearest = abs(start - target), cmath.phase(start - target)
+    distance = abs(start - target)
+    nearest = cmath.phase(start - target)
     if distance <= RADIUS:
         return [complex("nan")]
     if kind == "between":
@@ -139,7 +155,8 @@ def route(kind: str, side: int, start: complex, target: complex, other: complex)
 
 def is_fair(task: Task, must_see: list[int]) -> bool:
     """The path stays inside and clear of landmarks, gets somewhere, and shows the oracle what it is told of."""
-    path, positions = task.path, task.layout.positions
+    path = task.path
+    positions = task.layout.positions
     clearance = abs(path.view(complex) - positions.view(complex).T).min()
     if path.min() < 0 or path.max() > SIDE or clearance < 0.35 or math.dist(path[0], path[-1]) < 0.7:
         return False

@@ -108,13 +108,13 @@ def test_real_layouts_load_and_a_partial_record_is_skipped():
 
 
 def test_the_script_trains_on_it_and_remembers_its_words(capsys):
-    flags = "--data lani --control-updates 2 --visitation-updates 2 --total-timesteps 0"
+    flags = "--dataset lani --control-updates 2 --visitation-updates 2 --total-timesteps 0"
     result = PVN.train(flags)
     assert "9 invalid records" in capsys.readouterr().err and result["baseline_oracle_success_rate"] == 1
     PVN.cli("--evaluate run/last.pt --instruction 'CAFÉ, then pub'")
     assert "does not know: pub\n" in capsys.readouterr().err
-    with refused("other landmarks", "--data"):
-        PVN.cli("--evaluate run/last.pt --data ''")
+    with refused("other landmarks", "--dataset"):
+        PVN.cli("--evaluate run/last.pt --dataset ''")
 
 
 @pytest.mark.parametrize("name", ["configs/0.json", "paths/0.json", "dev_annotations_6000.json"])
@@ -124,5 +124,5 @@ def test_a_missing_or_damaged_file_is_named(name, contents):
     if contents:
         Path("lani", name).write_bytes(contents)
     with refused(name):
-        PVN.train("--data lani")
+        PVN.train("--dataset lani")
     assert not Path("run").exists()
