@@ -11,7 +11,8 @@ https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the re
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
 
-The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
+The file reads: world model, behaviour, update, variants from SAC, loop. Encoders and the replay buffer follow.
+examples/plain_loop.py trains this agent from a plain Gymnasium loop.
 Shapes: L sequence length, B batch size, H horizon, N rollouts, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
@@ -26,13 +27,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, make_env, require
+from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -43,6 +45,7 @@ class Args(common.RunArgs):
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 6000  # training budget, in environment steps
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
 
@@ -53,6 +56,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # convert images to grayscale, by averaging their channels
+    stretch_images: bool = True  # stretch a uint8 image from its declared bounds to 0 .. 255, before it is shrunk
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
@@ -92,22 +96,30 @@ class Args(common.RunArgs):
     init_std: Positive = 0.7  # initial standard deviation of the continuous actor
     action_noise: NonNegative = 0.3  # σ of the Gaussian exploration noise on continuous actions
     entropy_bonus: NonNegative = 0.03  # η, weight of the entropy bonus in the actor's objective
+
+    # Variants from soft actor-critic (SAC), all off by default
     temperature: NonNegative = 0.0  # entropy temperature α, as in SAC; above 0 it replaces the noise and the bonus
     auto_temperature: bool = False  # learn α, from --temperature or else 1; continuous actions only
     twin_critics: bool = False  # train two critics, and use the minimum of their values
     target_critic_every: Whole = 0  # updates between copies to the critics' target networks; 0 uses none
 
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
     @property
     def soft(self) -> bool:
         return self.temperature > 0 or self.auto_temperature
+
+    @property
+    def has_variants(self) -> bool:
+        return self.soft or self.twin_critics or self.target_critic_every > 0
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} | common.protocol_defaults(self)
+        defaults = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        if self.init:  # its image statistics come with its weights, so the scale must be the same
+            source = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["stretch_images"] = source.get("stretch_images", self.stretch_images)
+        return defaults | common.protocol_defaults(self)
 
 
 PAPER: dict[str, Any] = {
@@ -132,7 +144,9 @@ class Output(nn.Linear):
 
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    hidden: list[nn.Module] = []
+    for size, next_size in pairwise(sizes):
+        hidden += [nn.Linear(size, next_size), nn.ReLU()]
     return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
@@ -159,7 +173,9 @@ class RSSM(nn.Module):
 
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        h, z = self.sizes = [args.deter_size, args.stoch_size]
+        h = args.deter_size
+        z = args.stoch_size
+        self.sizes = [h, z]
         self.input = nn.Linear(z + action_size, h)
         self.gru = nn.GRUCell(h, h)
         self.prior_net = mlp(h, h, 1, 2 * z)
@@ -182,7 +198,10 @@ class RSSM(nn.Module):
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, without computing σ
+        if sample:
+            z = self.prior(h).sample()
+        else:
+            z, _ = self.prior_net(h).chunk(2, -1)  # the mean, without computing σ
         return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
@@ -275,8 +294,9 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
 
 def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
     """Open-loop prediction: filter `context` time steps, then predict the rest from the actions alone. (L, B, S)"""
-    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
-    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    seen = {name: column[:context] for name, column in batch.items()}
+    embeds = model.observations.encode(seen)
+    states = list(model.rssm.observe(seen["action"], embeds, seen["first"], sample=False))
     for action in batch["action"][context:]:
         states.append(model.rssm.imagine_step(states[-1], action, sample=False))
     return torch.stack(states)
@@ -349,24 +369,20 @@ def one_hot_max(scores: Tensor) -> Tensor:
 
 
 class Critic(nn.Module):
-    """One or two value networks, with optional target networks (`frozen`)."""
+    """The value network, `live[0]`. A twin of it and the target networks (`frozen`) belong to `variant_losses`."""
 
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
-        count = 2 if args.twin_critics else 1
-        self.live = nn.ModuleList(mlp(state_size, args.units, args.critic_layers, 1) for _ in range(count))
-        self.period = args.target_critic_every
-        self.frozen = copy.deepcopy(self.live).requires_grad_(False) if self.period else nn.ModuleList()
+        self.live = nn.ModuleList([mlp(state_size, args.units, args.critic_layers, 1)])
+        if args.twin_critics:
+            self.live.append(mlp(state_size, args.units, args.critic_layers, 1))
+        self.frozen = nn.ModuleList()
+        if args.target_critic_every:
+            self.frozen = copy.deepcopy(self.live).requires_grad_(False)
         self.updates = nn.Buffer(torch.tensor(0))
 
-    def forward(self, state: Tensor, frozen: bool = False) -> Tensor:
-        """(..., S) -> (critics, ...)"""
-        return torch.stack([net(state).squeeze(-1) for net in (self.frozen if frozen else self.live)])
-
-    def count_update(self) -> None:
-        self.updates.add_(1)
-        if self.period and self.updates % self.period == 0:
-            self.frozen.load_state_dict(self.live.state_dict())
+    def forward(self, state: Tensor) -> Tensor:
+        return self.live[0](state).squeeze(-1)
 
 
 class Dream(NamedTuple):
@@ -379,7 +395,9 @@ class Dream(NamedTuple):
 
 def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
     """An imagined rollout: follow the prior from `start` (N, S) under the actor. No observation is decoded."""
-    states, log_probs, entropies = [start], [], []
+    states = [start]
+    log_probs = []
+    entropies = []
     for _ in range(args.horizon):
         action, log_prob, entropy = actor.sample(states[-1].detach())
         states.append(model.rssm.imagine_step(states[-1], action))
@@ -387,13 +405,15 @@ def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Te
         entropies.append(entropy)
 
     path = torch.stack(states)
-    rewards, discounts = model.reward(path[1:]), args.gamma * model.continues(path[1:])
+    rewards = model.reward(path[1:])
+    discounts = args.gamma * model.continues(path[1:])
     return Dream(path, torch.stack(log_probs), torch.stack(entropies), rewards, discounts)
 
 
 def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
     """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
-    returns, later = [], next_values[-1]
+    returns = []
+    later = next_values[-1]
     for k in reversed(range(len(rewards))):
         later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
         returns.append(later)
@@ -402,7 +422,8 @@ def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: 
 
 def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
     """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted probability of reaching k. (N,), (H, N) -> (H, N)"""
-    return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
+    first_weight = ~start_terminal[None]  # (1, N)
+    return torch.cat([first_weight, discounts[:-1].detach()]).cumprod(0)
 
 
 def actor_loss(dream: Dream, returns: Tensor, values: Tensor, weights: Tensor, pathwise: bool, bonus: float) -> Tensor:
@@ -416,13 +437,8 @@ def actor_loss(dream: Dream, returns: Tensor, values: Tensor, weights: Tensor, p
 
 
 def critic_loss(values: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
-    """mean w_k ½(v_k - sg R_k)², summed over the critics. (critics, H, N), (H, N), (H, N)"""
-    return (weights * 0.5 * (values - returns.detach()).square()).sum(0).mean()
-
-
-def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float) -> Tensor:
-    """-log α · sg(mean log π + target): α rises while the entropy is under its target."""
-    return -log_alpha * (log_probs.mean() + target_entropy).detach()
+    """mean w_k ½(v_k - sg R_k)². All are (H, N)."""
+    return (weights * 0.5 * (values - returns.detach()).square()).mean()
 
 
 # ---- One update ----
@@ -433,7 +449,8 @@ class Dreamer(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, torch.device(device)
+        self.args = args
+        self.device = torch.device(device)
         self.observation_space = observation_space
         self.actions = common.make_actions(action_space, args.action_low, args.action_high, skip_fixed=True)
         self.pathwise = isinstance(self.actions, common.BoxActions)
@@ -452,56 +469,54 @@ class Dreamer(nn.Module):
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
             "temperature": torch.optim.Adam(self.temperature.parameters(), args.critic_lr, fused=True),
         }
-        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
         # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
         self.model_loss = torch.compile(model_loss, mode="reduce-overhead", disable=not args.compile)
         self.imagine = torch.compile(imagine, mode="reduce-overhead", disable=not args.compile)
 
-    def values(self, states: Tensor, frozen: bool = False) -> Tensor:
-        """Each critic's v(s): the baseline mean reward / (1 - γ), plus a learned residual."""
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
+
+    def value_baseline(self) -> Tensor:
+        """mean reward / (1 - γ). A critic learns the residual over it."""
         _, mean_reward = self.model.reward_units()
-        return mean_reward / (1 - self.args.gamma) + self.critic(states, frozen)
+        return mean_reward / (1 - self.args.gamma)
+
+    def values(self, states: Tensor) -> Tensor:
+        return self.value_baseline() + self.critic(states)
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
-        """The losses of actor, critic and temperature on one imagined rollout from each start state, and metrics."""
-        args, log_alpha = self.args, self.temperature["log_alpha"]
+        """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
+        args = self.args
         dream = self.imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
 
-        rewards, bonus = dream.rewards, args.entropy_bonus
-        if args.soft:
-            rewards, bonus = rewards - log_alpha.detach().exp() * dream.log_probs, 0
-
-        values = self.values(dream.states).amin(0)
-        returns = targets = lambda_return(rewards, dream.discounts, values[1:], args.lam)
-        if args.target_critic_every:
-            frozen_values = self.values(dream.states[1:].detach(), frozen=True).amin(0)
-            targets = lambda_return(rewards, dream.discounts, frozen_values, args.lam)
+        values = self.values(dream.states)
+        returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
 
         losses = {
-            "actor": actor_loss(dream, returns, values[:-1], weights, self.pathwise, bonus),
-            "critic": critic_loss(self.values(dream.states[:-1].detach()), targets, weights),
+            "actor": actor_loss(dream, returns, values[:-1], weights, self.pathwise, args.entropy_bonus),
+            "critic": critic_loss(self.values(dream.states[:-1].detach()), returns, weights),
         }
-        if args.auto_temperature:
-            losses["temperature"] = temperature_loss(log_alpha, dream.log_probs, -self.actions.size)
-
-        metrics = {"charts/entropy": dream.entropies.mean(), "charts/value": values.mean()}
-        return losses, metrics | ({"charts/alpha": log_alpha.exp()} if args.soft else {})
+        return losses, {"charts/entropy": dream.entropies.mean(), "charts/value": values.mean()}
 
     def update(self, batch: Tensors) -> Tensors:
         """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
         torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
-        with self.autocast:
+        with self.autocast():
             loss, states, metrics = self.model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
 
-        rows = list(range(len(states) - 1, -1, -self.args.dream_every))
-        start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
-        with self.autocast:
-            losses, dream_metrics = self.behaviour_losses(start, start_terminal)
+        rows = list(range(len(states) - 1, -1, -self.args.dream_every))  # counted back from the last time step
+        start = states[rows].detach().flatten(0, 1)
+        start_terminal = batch["terminal"][rows].flatten()
+        with self.autocast():
+            if self.args.has_variants:
+                losses, dream_metrics = variant_losses(self, start, start_terminal)
+            else:
+                losses, dream_metrics = self.behaviour_losses(start, start_terminal)
         for name, loss in losses.items():
             metrics |= self.descend(name, loss)
-        self.critic.count_update()
+        refresh_targets(self.critic, self.args.target_critic_every)
 
         return {tag: value.detach() for tag, value in (metrics | dream_metrics).items()}
 
@@ -511,9 +526,66 @@ class Dreamer(nn.Module):
         parameters = optimizer.param_groups[0]["params"]
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
         optimizer.step()
         return {f"losses/{name}": loss, f"losses/{name}_grad_norm": norm}
+
+
+# ---- Variants from SAC, which the paper does not have: a temperature, twin critics and target networks ----
+
+
+def variant_losses(agent: Dreamer, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
+    """What takes the place of `behaviour_losses` when any variant is on."""
+    args = agent.args
+    critic = agent.critic
+    log_alpha = agent.temperature["log_alpha"]
+    dream = agent.imagine(agent.model, agent.actor, start, args)
+    weights = reach_weights(start_terminal, dream.discounts)
+
+    # With a temperature, entropy is part of the reward, r - α log π, and there is no bonus beside it.
+    rewards = dream.rewards
+    bonus = args.entropy_bonus
+    if args.soft:
+        rewards = rewards - log_alpha.detach().exp() * dream.log_probs
+        bonus = 0.0
+
+    # Of twin critics, the lower counts.
+    values = values_of_each(agent, critic.live, dream.states).amin(0)
+    returns = lambda_return(rewards, dream.discounts, values[1:], args.lam)
+
+    # Target networks give the critics' targets. The actor's returns stay those of the online critics.
+    targets = returns
+    if args.target_critic_every:
+        frozen_values = values_of_each(agent, critic.frozen, dream.states[1:].detach()).amin(0)
+        targets = lambda_return(rewards, dream.discounts, frozen_values, args.lam)
+
+    losses = {"actor": actor_loss(dream, returns, values[:-1], weights, agent.pathwise, bonus)}
+    predictions = values_of_each(agent, critic.live, dream.states[:-1].detach())
+    losses["critic"] = torch.stack([critic_loss(each, targets, weights) for each in predictions]).sum()
+    if args.auto_temperature:
+        losses["temperature"] = temperature_loss(log_alpha, dream.log_probs, -agent.actions.size)
+
+    metrics = {"charts/entropy": dream.entropies.mean(), "charts/value": values.mean()}
+    if args.soft:
+        metrics["charts/alpha"] = log_alpha.exp()
+    return losses, metrics
+
+
+def values_of_each(agent: Dreamer, critics: nn.ModuleList, states: Tensor) -> Tensor:
+    """(..., S) -> (critics, ...)"""
+    return agent.value_baseline() + torch.stack([critic(states).squeeze(-1) for critic in critics])
+
+
+def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float) -> Tensor:
+    """-log α · sg(mean log π + target): α rises while the entropy is under its target."""
+    return -log_alpha * (log_probs.mean() + target_entropy).detach()
+
+
+def refresh_targets(critic: Critic, every: int) -> None:
+    """Count an update, and after each `every` of them copy the critics to their target networks."""
+    critic.updates.add_(1)
+    if every and critic.updates % every == 0:
+        critic.frozen.load_state_dict(critic.live.state_dict())
 
 
 # ---- Acting, and the loop ----
@@ -527,11 +599,16 @@ class Policy(nn.Module):
 
     def __init__(self, agent: Dreamer) -> None:
         super().__init__()
-        self.observations, self.rssm = agent.model.observations, agent.model.rssm
-        self.actor, self.actions, self.sampled = agent.actor, agent.actions, agent.args.eval_sampled
+        self.observations = agent.model.observations
+        self.rssm = agent.model.rssm
+        self.actor = agent.actor
+        self.actions = agent.actions
+        self.sampled = agent.args.eval_sampled
+
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
-        latent, action, _ = self.sizes
-        self.facts = {"state_size": sum(self.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
+        self.state_size = sum(self.sizes)
+        last_action = [agent.model.state_size, agent.model.state_size + agent.actions.env_size]
+        self.facts = {"state_size": self.state_size, "last_action": last_action, **agent.actions.facts}
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.observations.prepare(obs), state, explore=self.sampled)
@@ -540,17 +617,23 @@ class Policy(nn.Module):
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Filter an observation, or a batch of them, then act. Without `explore`, both take the mean."""
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actions.from_flat(last_action), self.observations.encode(row)
-        latent = self.rssm.observe_step(latent, last_action, embed, first=started[..., 0] == 0, sample=explore)
+        last_action = self.actions.from_flat(last_action)
+        embed = self.observations.encode(row)
+        first = started[..., 0] == 0
+        latent = self.rssm.observe_step(latent, last_action, embed, first, sample=explore)
 
-        action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
-        return action, torch.cat([latent, action.reshape(*state.shape[:-1], -1).float(), torch.ones_like(started)], -1)
+        choice = self.actor.explore(latent) if explore else self.actor.best(latent)
+        action = self.actions.to_env(choice)
+        flat_action = action.reshape(*state.shape[:-1], -1).float()
+        return action, torch.cat([latent, flat_action, torch.ones_like(started)], -1)
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args), Policy(agent), make_replay(agent, args)
-    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
-    run.initialise(agent, args.init, Moments)
+    envs = common.Envs(env, args)
+    policy = Policy(agent)
+    replay = make_replay(agent, args)
+    memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
+    run.initialise(agent, args.init, statistics=Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -568,12 +651,15 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             replay.add(row)
             agent.model.track(row)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
+
+    say_if_untrained(agent, run)
 
 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
@@ -582,8 +668,7 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
     if replay.count < args.batch_length * replay.streams:
         return
 
-    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
-    for _ in range(done, owed):
+    for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = replay.sample(args.batch_size, args.batch_length, agent.device)
         metrics = agent.update(batch)
         common.require_finite(metrics, run.step)
@@ -591,13 +676,29 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
+def updates_by(step: int, args: Args) -> int:
+    """How many updates are due in all, by this environment step."""
+    return int(max(0, step - args.prefill) / args.update_every)
+
+
+def say_if_untrained(agent: Dreamer, run: common.Run) -> None:
+    has_updated = bool(agent.optimizers["model"].state)
+    if not has_updated and not run.result:
+        remedy = "Raise --total-timesteps, or lower --prefill, --batch-length or --update-every."
+        common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
+
+
 def make_player(agent: Dreamer) -> common.Player:
-    policy, prepare = Policy(agent), torch.vmap(agent.model.observations.prepare)
+    policy = Policy(agent)
+    prepare = torch.vmap(agent.model.observations.prepare)
 
     def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        return policy.act(prepare(envs.obs(agent.device)), state, explore=agent.args.eval_sampled)
+        rows = prepare(envs.obs())  # on the CPU, as in `make_row`: MPS shrinks images only by whole factors
+        rows = {name: column.to(agent.device) for name, column in rows.items()}
+        return policy.act(rows, state, explore=agent.args.eval_sampled)
 
-    return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device), alone=agent.args.eval_sampled)
+    state = torch.zeros(policy.state_size, device=agent.device)
+    return common.Player(act, state, alone=agent.args.eval_sampled)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -649,11 +750,14 @@ class RewardMoments(Moments):
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(not self.inherited and bool(x == 0))
+        if not self.inherited and x == 0:
+            self.zeros.add_(1)
 
     def units(self) -> tuple[Tensor, Tensor]:
-        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
+        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)  # p
+        centre = share * self.mean
+        unit = self.std() * (0.02 / share).clamp(min=1).sqrt()
+        return centre, unit
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()
@@ -693,28 +797,42 @@ class ImageCodec(nn.Module):
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
         self.frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
-        channels = self.frames * (1 if args.grayscale else channels)
-        self.shape = (channels, min(height, args.image_size), min(width, args.image_size))
+        if args.grayscale:
+            channels = 1
+        height = min(height, args.image_size)
+        width = min(width, args.image_size)
+        self.shape = (self.frames * channels, height, width)  # stacked frames become channels
+        self.grayscale = channels == 1
+        self.bounds = narrow_byte_bounds(space) if args.stretch_images else None
         self.moments = Moments(self.shape, pooled=True)
         self.weight = args.image_scale
 
-        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        halvings = max(1, math.ceil(math.log2(max(height, width) / 4)))
         depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
-        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
-        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
-        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+        smallest = (depths[-1], math.ceil(height / 2**halvings), math.ceil(width / 2**halvings))
+        down: list[nn.Module] = []
+        for depth, deeper in pairwise(depths):
+            down += [nn.Conv2d(depth, deeper, kernel_size=3, stride=2, padding=1), nn.SiLU()]
+        up: list[nn.Module] = []
+        for depth, shallower in pairwise(reversed(depths)):
+            up += [nn.SiLU(), nn.ConvTranspose2d(depth, shallower, kernel_size=4, stride=2, padding=1)]
 
         # Without the two norms, the image loss inflates z until it saturates the GRU.
         size = math.prod(smallest)
         self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
         self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
 
-    def to_chw(self, x: Tensor) -> Tensor:
-        return common.as_frames(x).flatten(0, 1)  # stacked frames become channels
-
     def prepare(self, x: Tensor) -> Tensor:
-        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
-        small = small.unflatten(0, (self.frames, -1)).mean(1) if self.shape[0] == self.frames else small
+        """Shrink a raw image for the replay buffer. Bytes stay bytes."""
+        image = x.float()
+        if self.bounds is not None:  # or rounding would erase what is left of a 0/1 plane
+            low, high = self.bounds.to(x.device)
+            image = (255 * (image - low) / (high - low).clamp(min=1)).clamp(0, 255)
+
+        image = common.as_frames(image).flatten(0, 1)
+        small = F.adaptive_avg_pool2d(image[None], self.shape[1:])[0]
+        if self.grayscale:
+            small = small.unflatten(0, (self.frames, -1)).mean(1)
         return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
 
     def encode(self, x: Tensor) -> Tensor:
@@ -723,11 +841,20 @@ class ImageCodec(nn.Module):
 
     def decode(self, state: Tensor) -> Tensor:
         images = self.decoder(state.reshape(-1, state.shape[-1]))
-        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+        _, height, width = self.shape
+        return images[..., :height, :width].reshape(*state.shape[:-1], *self.shape)
 
     def loss(self, state: Tensor, x: Tensor) -> Tensor:
         errors = F.mse_loss(self.decode(state), self.moments.standardise(x), reduction="none")
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def narrow_byte_bounds(space: Box) -> Tensor | None:
+    """The low and the high bounds of a uint8 image, stacked, unless they are 0 and 255 throughout."""
+    spans_a_byte = (space.low == 0).all() and (space.high == 255).all()
+    if space.dtype != np.uint8 or spans_a_byte:
+        return None
+    return torch.tensor(np.stack([space.low, space.high]), dtype=torch.float32)
 
 
 class Observations(nn.Module):
@@ -738,7 +865,8 @@ class Observations(nn.Module):
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
         for name, entry in common.by_name(space).items():
             require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
-            self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
+            codec_class = ImageCodec if common.is_image(entry) else VectorCodec
+            self.codecs[name] = codec_class(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
 
@@ -771,7 +899,9 @@ class Replay:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count, self.streams = capacity, 0, streams
+        self.capacity = capacity
+        self.streams = streams
+        self.count = 0
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
@@ -784,7 +914,8 @@ class Replay:
 
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
         """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
-        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+        oldest = max(0, self.count - self.capacity)
+        stop = self.count - (length - 1) * self.streams  # a later start would run past the newest row
         starts = torch.randint(oldest, stop, (windows,))
         index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
@@ -796,7 +927,8 @@ class Replay:
 def make_replay(agent: Dreamer, args: Args) -> Replay:
     fits = 2 <= args.batch_length <= args.buffer_size // args.num_envs
     require(fits, "--batch-length must lie between 2 and --buffer-size over --num-envs.")
-    return Replay(args.buffer_size, make_row(agent, common.blank_obs(agent.observation_space)), args.num_envs)
+    example = make_row(agent, common.blank_obs(agent.observation_space))
+    return Replay(args.buffer_size, example, args.num_envs)
 
 
 def make_row(
@@ -804,8 +936,9 @@ def make_row(
 ) -> Tensors:
     """One time step for the replay buffer, from raw values. With no action, `obs` came from a reset."""
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
-    row["action"] = torch.zeros(agent.actions.size)
-    if action is not None:
+    if action is None:
+        row["action"] = torch.zeros(agent.actions.size)
+    else:
         row["action"] = agent.actions.from_flat(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
@@ -821,17 +954,18 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args))
+            run.finish(common.evaluate(player, args))
         policy = Policy(agent)
-        return common.conclude(run, env, make_player(agent), policy, policy.facts)
+        return common.conclude(run, env, player, policy, policy.facts)
 
 
 if __name__ == "__main__":

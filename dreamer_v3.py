@@ -1,4 +1,6 @@
-"""DreamerV3: Dreamer with discrete latents, and losses whose scale does not depend on the task.
+"""A simplified DreamerV3. The published algorithm, in full, is dreamer_v3_nature.py.
+
+This is Dreamer with discrete latents, and with losses whose scale does not depend on the task.
 
     python dreamer_v3.py                                       # Pendulum, on a laptop's CPU
     python dreamer_v3.py --env my_module:MyEnv-v0 --total-timesteps 50000
@@ -24,35 +26,25 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import (
-    Count,
-    Discount,
-    Fraction,
-    Layers,
-    LayersOr0,
-    NonNegative,
-    Positive,
-    Size,
-    Whole,
-    make_env,
-    require,
-)
+from common import Count, Discount, Fraction, Layers, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
 
 @dataclass
 class Args(common.RunArgs):
-    """DreamerV3. Rerun a command to resume its run."""
+    """A simplified DreamerV3; dreamer_v3_nature.py is the published one. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 6000  # training budget, in environment steps
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper", "1M", "12M"] | None = None  # published sizes and hyperparameters; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
 
@@ -63,6 +55,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # convert images to grayscale, by averaging their channels
+    stretch_images: bool = True  # stretch a uint8 image from its declared bounds to 0 .. 255, before it is shrunk
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
@@ -70,6 +63,7 @@ class Args(common.RunArgs):
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
     batch_length: Count = 16  # L, time steps per sequence
+    rewarded_windows: Whole = 0  # sequences per batch drawn to contain a nonzero reward; for very sparse rewards
 
     # Network sizes
     deter_size: Size = 64  # size of the deterministic state h
@@ -107,15 +101,16 @@ class Args(common.RunArgs):
     entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy bonus beside the normalised advantage
     spread_rate: Fraction = 0.01  # moving-average rate of the percentiles for return normalisation
     tau: Fraction = 0.02  # Polyak averaging rate of the slow critic
-    rewarded_windows: Whole = 0  # sequences per batch drawn to contain a nonzero reward; for very sparse rewards
-
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} | common.protocol_defaults(self)
+        defaults = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        if self.init:  # its image statistics come with its weights, so the scale must be the same
+            source = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["stretch_images"] = source.get("stretch_images", self.stretch_images)
+        return defaults | common.protocol_defaults(self)
 
 
 # "paper" is the small model of 2023, which the published DeepMind Control curves from vectors belong to.
@@ -142,7 +137,10 @@ PRESETS = {
 
 def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
-    return nn.Sequential(*(m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.LayerNorm(b), nn.SiLU())))
+    hidden: list[nn.Module] = []
+    for size, next_size in pairwise(sizes):
+        hidden += [nn.Linear(size, next_size), nn.LayerNorm(next_size), nn.SiLU()]
+    return nn.Sequential(*hidden)
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
@@ -178,8 +176,10 @@ class TwoHotHead(nn.Module):
 
     def mean(self, log_probs: Tensor) -> Tensor:
         """Σ p_i b_i. Mirrored bins cancel first, or the rounding of the huge outer terms would swamp the rest."""
-        probs, half = log_probs.exp(), len(self.bins) // 2
-        return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
+        probs = log_probs.exp()
+        half = len(self.bins) // 2
+        surplus = probs[..., -half:] - probs[..., :half].flip(-1)  # of each positive bin over its mirror image
+        return (surplus * self.bins[-half:]).sum(-1)
 
     def loss(self, log_probs: Tensor, *targets: Tensor) -> Tensor:
         """Cross-entropy with each target's two-hot encoding (two neighbouring bins, with that mean), summed."""
@@ -240,8 +240,11 @@ class RSSM(nn.Module):
 
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        h, z = self.sizes = [args.deter_size, args.groups * args.classes]
-        self.classes, self.unimix = args.classes, args.unimix
+        h = args.deter_size
+        z = args.groups * args.classes
+        self.sizes = [h, z]
+        self.classes = args.classes
+        self.unimix = args.unimix
         self.input = hidden_layers(z + action_size, args.units, 1)
         self.gru = nn.GRUCell(args.units, h)
         self.gru.bias_hh.data[h : 2 * h] += 1  # the update gate starts by keeping h
@@ -331,7 +334,8 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
     h = states[..., : args.deter_size]
-    q, p = model.rssm.posterior(h, embeds).probs, model.rssm.prior(h).probs
+    q = model.rssm.posterior(h, embeds).probs
+    p = model.rssm.prior(h).probs
 
     observation_loss = model.observations.loss(states, batch)
 
@@ -359,8 +363,9 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
 
 def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
     """Open-loop prediction: filter `context` time steps, then predict the rest from the actions alone. (L, B, S)"""
-    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
-    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    seen = {name: column[:context] for name, column in batch.items()}
+    embeds = model.observations.encode(seen)
+    states = list(model.rssm.observe(seen["action"], embeds, seen["first"], sample=False))
     for action in batch["action"][context:]:
         states.append(model.rssm.imagine_step(states[-1], action, sample=False))
     return torch.stack(states)
@@ -416,7 +421,8 @@ class DiscreteActor(nn.Module):
     def __init__(self, state_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         self.net = mlp(state_size, args.units, args.actor_layers, action_size, gain=0.01)
-        self.classes, self.unimix = action_size, args.unimix
+        self.classes = action_size
+        self.unimix = args.unimix
 
     def forward(self, state: Tensor) -> Categorical:
         return unimix(self.net(state), self.classes, self.unimix)
@@ -454,7 +460,8 @@ class ReturnSpread(nn.Module):
         ordered = returns.flatten().sort().values
         tail = len(ordered) // 20
         self.percentiles.lerp_(torch.stack([ordered[tail], ordered[-1 - tail]]), self.rate)
-        return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+        low, high = self.percentiles
+        return (high - low).clamp(min=1)
 
 
 class Dream(NamedTuple):
@@ -467,19 +474,23 @@ class Dream(NamedTuple):
 @torch.no_grad()
 def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
     """An imagined rollout: follow the prior from `start` (N, S) under the actor, with no decoding and no gradients."""
-    states, actions = [start], []
+    states = [start]
+    actions = []
     for _ in range(args.horizon):
-        actions.append(actor(states[-1]).sample())
-        states.append(model.rssm.imagine_step(states[-1], actions[-1].clamp(-1, 1)))
+        action = actor(states[-1]).sample()
+        states.append(model.rssm.imagine_step(states[-1], action.clamp(-1, 1)))
+        actions.append(action)
 
     path = torch.stack(states)
-    rewards, discounts = model.reward(path[1:]), args.gamma * model.continues(path[1:])
+    rewards = model.reward(path[1:])
+    discounts = args.gamma * model.continues(path[1:])
     return Dream(path, torch.stack(actions), rewards, discounts)
 
 
 def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
     """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
-    returns, later = [], next_values[-1]
+    returns = []
+    later = next_values[-1]
     for k in reversed(range(len(rewards))):
         later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
         returns.append(later)
@@ -488,7 +499,8 @@ def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: 
 
 def reach_weights(start_terminal: Tensor, discounts: Tensor) -> Tensor:
     """w_0 = 1 - terminal, w_k = w_{k-1} γ c_k: the discounted probability of reaching k. (N,), (H, N) -> (H, N)"""
-    return torch.cat([(~start_terminal)[None], discounts[:-1].detach()]).cumprod(0)
+    first_weight = ~start_terminal[None]  # (1, N)
+    return torch.cat([first_weight, discounts[:-1].detach()]).cumprod(0)
 
 
 def actor_loss(log_probs: Tensor, entropies: Tensor, advantages: Tensor, weights: Tensor, bonus: float) -> Tensor:
@@ -510,7 +522,8 @@ class Dreamer(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, torch.device(device)
+        self.args = args
+        self.device = torch.device(device)
         self.observation_space = observation_space
         self.actions = common.make_actions(action_space, args.action_low, args.action_high, skip_fixed=True)
 
@@ -526,9 +539,11 @@ class Dreamer(nn.Module):
             "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
         }
-        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
         # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
         self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
@@ -536,7 +551,8 @@ class Dreamer(nn.Module):
         dream = imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
 
-        base = self.model.reward_units()[1] / (1 - args.gamma)  # the value baseline; the critic adds a residual
+        _, mean_reward = self.model.reward_units()
+        base = mean_reward / (1 - args.gamma)  # the value baseline; the critic adds a residual
         taught = self.critic.live(dream.states[:-1])  # log p over the bins, for v_0 .. v_{H-1}
         last = self.critic.live(dream.states[-1:])  # v_H has no target, so it stays out of the backward pass
         values = base + torch.cat([self.critic.live.mean(part.detach()) for part in (taught, last)])
@@ -557,22 +573,26 @@ class Dreamer(nn.Module):
         """The model's loss on a batch, plus the actor's and critic's on imagined rollouts. Each reaches one network."""
         loss, states, metrics = model_loss(self.model, batch, self.args)
 
-        rows = slice((len(states) - 1) % self.args.dream_every, None, self.args.dream_every)
-        start, start_terminal = states[rows].detach().flatten(0, 1), batch["terminal"][rows].flatten()
+        every = self.args.dream_every
+        rows = slice((len(states) - 1) % every, None, every)  # so that the last time step is among them
+        start = states[rows].detach().flatten(0, 1)
+        start_terminal = batch["terminal"][rows].flatten()
         losses, dream_metrics = self.behaviour_losses(start, start_terminal)
 
         metrics |= {"losses/model": loss, "losses/actor": losses["actor"], "losses/critic": losses["critic"]}
         metrics |= dream_metrics
-        return loss + losses["actor"] + losses["critic"], {tag: value.detach() for tag, value in metrics.items()}
+        total = loss + losses["actor"] + losses["critic"]
+        return total, {tag: value.detach() for tag, value in metrics.items()}
 
     def update(self, batch: Tensors) -> Tensors:
-        with self.autocast:
+        """One gradient step of the world model, the actor and the critic, from a single backward pass."""
+        with self.autocast():
             loss, metrics = self.compiled_losses(batch)
         loss.backward()
 
         for name, optimizer in self.optimizers.items():
             parameters = optimizer.param_groups[0]["params"]
-            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
             metrics[f"losses/{name}_grad_norm"] = norm
             optimizer.step()
             optimizer.zero_grad()
@@ -591,11 +611,16 @@ class Policy(nn.Module):
 
     def __init__(self, agent: Dreamer) -> None:
         super().__init__()
-        self.observations, self.rssm = agent.model.observations, agent.model.rssm
-        self.actor, self.actions, self.sampled = agent.actor, agent.actions, agent.args.eval_sampled
+        self.observations = agent.model.observations
+        self.rssm = agent.model.rssm
+        self.actor = agent.actor
+        self.actions = agent.actions
+        self.sampled = agent.args.eval_sampled
+
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
-        latent, action, _ = self.sizes
-        self.facts = {"state_size": sum(self.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
+        self.state_size = sum(self.sizes)
+        last_action = [agent.model.state_size, agent.model.state_size + agent.actions.env_size]
+        self.facts = {"state_size": self.state_size, "last_action": last_action, **agent.actions.facts}
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.observations.prepare(obs), state, explore=self.sampled)
@@ -604,17 +629,23 @@ class Policy(nn.Module):
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Filter an observation, or a batch of them, then act. Without `explore`, both take the mean."""
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actions.from_flat(last_action), self.observations.encode(row)
-        latent = self.rssm.observe_step(latent, last_action, embed, first=started[..., 0] == 0, sample=explore)
+        last_action = self.actions.from_flat(last_action)
+        embed = self.observations.encode(row)
+        first = started[..., 0] == 0
+        latent = self.rssm.observe_step(latent, last_action, embed, first, sample=explore)
 
-        action = self.actions.to_env(self.actor.explore(latent) if explore else self.actor.best(latent))
-        return action, torch.cat([latent, action.reshape(*state.shape[:-1], -1).float(), torch.ones_like(started)], -1)
+        choice = self.actor.explore(latent) if explore else self.actor.best(latent)
+        action = self.actions.to_env(choice)
+        flat_action = action.reshape(*state.shape[:-1], -1).float()
+        return action, torch.cat([latent, flat_action, torch.ones_like(started)], -1)
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args), Policy(agent), make_replay(agent, args)
-    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
-    run.initialise(agent, args.init, Moments)
+    envs = common.Envs(env, args)
+    policy = Policy(agent)
+    replay = make_replay(agent, args)
+    memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
+    run.initialise(agent, args.init, statistics=Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -632,12 +663,15 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             replay.add(row)
             agent.model.track(row)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
+
+    say_if_untrained(agent, run)
 
 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
@@ -646,8 +680,7 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
     if replay.count < args.batch_length * replay.streams:
         return
 
-    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
-    for _ in range(done, owed):
+    for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = replay.sample(args.batch_size, args.batch_length, agent.device, args.rewarded_windows)
         metrics = agent.update(batch)
         common.require_finite(metrics, run.step)
@@ -655,13 +688,29 @@ def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: i
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
+def updates_by(step: int, args: Args) -> int:
+    """How many updates are due in all, by this environment step."""
+    return int(max(0, step - args.prefill) / args.update_every)
+
+
+def say_if_untrained(agent: Dreamer, run: common.Run) -> None:
+    has_updated = bool(agent.optimizers["model"].state)
+    if not has_updated and not run.result:
+        remedy = "Raise --total-timesteps, or lower --prefill, --batch-length or --update-every."
+        common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
+
+
 def make_player(agent: Dreamer) -> common.Player:
-    policy, prepare = Policy(agent), torch.vmap(agent.model.observations.prepare)
+    policy = Policy(agent)
+    prepare = torch.vmap(agent.model.observations.prepare)
 
     def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        return policy.act(prepare(envs.obs(agent.device)), state, explore=agent.args.eval_sampled)
+        rows = prepare(envs.obs())  # on the CPU, as in `make_row`: MPS shrinks images only by whole factors
+        rows = {name: column.to(agent.device) for name, column in rows.items()}
+        return policy.act(rows, state, explore=agent.args.eval_sampled)
 
-    return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device), alone=agent.args.eval_sampled)
+    state = torch.zeros(policy.state_size, device=agent.device)
+    return common.Player(act, state, alone=agent.args.eval_sampled)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -713,11 +762,14 @@ class RewardMoments(Moments):
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(not self.inherited and bool(x == 0))
+        if not self.inherited and x == 0:
+            self.zeros.add_(1)
 
     def units(self) -> tuple[Tensor, Tensor]:
-        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
+        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)  # p
+        centre = share * self.mean
+        unit = self.std() * (0.02 / share).clamp(min=1).sqrt()
+        return centre, unit
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()
@@ -757,27 +809,41 @@ class ImageCodec(nn.Module):
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
         self.frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
-        channels = self.frames * (1 if args.grayscale else channels)
-        self.shape = (channels, min(height, args.image_size), min(width, args.image_size))
+        if args.grayscale:
+            channels = 1
+        height = min(height, args.image_size)
+        width = min(width, args.image_size)
+        self.shape = (self.frames * channels, height, width)  # stacked frames become channels
+        self.grayscale = channels == 1
+        self.bounds = narrow_byte_bounds(space) if args.stretch_images else None
         self.moments = Moments(self.shape, pooled=True)
         self.weight = args.image_scale
 
-        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        halvings = max(1, math.ceil(math.log2(max(height, width) / 4)))
         depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
-        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
-        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
-        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+        smallest = (depths[-1], math.ceil(height / 2**halvings), math.ceil(width / 2**halvings))
+        down: list[nn.Module] = []
+        for depth, deeper in pairwise(depths):
+            down += [nn.Conv2d(depth, deeper, kernel_size=3, stride=2, padding=1), nn.SiLU()]
+        up: list[nn.Module] = []
+        for depth, shallower in pairwise(reversed(depths)):
+            up += [nn.SiLU(), nn.ConvTranspose2d(depth, shallower, kernel_size=4, stride=2, padding=1)]
 
         size = math.prod(smallest)
         self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
         self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
 
-    def to_chw(self, x: Tensor) -> Tensor:
-        return common.as_frames(x).flatten(0, 1)  # stacked frames become channels
-
     def prepare(self, x: Tensor) -> Tensor:
-        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
-        small = small.unflatten(0, (self.frames, -1)).mean(1) if self.shape[0] == self.frames else small
+        """Shrink a raw image for the replay buffer. Bytes stay bytes."""
+        image = x.float()
+        if self.bounds is not None:  # or rounding would erase what is left of a 0/1 plane
+            low, high = self.bounds.to(x.device)
+            image = (255 * (image - low) / (high - low).clamp(min=1)).clamp(0, 255)
+
+        image = common.as_frames(image).flatten(0, 1)
+        small = F.adaptive_avg_pool2d(image[None], self.shape[1:])[0]
+        if self.grayscale:
+            small = small.unflatten(0, (self.frames, -1)).mean(1)
         return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
 
     def encode(self, x: Tensor) -> Tensor:
@@ -786,11 +852,20 @@ class ImageCodec(nn.Module):
 
     def decode(self, state: Tensor) -> Tensor:
         images = self.decoder(state.reshape(-1, state.shape[-1]))
-        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+        _, height, width = self.shape
+        return images[..., :height, :width].reshape(*state.shape[:-1], *self.shape)
 
     def loss(self, state: Tensor, x: Tensor) -> Tensor:
         errors = F.mse_loss(self.decode(state), self.moments.standardise(x), reduction="none")
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def narrow_byte_bounds(space: Box) -> Tensor | None:
+    """The low and the high bounds of a uint8 image, stacked, unless they are 0 and 255 throughout."""
+    spans_a_byte = (space.low == 0).all() and (space.high == 255).all()
+    if space.dtype != np.uint8 or spans_a_byte:
+        return None
+    return torch.tensor(np.stack([space.low, space.high]), dtype=torch.float32)
 
 
 class Observations(nn.Module):
@@ -801,7 +876,8 @@ class Observations(nn.Module):
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
         for name, entry in common.by_name(space).items():
             require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
-            self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
+            codec_class = ImageCodec if common.is_image(entry) else VectorCodec
+            self.codecs[name] = codec_class(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
 
@@ -834,7 +910,9 @@ class Replay:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count, self.streams = capacity, 0, streams
+        self.capacity = capacity
+        self.streams = streams
+        self.count = 0
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
@@ -847,24 +925,32 @@ class Replay:
 
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu", rewarded: int = 0) -> Tensors:
         """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
-        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+        oldest = max(0, self.count - self.capacity)
+        stop = self.count - (length - 1) * self.streams  # a later start would run past the newest row
         starts = torch.randint(oldest, stop, (windows,))
-        if rewarded:  # move that many so that their second half has a reward, if a fixed-cost search finds enough
-            rows = torch.randint(oldest, self.count, (2**14,))
-            rows = rows[self.columns["reward"][rows % self.capacity] != 0][: min(rewarded, windows)]
-            before = torch.randint(length // 2, length, rows.shape)
-            starts[: len(rows)] = (rows - before * self.streams).clamp(oldest, stop - 1)
+        if rewarded:
+            moved = self.starts_before_rewards(min(rewarded, windows), length, oldest)
+            starts[: len(moved)] = moved.clamp(oldest, stop - 1)
         index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
         batch = {name: column[index].to(device) for name, column in self.columns.items()}
         batch["first"][0] = True  # every sequence starts from a zero state
         return batch
 
+    def starts_before_rewards(self, windows: int, length: int, oldest: int) -> Tensor:
+        """Of sequences with a reward in their second half: `windows` of them, if a fixed-cost search finds enough."""
+        rows = torch.randint(oldest, self.count, (2**14,))
+        is_rewarded = self.columns["reward"][rows % self.capacity] != 0
+        rows = rows[is_rewarded][:windows]
+        steps_before = torch.randint(length // 2, length, rows.shape)
+        return rows - steps_before * self.streams
+
 
 def make_replay(agent: Dreamer, args: Args) -> Replay:
     fits = 2 <= args.batch_length <= args.buffer_size // args.num_envs
     require(fits, "--batch-length must lie between 2 and --buffer-size over --num-envs.")
-    return Replay(args.buffer_size, make_row(agent, common.blank_obs(agent.observation_space)), args.num_envs)
+    example = make_row(agent, common.blank_obs(agent.observation_space))
+    return Replay(args.buffer_size, example, args.num_envs)
 
 
 def make_row(
@@ -872,8 +958,9 @@ def make_row(
 ) -> Tensors:
     """One time step for the replay buffer, from raw values. With no action, `obs` came from a reset."""
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
-    row["action"] = torch.zeros(agent.actions.size)
-    if action is not None:
+    if action is None:
+        row["action"] = torch.zeros(agent.actions.size)
+    else:
         row["action"] = agent.actions.from_flat(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
@@ -889,17 +976,18 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args))
+            run.finish(common.evaluate(player, args))
         policy = Policy(agent)
-        return common.conclude(run, env, make_player(agent), policy, policy.facts)
+        return common.conclude(run, env, player, policy, policy.facts)
 
 
 if __name__ == "__main__":

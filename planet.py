@@ -12,7 +12,7 @@ https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the rea
 - A continue head lets the planner see termination, and an ending head anticipates one beyond its horizon.
 - For discrete actions, the cross-entropy method (CEM) fits categorical distributions.
 
-The file reads: world model, its options, planner, update, loop. Encoders and the replay buffer follow.
+The file reads: world model, planner, update, additions to the model, loop. Encoders and the replay buffer follow.
 Shapes: L sequence length, B batch size, H horizon, J candidates, K elites, S state, E embedding, A action.
 `sg` is stop-gradient.
 """
@@ -34,7 +34,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, make_env, require
+from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -45,9 +45,10 @@ class Args(common.RunArgs):
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 6000  # training budget, in environment steps
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
     precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
-    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
@@ -56,6 +57,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # convert images to grayscale, by averaging their channels
+    stretch_images: bool = True  # stretch a uint8 image from its declared bounds to 0 .. 255, before it is shrunk
     bit_depth: Count = 8  # bits kept of a uint8 image; noise replaces the rest
 
     # Replay buffer
@@ -80,16 +82,19 @@ class Args(common.RunArgs):
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
-    foresight: Discount = 0.97  # λ: plans anticipate a termination about 1 / (1 - λ) decisions ahead; 0 is off
     kl_scale: NonNegative = 1.0  # weight of KL(posterior ‖ prior)
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
+
+    # Additions to the world model, and ablations
+    foresight: Discount = 0.97  # λ: plans anticipate a termination about 1 / (1 - λ) decisions ahead; 0 is off
     global_kl_beta: NonNegative = 0.0  # weight of the KL from the posterior to N(0, I)
     overshooting_distance: Count = 1  # D, for latent overshooting: train the prior 2 .. D steps ahead too; 1 is off
     overshooting_kl_beta: NonNegative = 1.0  # weight of the overshooting KL
     overshooting_reward_scale: NonNegative = 0.0  # weight of the reward's squared error on overshooting's states
     collision_head: bool = False  # also predict info["collision"], and plan to avoid it
     detach_reward: bool = False  # reward and collision heads get their own optimiser, and do not shape the state
+    transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
 
     # Planning: MPC with the cross-entropy method (CEM)
     horizon: Whole = 0  # H, the planning horizon in decisions; 0 is 16 / --action-repeat, but at least 6
@@ -97,19 +102,20 @@ class Args(common.RunArgs):
     candidates: Count = 100  # J, action sequences sampled in each CEM iteration
     elites: Count = 10  # K, the best candidates, to which the sampling distribution is refitted
     iterations: Count = 3  # CEM iterations per decision
+    correlation: Discount = 0.9  # ρ per environment step, of the noise along a plan of Box actions; 0 is white noise
     sample_states: bool = False  # sample z when acting and planning, instead of taking its mean
     collision_weight: NonNegative = 3.0  # κ, a collision's cost, where the reward's root mean square is 1
     action_noise: NonNegative = 0.3  # exploration: σ of Gaussian noise, or ε of ε-greedy for discrete actions
-
-    transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-    correlation: Discount = 0.9  # ρ per environment step, of the noise along a plan of Box actions; 0 is white noise
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, events=("collision",), pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} | common.protocol_defaults(self)
+        defaults = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        if self.init:  # its image statistics come with its weights, so the scale must be the same
+            source = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["stretch_images"] = source.get("stretch_images", self.stretch_images)
+        return defaults | common.protocol_defaults(self)
 
 
 PAPER: dict[str, Any] = {
@@ -134,7 +140,9 @@ class Output(nn.Linear):
 
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.ReLU())]
+    hidden: list[nn.Module] = []
+    for size, next_size in pairwise(sizes):
+        hidden += [nn.Linear(size, next_size), nn.ReLU()]
     return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
@@ -158,7 +166,9 @@ class RSSM(nn.Module):
 
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
-        h, z = self.sizes = [args.deter_size, args.stoch_size]
+        h = args.deter_size
+        z = args.stoch_size
+        self.sizes = [h, z]
         self.input = nn.Linear(z + action_size, h)
         self.gru = nn.GRUCell(h, h)
         self.prior_net = mlp(h, h, 1, 2 * z)
@@ -181,7 +191,10 @@ class RSSM(nn.Module):
 
     def imagine_step(self, state: Tensor, action: Tensor, sample: bool = True) -> Tensor:
         h = self.advance(state, action)
-        z = self.prior(h).sample() if sample else self.prior_net(h).chunk(2, -1)[0]  # the mean, without computing σ
+        if sample:
+            z = self.prior(h).sample()
+        else:
+            z, _ = self.prior_net(h).chunk(2, -1)  # the mean, without computing σ
         return torch.cat([h, z], -1)
 
     def observe_step(self, state: Tensor, action: Tensor, embed: Tensor, first: Tensor, sample: bool = True) -> Tensor:
@@ -200,36 +213,11 @@ class RSSM(nn.Module):
         return torch.stack(states)
 
 
-class StochasticModel(RSSM):
-    """An ablation: h starts afresh at each step, so the past reaches the future through the samples of z alone."""
-
-    def advance(self, state: Tensor, action: Tensor) -> Tensor:
-        h, z = state.split(self.sizes, -1)
-        return super().advance(torch.cat([torch.zeros_like(h), z], -1), action)
-
-
-class Noiseless(Gaussian):
-    def sample(self) -> Tensor:
-        return self.mean
-
-
-class DeterministicModel(RSSM):
-    """An ablation: z is its mean, and with σ = 1 the KL is half the prior's squared error."""
-
-    def prior(self, h: Tensor) -> Gaussian:
-        mean = super().prior(h).mean
-        return Noiseless(mean, torch.ones_like(mean))
-
-    def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
-        mean = super().posterior(h, embed).mean
-        return Noiseless(mean, torch.ones_like(mean))
-
-
-TRANSITIONS = {"rssm": RSSM, "stochastic": StochasticModel, "deterministic": DeterministicModel}
-
-
 class WorldModel(nn.Module):
-    """The RSSM, with an observation encoder and decoder, a reward head and a continue head."""
+    """The RSSM, with an observation encoder and decoder, a reward head and a continue head.
+
+    The ending and collision heads are additions, which `additional_terms` trains.
+    """
 
     def __init__(self, observation_space: gym.Space, action_size: int, args: Args) -> None:
         super().__init__()
@@ -238,8 +226,9 @@ class WorldModel(nn.Module):
         self.rssm = TRANSITIONS[args.transition](self.observations.embed_size, action_size, args)
         self.reward_head = mlp(self.state_size, args.units, args.reward_layers, 1)
         self.continue_head = mlp(self.state_size, args.units, args.continue_layers, 1) if args.continue_head else None
-        self.ending_head, self.foresight = copy.deepcopy(self.continue_head), args.foresight
+        self.ending_head = copy.deepcopy(self.continue_head)
         self.collision_head = mlp(self.state_size, args.units, args.reward_layers, 1) if args.collision_head else None
+        self.foresight = args.foresight
         self.reward_moments = RewardMoments()
         self.seen_terminal = nn.Buffer(torch.tensor(False))
 
@@ -285,42 +274,53 @@ class WorldModel(nn.Module):
         return self.collision_head(state).squeeze(-1).sigmoid()
 
 
-def model_losses(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
-    """The negative ELBO: β_o ½|ô - o|² + β_kl max(KL(q ‖ p), free nats) + β_r ½(r̂ - r)², mean over (L, B).
+def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensors]:
+    """The negative ELBO: β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats).
 
-    Returns the loss without the reward and collision terms, then those terms, then metrics. Options add their terms.
+    Returns its mean over (L, B), with the terms of whichever additions are on, and metrics.
     """
     embeds = model.observations.encode(batch)
     states = model.rssm.observe(batch["action"], embeds, batch["first"])
     h = states[..., : args.deter_size]
     posterior = model.rssm.posterior(h, embeds)
 
-    terms = {"observation": model.observations.loss(states, batch), "kl": kl_divergence(posterior, model.rssm.prior(h))}
-    loss = terms["observation"] + args.kl_scale * terms["kl"].clamp(min=args.free_nats)
-    options = termination_terms(model, states, batch, args) | global_prior_term(posterior, args)
+    observation_loss = model.observations.loss(states, batch)
+    kl = kl_divergence(posterior, model.rssm.prior(h))
+    continue_loss = torch.zeros_like(kl)
+    if model.continue_head is not None:
+        continue_loss = cross_entropy(model.continue_head(states), ~batch["terminal"])
+    reward_loss = reward_error(model, states, batch["reward"], args)
+    reward_loss = reward_loss * ~batch["first"]  # a first step's action is unseen
 
-    read = states.detach() if args.detach_reward else states
-    terms["reward"] = reward_error(model, read, batch["reward"]) * ~batch["first"]  # a first step's action is unseen
-    reward_loss = args.reward_scale * terms["reward"]
-    options |= collision_term(model, read, batch, args) | overshooting_terms(model, states, posterior, batch, args)
+    loss = (
+        observation_loss
+        + args.reward_scale * reward_loss
+        + args.continue_scale * continue_loss
+        + args.kl_scale * kl.clamp(min=args.free_nats)
+    )
+    terms = {"observation": observation_loss, "reward": reward_loss, "continue": continue_loss, "kl": kl}
 
-    for name, (weight, term) in options.items():
-        if name in ("collision", "overshooting_reward"):
-            reward_loss = reward_loss + weight * term
-        else:
-            loss = loss + weight * term
+    for name, weight, term in additional_terms(model, states, posterior, batch, args):
+        loss = loss + weight * term
         terms[name] = term
-    return loss.mean(), reward_loss.mean(), {f"losses/{name}": term.mean() for name, term in terms.items()}
+    return loss.mean(), {f"losses/{name}": term.mean() for name, term in terms.items()}
 
 
-def reward_error(model: WorldModel, states: Tensor, rewards: Tensor) -> Tensor:
-    return 0.5 * (model.reward_head(states).squeeze(-1) - model.reward_moments.standardise(rewards)).square()
+def reward_error(model: WorldModel, states: Tensor, rewards: Tensor, args: Args) -> Tensor:
+    """½(r̂ - r)²"""
+    predicted = model.reward_head(states.detach() if args.detach_reward else states).squeeze(-1)
+    return 0.5 * (predicted - model.reward_moments.standardise(rewards)).square()
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits.squeeze(-1), targets.float(), reduction="none")
 
 
 def open_loop(model: WorldModel, batch: Tensors, context: int) -> Tensor:
     """Open-loop prediction: filter `context` time steps, then predict the rest from the actions alone. (L, B, S)"""
-    embeds = model.observations.encode({name: column[:context] for name, column in batch.items()})
-    states = list(model.rssm.observe(batch["action"][:context], embeds, batch["first"][:context], sample=False))
+    seen = {name: column[:context] for name, column in batch.items()}
+    embeds = model.observations.encode(seen)
+    states = list(model.rssm.observe(seen["action"], embeds, seen["first"], sample=False))
     for action in batch["action"][context:]:
         states.append(model.rssm.imagine_step(states[-1], action, sample=False))
     return torch.stack(states)
@@ -335,84 +335,6 @@ def open_loop_error(model: WorldModel, batch: Tensors) -> Tensor:
     return (errors * same_episode).sum() / same_episode.sum().clamp(min=1)
 
 
-# ---- Options: each gives its terms of the loss, as name: (weight, term), or none if it is off ----
-
-Terms = dict[str, tuple[float, Tensor]]
-
-
-def termination_terms(model: WorldModel, states: Tensor, batch: Tensors, args: Args) -> Terms:
-    """BCE(ĉ, 1 - terminal), and the ending head's error."""
-    terms: Terms = {}
-    if model.continue_head is not None:
-        terms["continue"] = args.continue_scale, cross_entropy(model.continue_head(states), ~batch["terminal"])
-    if model.ending_head is not None and args.foresight:
-        terms["ending"] = 1, ending_error(model.ending_head(states.detach()), batch, args.foresight)
-    return terms
-
-
-def global_prior_term(posterior: Gaussian, args: Args) -> Terms:
-    """KL(q ‖ N(0, I))"""
-    if not args.global_kl_beta:
-        return {}
-    standard = Gaussian(posterior.mean.new_zeros(()), posterior.mean.new_ones(()))
-    return {"global_kl": (args.global_kl_beta, kl_divergence(posterior, standard))}
-
-
-def collision_term(model: WorldModel, states: Tensor, batch: Tensors, args: Args) -> Terms:
-    if model.collision_head is None:
-        return {}
-    error = cross_entropy(model.collision_head(states), batch["collision"]) * ~batch["first"]
-    return {"collision": (args.reward_scale, error)}
-
-
-def overshooting_terms(model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args) -> Terms:
-    if args.overshooting_distance == 1:
-        return {}
-    kl, reward = overshoot(model, states, posterior, batch, args)
-    return {
-        "overshooting_kl": (args.overshooting_kl_beta, kl),
-        "overshooting_reward": (args.overshooting_reward_scale, reward),
-    }
-
-
-def cross_entropy(logits: Tensor, flags: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits.squeeze(-1), flags.float(), reduction="none")
-
-
-def ending_error(logits: Tensor, batch: Tensors, foresight: float) -> Tensor:
-    """BCE(ê_t, λ sg ê_{t+1}), where a terminal step has e = 1. (L, B, 1) -> (L, B)"""
-    ending = torch.where(batch["terminal"], 1, logits.squeeze(-1).detach().sigmoid())
-    has_next = ~batch["first"].roll(-1, 0)  # false at the last step too, since a sequence's step 0 is `first`
-    return cross_entropy(logits, foresight * ending.roll(-1, 0)) * has_next
-
-
-def overshoot(
-    model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args
-) -> tuple[Tensor, Tensor]:
-    """Latent overshooting: roll the prior from each posterior s_t along the recorded actions, to p_{t+d|t}.
-
-    Returns max(KL(sg q_{t+d} ‖ p_{t+d|t}), free nats) and the reward's error, each averaged over the pairs (t, d)
-    with 2 ≤ d ≤ D and no reset between t and t + d. All t move together, so this takes D steps.
-    """
-    valid = torch.ones_like(batch["first"])
-    kl_sum = reward_sum = pairs = states.new_zeros(())
-
-    for d in range(1, min(args.overshooting_distance, len(states) - 1) + 1):
-        valid = valid[:-1] & ~batch["first"][d:]  # (L - d, B): the last start has left the sequence
-        h = model.rssm.advance(states[:-1].flatten(0, 1), batch["action"][d:].flatten(0, 1)).unflatten(0, valid.shape)
-        prior = model.rssm.prior(h)
-        states = torch.cat([h, prior.sample()], -1)
-
-        if d >= 2:
-            kl = kl_divergence(Gaussian(posterior.mean[d:].detach(), posterior.std[d:].detach()), prior)
-            error = reward_error(model, states.detach() if args.detach_reward else states, batch["reward"][d:])
-            kl_sum = kl_sum + (kl.clamp(min=args.free_nats) * valid).sum()
-            reward_sum = reward_sum + (error * valid).sum()
-            pairs = pairs + valid.sum()
-
-    return kl_sum / pairs.clamp(min=1), reward_sum / pairs.clamp(min=1)
-
-
 # ---- The planner: MPC with the cross-entropy method (CEM) ----
 
 
@@ -424,9 +346,10 @@ class ContinuousSearch(NamedTuple):
 
     def sample(self, count: int, rho: float = 0.0) -> Tensor:
         """μ + σ n, where n_k = ρ n_{k-1} + √(1 - ρ²) ε_k is correlated in time, so some plans keep pushing one way."""
-        noise = list(common.noise(torch.randn, self.mean.expand(-1, -1, count, -1), axis=1).unbind())
-        for k in range(1, len(noise)):
-            noise[k] = rho * noise[k - 1] + math.sqrt(1 - rho**2) * noise[k]
+        white = common.noise(torch.randn, self.mean.expand(-1, -1, count, -1), axis=1).unbind()  # H of (B, J, A)
+        noise = [white[0]]
+        for epsilon in white[1:]:
+            noise.append(rho * noise[-1] + math.sqrt(1 - rho**2) * epsilon)
         return (self.mean + self.std * torch.stack(noise)).clamp(-1, 1)
 
     def refit(self, elites: Tensor) -> ContinuousSearch:
@@ -445,7 +368,8 @@ class DiscreteSearch(NamedTuple):
 
     def sample(self, count: int, rho: float = 0.0) -> Tensor:
         """A plan's steps are independent, whatever ρ is."""
-        gumbel_noise = -(-common.noise(torch.rand, self.probs.expand(-1, -1, count, -1), axis=1).log()).log()
+        uniform = common.noise(torch.rand, self.probs.expand(-1, -1, count, -1), axis=1)  # (H, B, J, A)
+        gumbel_noise = -(-uniform.log()).log()
         return one_hot_max(self.probs.log() + gumbel_noise)
 
     def refit(self, elites: Tensor) -> DiscreteSearch:
@@ -473,12 +397,18 @@ def expected_rewards(model: WorldModel, start: Tensor, plans: Tensor, args: Args
     for actions in plans.flatten(1, 2):
         states.append(model.rssm.imagine_step(states[-1], actions, args.sample_states))
 
-    at_once = max(1, 2048 // len(states[0])) if start.is_cpu else len(plans)  # steps, few enough to stay in the cache
-    paths = [torch.stack(states[k : k + at_once]) for k in range(1, len(states), at_once)]
+    steps_at_once = len(plans)
+    if start.is_cpu:
+        steps_at_once = max(1, 2048 // len(states[0]))  # few enough to stay in the cache
+    paths = [torch.stack(states[k : k + steps_at_once]) for k in range(1, len(states), steps_at_once)]
     rewards = torch.cat([model.reward(path) - args.collision_weight * model.collides(path) for path in paths])
-    survives = torch.cat([model.continues(path) * (1 - (1 - args.foresight) * model.ends_soon(path)) for path in paths])
-    alive = torch.cat([torch.ones_like(rewards[:1]), args.gamma * survives[:-1]]).cumprod(0)
-    return (alive * rewards).unflatten(1, plans.shape[1:3])
+    continues = torch.cat([model.continues(path) for path in paths])
+    ends_soon = torch.cat([model.ends_soon(path) for path in paths])
+
+    survives = continues * (1 - (1 - args.foresight) * ends_soon)  # (H, B J)
+    first_weight = torch.ones_like(rewards[:1])
+    weights = torch.cat([first_weight, args.gamma * survives[:-1]]).cumprod(0)
+    return (weights * rewards).unflatten(1, plans.shape[1:3])
 
 
 def plan(
@@ -489,7 +419,7 @@ def plan(
     ones = start.new_ones(horizon, len(start), 1, actions.size)
     search: Search
     if isinstance(actions, common.BoxActions):
-        search = ContinuousSearch(mean=0 * ones, std=ones)
+        search = ContinuousSearch(mean=torch.zeros_like(ones), std=ones)
     else:
         search = DiscreteSearch(probs=ones / actions.size)
 
@@ -498,7 +428,8 @@ def plan(
         plans = search.sample(args.candidates, args.correlation**args.action_repeat)
         scores = expected_rewards(model, start, plans, args).sum(0)
         best = scores.topk(args.elites).indices  # (B, K)
-        search = search.refit(plans.take_along_dim(best[None, :, :, None], 2))
+        elites = plans.take_along_dim(best[None, :, :, None], 2)  # (H, B, K, A)
+        search = search.refit(elites)
         searches.append(search)
     return searches
 
@@ -511,7 +442,8 @@ class PlaNet(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, torch.device(device)
+        self.args = args
+        self.device = torch.device(device)
         self.observation_space = observation_space
         self.actions = common.make_actions(action_space, args.action_low, args.action_high, skip_fixed=True)
         require(args.elites <= args.candidates, "--elites must be at most --candidates.")
@@ -522,28 +454,125 @@ class PlaNet(nn.Module):
 
         groups: dict[str, list[nn.Parameter]] = {}
         for name, parameter in self.model.named_parameters():
-            apart = args.detach_reward and name.startswith(("reward_head", "collision_head"))
-            groups.setdefault("reward_heads" if apart else "model", []).append(parameter)
+            is_detached = args.detach_reward and name.startswith(("reward_head", "collision_head"))
+            group_name = "reward_heads" if is_detached else "model"
+            groups.setdefault(group_name, []).append(parameter)
         self.optimizers = {name: torch.optim.Adam(group, args.model_lr, fused=True) for name, group in groups.items()}
-        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
         # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
-        self.model_losses = torch.compile(model_losses, mode="reduce-overhead", disable=not args.compile)
+        self.model_loss = torch.compile(model_loss, mode="reduce-overhead", disable=not args.compile)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
 
     def update(self, batch: Tensors) -> Tensors:
         """One gradient step of the world model on a batch of sequences. There is no actor or critic to train."""
         self.model.zero_grad()
-        with self.autocast:
-            loss, reward_loss, metrics = self.model_losses(self.model, batch, self.args)
-        metrics["losses/model"] = loss + reward_loss
-        metrics["losses/model"].backward()
+        with self.autocast():
+            loss, metrics = self.model_loss(self.model, batch, self.args)
+        loss.backward()
+        metrics["losses/model"] = loss
 
         for name, optimizer in self.optimizers.items():
             parameters = optimizer.param_groups[0]["params"]
-            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+            norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
             optimizer.step()
             metrics[f"losses/{name}_grad_norm"] = norm
 
         return {tag: value.detach() for tag, value in metrics.items()}
+
+
+# ---- Additions to the world model's loss, and the paper's ablations of the RSSM ----
+
+
+def additional_terms(
+    model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args
+) -> list[tuple[str, float, Tensor]]:
+    """The name, the weight and the value of each term that is on."""
+    terms = []
+    if model.ending_head is not None and args.foresight:
+        logits = model.ending_head(states.detach())
+        terms.append(("ending", 1.0, ending_error(logits, batch, args.foresight)))
+
+    if args.global_kl_beta:
+        standard_normal = Gaussian(states.new_zeros(()), states.new_ones(()))
+        terms.append(("global_kl", args.global_kl_beta, kl_divergence(posterior, standard_normal)))
+
+    if model.collision_head is not None:
+        logits = model.collision_head(states.detach() if args.detach_reward else states)
+        terms.append(("collision", args.reward_scale, cross_entropy(logits, batch["collision"]) * ~batch["first"]))
+
+    if args.overshooting_distance > 1:
+        kl, reward_loss = overshoot(model, states, posterior, batch, args)
+        terms.append(("overshooting_kl", args.overshooting_kl_beta, kl))
+        terms.append(("overshooting_reward", args.overshooting_reward_scale, reward_loss))
+    return terms
+
+
+def ending_error(logits: Tensor, batch: Tensors, foresight: float) -> Tensor:
+    """BCE(ê_t, λ sg ê_{t+1}), where a terminal step has e = 1. (L, B, 1) -> (L, B)"""
+    ending = torch.where(batch["terminal"], 1, logits.squeeze(-1).detach().sigmoid())
+    has_next = ~batch["first"].roll(-1, 0)  # false at the last step too, since a sequence's step 0 is `first`
+    return cross_entropy(logits, foresight * ending.roll(-1, 0)) * has_next
+
+
+def overshoot(
+    model: WorldModel, states: Tensor, posterior: Gaussian, batch: Tensors, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Latent overshooting: roll the prior from each posterior s_t along the recorded actions, to p_{t+d|t}.
+
+    Returns max(KL(sg q_{t+d} ‖ p_{t+d|t}), free nats) and the reward's error, each averaged over the pairs (t, d)
+    with 2 ≤ d ≤ D and no reset between t and t + d. All t move together, so this takes D steps.
+    """
+    valid = torch.ones_like(batch["first"])
+    kl_sum = states.new_zeros(())
+    reward_sum = states.new_zeros(())
+    pairs = states.new_zeros(())
+
+    furthest = min(args.overshooting_distance, len(states) - 1)
+    for d in range(1, furthest + 1):
+        valid = valid[:-1] & ~batch["first"][d:]  # (L - d, B): the last start has left the sequence
+        actions = batch["action"][d:].flatten(0, 1)
+        h = model.rssm.advance(states[:-1].flatten(0, 1), actions).unflatten(0, valid.shape)
+        prior = model.rssm.prior(h)
+        states = torch.cat([h, prior.sample()], -1)
+
+        if d >= 2:
+            target = Gaussian(posterior.mean[d:].detach(), posterior.std[d:].detach())
+            kl = kl_divergence(target, prior)
+            error = reward_error(model, states, batch["reward"][d:], args)
+            kl_sum = kl_sum + (kl.clamp(min=args.free_nats) * valid).sum()
+            reward_sum = reward_sum + (error * valid).sum()
+            pairs = pairs + valid.sum()
+
+    return kl_sum / pairs.clamp(min=1), reward_sum / pairs.clamp(min=1)
+
+
+class StochasticModel(RSSM):
+    """An ablation: h starts afresh at each step, so the past reaches the future through the samples of z alone."""
+
+    def advance(self, state: Tensor, action: Tensor) -> Tensor:
+        h, z = state.split(self.sizes, -1)
+        return super().advance(torch.cat([torch.zeros_like(h), z], -1), action)
+
+
+class Noiseless(Gaussian):
+    def sample(self) -> Tensor:
+        return self.mean
+
+
+class DeterministicModel(RSSM):
+    """An ablation: z is its mean, and with σ = 1 the KL is half the prior's squared error."""
+
+    def prior(self, h: Tensor) -> Gaussian:
+        mean = super().prior(h).mean
+        return Noiseless(mean, torch.ones_like(mean))
+
+    def posterior(self, h: Tensor, embed: Tensor) -> Gaussian:
+        mean = super().posterior(h, embed).mean
+        return Noiseless(mean, torch.ones_like(mean))
+
+
+TRANSITIONS = {"rssm": RSSM, "stochastic": StochasticModel, "deterministic": DeterministicModel}
 
 
 # ---- Acting, and the loop ----
@@ -557,10 +586,14 @@ class Policy(nn.Module):
 
     def __init__(self, agent: PlaNet) -> None:
         super().__init__()
-        self.model, self.actions, self.args = agent.model, agent.actions, agent.args
+        self.model = agent.model
+        self.actions = agent.actions
+        self.args = agent.args
+
         self.sizes = [agent.model.state_size, agent.actions.env_size, 1]
-        latent, action, _ = self.sizes
-        self.facts = {"state_size": sum(self.sizes), "last_action": [latent, latent + action], **agent.actions.facts}
+        self.state_size = sum(self.sizes)
+        last_action = [agent.model.state_size, agent.model.state_size + agent.actions.env_size]
+        self.facts = {"state_size": self.state_size, "last_action": last_action, **agent.actions.facts}
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.act(self.model.observations.prepare(obs), state, explore=self.args.eval_sampled)
@@ -568,23 +601,25 @@ class Policy(nn.Module):
     @torch.no_grad()
     def act(self, row: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
         """Filter an observation, or a batch of them, plan from there, and take the plan's first action."""
-        model, args = self.model, self.args
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actions.from_flat(last_action), model.observations.encode(row)
-        latent = model.rssm.observe_step(
-            latent, last_action, embed, first=started[..., 0] == 0, sample=args.sample_states
-        )
+        last_action = self.actions.from_flat(last_action)
+        embed = self.model.observations.encode(row)
+        first = started[..., 0] == 0
+        latent = self.model.rssm.observe_step(latent, last_action, embed, first, sample=self.args.sample_states)
 
-        search = plan(model, torch.atleast_2d(latent), self.actions, args)[-1]
-        action = search.first_action(args.action_noise if explore else 0)
-        action = self.actions.to_env(action.reshape(*state.shape[:-1], -1))
-        return action, torch.cat([latent, action.reshape(*state.shape[:-1], -1).float(), torch.ones_like(started)], -1)
+        search = plan(self.model, torch.atleast_2d(latent), self.actions, self.args)[-1]
+        choice = search.first_action(self.args.action_noise if explore else 0)
+        action = self.actions.to_env(choice.reshape(*state.shape[:-1], -1))
+        flat_action = action.reshape(*state.shape[:-1], -1).float()
+        return action, torch.cat([latent, flat_action, torch.ones_like(started)], -1)
 
 
 def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args), Policy(agent), make_replay(agent, args)
-    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
-    run.initialise(agent, args.init, Moments)
+    envs = common.Envs(env, args)
+    policy = Policy(agent)
+    replay = make_replay(agent, args)
+    memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
+    run.initialise(agent, args.init, statistics=Moments)
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -602,12 +637,15 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
             replay.add(row)
             agent.model.track(row)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
         update_from_replay(agent, replay, run, since=previous)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
+
+    say_if_untrained(agent, run)
 
 
 def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: int) -> None:
@@ -616,8 +654,7 @@ def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: in
     if replay.count < args.batch_length * replay.streams:
         return
 
-    done, owed = (int(max(0, step - args.prefill) / args.update_every) for step in (since, run.step))
-    for _ in range(done, owed):
+    for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = replay.sample(args.batch_size, args.batch_length, agent.device)
         metrics = agent.update(batch)
         common.require_finite(metrics, run.step)
@@ -625,19 +662,35 @@ def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: in
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
+def updates_by(step: int, args: Args) -> int:
+    """How many updates are due in all, by this environment step."""
+    return int(max(0, step - args.prefill) / args.update_every)
+
+
+def say_if_untrained(agent: PlaNet, run: common.Run) -> None:
+    has_updated = bool(agent.optimizers["model"].state)
+    if not has_updated and not run.result:
+        remedy = "Raise --total-timesteps, or lower --prefill, --batch-length or --update-every."
+        common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
+
+
 def make_player(agent: PlaNet) -> common.Player:
-    policy, prepare = Policy(agent), torch.vmap(agent.model.observations.prepare)
+    policy = Policy(agent)
+    prepare = torch.vmap(agent.model.observations.prepare)
 
     def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        return policy.act(prepare(envs.obs(agent.device)), state, explore=agent.args.eval_sampled)
+        rows = prepare(envs.obs())  # on the CPU, as in `make_row`: MPS shrinks images only by whole factors
+        rows = {name: column.to(agent.device) for name, column in rows.items()}
+        return policy.act(rows, state, explore=agent.args.eval_sampled)
 
     def count_collisions(env: common.Recorder) -> None:
         collision = collided(env, agent.args)
         if "collision" in env.info and not env.first:
             env.scores["collisions"] = env.scores.get("collisions", 0) + collision
 
-    state = torch.zeros(sum(policy.sizes), device=agent.device)
-    return common.Player(act, state, alone=agent.args.sample_states, watch=count_collisions)
+    state = torch.zeros(policy.state_size, device=agent.device)
+    model_draws_noise = agent.args.sample_states or agent.args.bit_depth < 8
+    return common.Player(act, state, alone=model_draws_noise, watch=count_collisions)
 
 
 # ---- Observations and actions: between the environment's units and the networks' ----
@@ -689,11 +742,14 @@ class RewardMoments(Moments):
 
     def track(self, x: Tensor) -> None:
         super().track(x)
-        self.zeros.add_(not self.inherited and bool(x == 0))
+        if not self.inherited and x == 0:
+            self.zeros.add_(1)
 
     def units(self) -> tuple[Tensor, Tensor]:
-        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)
-        return share * self.mean, self.std() * (0.02 / share).clamp(min=1).sqrt()
+        share = (self.count - self.zeros).clamp(min=1) / self.count.clamp(min=1)  # p
+        centre = share * self.mean
+        unit = self.std() * (0.02 / share).clamp(min=1).sqrt()
+        return centre, unit
 
     def standardise(self, x: Tensor) -> Tensor:
         centre, unit = self.units()
@@ -733,29 +789,43 @@ class ImageCodec(nn.Module):
     def __init__(self, space: Box, state_size: int, args: Args) -> None:
         super().__init__()
         self.frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
-        channels = self.frames * (1 if args.grayscale else channels)
-        self.shape = (channels, min(height, args.image_size), min(width, args.image_size))
+        if args.grayscale:
+            channels = 1
+        height = min(height, args.image_size)
+        width = min(width, args.image_size)
+        self.shape = (self.frames * channels, height, width)  # stacked frames become channels
+        self.grayscale = channels == 1
+        self.bounds = narrow_byte_bounds(space) if args.stretch_images else None
         self.moments = Moments(self.shape, pooled=True)
         self.weight = args.image_scale
         self.grain = 2 ** (8 - args.bit_depth) if space.dtype == np.uint8 else 1
 
-        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 4)))
+        halvings = max(1, math.ceil(math.log2(max(height, width) / 4)))
         depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
-        smallest = (depths[-1], *(math.ceil(side / 2**halvings) for side in self.shape[1:]))
-        down = [m for a, b in pairwise(depths) for m in (nn.Conv2d(a, b, 3, 2, 1), nn.SiLU())]
-        up = [m for a, b in pairwise(depths[::-1]) for m in (nn.SiLU(), nn.ConvTranspose2d(a, b, 4, 2, 1))]
+        smallest = (depths[-1], math.ceil(height / 2**halvings), math.ceil(width / 2**halvings))
+        down: list[nn.Module] = []
+        for depth, deeper in pairwise(depths):
+            down += [nn.Conv2d(depth, deeper, kernel_size=3, stride=2, padding=1), nn.SiLU()]
+        up: list[nn.Module] = []
+        for depth, shallower in pairwise(reversed(depths)):
+            up += [nn.SiLU(), nn.ConvTranspose2d(depth, shallower, kernel_size=4, stride=2, padding=1)]
 
         # Without the two norms, the image loss inflates z until it saturates the GRU.
         size = math.prod(smallest)
         self.encoder = nn.Sequential(*down, nn.Flatten(), nn.Linear(size, args.units), nn.LayerNorm(args.units))
         self.decoder = nn.Sequential(nn.Linear(state_size, size), nn.LayerNorm(size), nn.Unflatten(1, smallest), *up)
 
-    def to_chw(self, x: Tensor) -> Tensor:
-        return common.as_frames(x).flatten(0, 1)  # stacked frames become channels
-
     def prepare(self, x: Tensor) -> Tensor:
-        small = F.adaptive_avg_pool2d(self.to_chw(x)[None].float(), self.shape[1:])[0]
-        small = small.unflatten(0, (self.frames, -1)).mean(1) if self.shape[0] == self.frames else small
+        """Shrink a raw image for the replay buffer. Bytes stay bytes."""
+        image = x.float()
+        if self.bounds is not None:  # or rounding would erase what is left of a 0/1 plane
+            low, high = self.bounds.to(x.device)
+            image = (255 * (image - low) / (high - low).clamp(min=1)).clamp(0, 255)
+
+        image = common.as_frames(image).flatten(0, 1)
+        small = F.adaptive_avg_pool2d(image[None], self.shape[1:])[0]
+        if self.grayscale:
+            small = small.unflatten(0, (self.frames, -1)).mean(1)
         return small.round().to(x.dtype) if x.dtype == torch.uint8 else small
 
     def standardise(self, x: Tensor) -> Tensor:
@@ -769,11 +839,20 @@ class ImageCodec(nn.Module):
 
     def decode(self, state: Tensor) -> Tensor:
         images = self.decoder(state.reshape(-1, state.shape[-1]))
-        return images[..., : self.shape[1], : self.shape[2]].reshape(*state.shape[:-1], *self.shape)
+        _, height, width = self.shape
+        return images[..., :height, :width].reshape(*state.shape[:-1], *self.shape)
 
     def loss(self, state: Tensor, x: Tensor) -> Tensor:
         errors = F.mse_loss(self.decode(state), self.standardise(x), reduction="none")
         return self.weight * 0.5 * errors.mean((-3, -2, -1))
+
+
+def narrow_byte_bounds(space: Box) -> Tensor | None:
+    """The low and the high bounds of a uint8 image, stacked, unless they are 0 and 255 throughout."""
+    spans_a_byte = (space.low == 0).all() and (space.high == 255).all()
+    if space.dtype != np.uint8 or spans_a_byte:
+        return None
+    return torch.tensor(np.stack([space.low, space.high]), dtype=torch.float32)
 
 
 class Observations(nn.Module):
@@ -784,7 +863,8 @@ class Observations(nn.Module):
         self.codecs: dict[str, VectorCodec | ImageCodec] = {}
         for name, entry in common.by_name(space).items():
             require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
-            self.codecs[name] = (ImageCodec if common.is_image(entry) else VectorCodec)(entry, state_size, args)
+            codec_class = ImageCodec if common.is_image(entry) else VectorCodec
+            self.codecs[name] = codec_class(entry, state_size, args)
         self.nets = nn.ModuleList(self.codecs.values())  # by position, since a key can be any text
         self.embed_size = args.units * len(self.codecs)
 
@@ -817,7 +897,9 @@ class Replay:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count, self.streams = capacity, 0, streams
+        self.capacity = capacity
+        self.streams = streams
+        self.count = 0
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
@@ -830,7 +912,8 @@ class Replay:
 
     def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
         """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
-        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+        oldest = max(0, self.count - self.capacity)
+        stop = self.count - (length - 1) * self.streams  # a later start would run past the newest row
         starts = torch.randint(oldest, stop, (windows,))
         index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
 
@@ -842,7 +925,8 @@ class Replay:
 def make_replay(agent: PlaNet, args: Args) -> Replay:
     fits = 2 <= args.batch_length <= args.buffer_size // args.num_envs
     require(fits, "--batch-length must lie between 2 and --buffer-size over --num-envs.")
-    return Replay(args.buffer_size, make_row(agent, common.blank_obs(agent.observation_space)), args.num_envs)
+    example = make_row(agent, common.blank_obs(agent.observation_space))
+    return Replay(args.buffer_size, example, args.num_envs)
 
 
 def make_row(
@@ -855,8 +939,9 @@ def make_row(
 ) -> Tensors:
     """One time step for the replay buffer, from raw values. With no action, `obs` came from a reset."""
     row = agent.model.observations.prepare(common.as_tensors(obs, agent.observation_space))
-    row["action"] = torch.zeros(agent.actions.size)
-    if action is not None:
+    if action is None:
+        row["action"] = torch.zeros(agent.actions.size)
+    else:
         row["action"] = agent.actions.from_flat(action.flatten().to(agent.device))
     row["reward"] = torch.tensor(reward, dtype=torch.float32)
     row["first"] = torch.tensor(action is None)
@@ -866,9 +951,12 @@ def make_row(
 
 
 def collided(env: common.Recorder, args: Args) -> bool:
-    labelled = env.first or "collision" in env.info or not args.collision_head
-    require(labelled, '--collision-head needs info["collision"], true or false, from every step.')
-    return not env.first and bool(np.any(env.info.get("collision", False)))
+    """Whether the latest step collided."""
+    if env.first:
+        return False
+    if args.collision_head:
+        require("collision" in env.info, '--collision-head needs info["collision"], true or false, from every step.')
+    return bool(np.any(env.info.get("collision", False)))
 
 
 # ---- The command line ----
@@ -876,20 +964,23 @@ def collided(env: common.Recorder, args: Args) -> bool:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, paper=PAPER)
+    if args.foresight:  # the ending head's prediction depends on λ
+        common.require_as_trained(args, args.evaluate, "foresight")
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(PlaNet, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args))
+            run.finish(common.evaluate(player, args))
         policy = Policy(agent)
-        return common.conclude(run, env, make_player(agent), policy, policy.facts)
+        return common.conclude(run, env, player, policy, policy.facts)
 
 
 if __name__ == "__main__":

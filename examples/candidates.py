@@ -28,7 +28,7 @@ MOST_DIMENSIONS = 4
 
 def state_at(agent: planet.PlaNet, seed: int, decision: int) -> Tensor:
     """The filtered state (1, S) at one decision of an evaluation episode, or at its last."""
-    with planet.make_env(agent.args) as env:
+    with common.make_env(agent.args) as env:
         *_, state = islice(common.play(planet.make_player(agent), env, seed), decision + 2)
     return state[None, : agent.model.state_size]
 
@@ -36,7 +36,7 @@ def state_at(agent: planet.PlaNet, seed: int, decision: int) -> Tensor:
 def in_env_units(agent: planet.PlaNet, plans: Tensor) -> np.ndarray:
     """(H, J, A) -> (H, J, the environment's action dimensions)"""
     actions = agent.actions.to_env(plans).reshape(plans[..., 0].numel(), -1).float()
-    if isinstance(agent.actions, planet.DiscreteActions):
+    if isinstance(agent.actions, common.DiscreteActions):
         actions += 0.05 * torch.randn_like(actions)  # or equal plans would hide each other
     return actions.unflatten(0, plans.shape[:2]).numpy()
 
@@ -56,8 +56,8 @@ def main(
     """
     common.require(decision >= 0 and iterations >= 1, "--decision must be at least 0, and --iterations at least 1.")
     args = common.resolve(planet.Args(evaluate=checkpoint))
-    with planet.make_env(args) as env:
-        agent = planet.PlaNet(env, args)
+    with common.make_env(args) as env:
+        agent = planet.PlaNet(env.observation_space, env.action_space, args)
     common.load_weights(agent, checkpoint)
 
     torch.manual_seed(0)
@@ -74,14 +74,16 @@ def main(
 
         actions = in_env_units(agent, plans[:, 0])
         steps = np.arange(1, len(plans) + 1)
-        for axes, lines in zip(column, [*actions.transpose(2, 0, 1)[:dimensions], earned.numpy()], strict=True):
+        panels = [actions[..., i] for i in range(dimensions)] + [earned.numpy()]  # each is (H, J)
+        for axes, lines in zip(column, panels, strict=True):
             axes.plot(steps, lines, color="0.5", alpha=0.25, linewidth=0.6)
             axes.plot(steps, lines[:, elites], color="tab:orange", linewidth=0.9)
         column[0].set_title(f"iteration {number}", fontsize=10)
         column[-1].set_xlabel("decisions ahead")
         column[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
 
-    for axes, label in zip(grid[:, 0], [*(f"action[{i}]" for i in range(dimensions)), "score so far"], strict=True):
+    labels = [f"action[{i}]" for i in range(dimensions)] + ["score so far"]
+    for axes, label in zip(grid[:, 0], labels, strict=True):
         axes.set_ylabel(label)
     figure.suptitle(f"{args.candidates} candidates; the best {args.elites} in orange", fontsize=10)
 

@@ -20,12 +20,13 @@ from torch import Tensor
 import common
 import dreamer
 
-MOST_TRACES, MOST_FRAMES = 8, 10
+MOST_TRACES = 8
+MOST_FRAMES = 10
 
 
 def record(agent: dreamer.Dreamer, args: dreamer.Args, seed: int, length: int) -> dreamer.Tensors:
     """The first time steps of one episode, stacked."""
-    with dreamer.make_env(args) as env:
+    with common.make_env(args) as env:
         steps = islice(common.play(dreamer.make_player(agent), env, seed), length)
         rows = [dreamer.make_row(agent, env.obs, env.action, env.reward, env.terminated) for _ in steps]
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
@@ -37,7 +38,8 @@ def predict(model: dreamer.WorldModel, episode: dreamer.Tensors, context: int) -
     window = {name: column[:, None] for name, column in episode.items()}
     states = dreamer.open_loop(model, window, context)[:, 0]
 
-    predicted = {"reward": model.reward_head(states)[:, 0] * model.reward_moments.std() + model.reward_moments.mean}
+    centre, unit = model.reward_moments.units()
+    predicted = {"reward": model.reward_head(states)[:, 0] * unit + centre}
     for name, codec in model.observations.codecs.items():
         predicted[name] = codec.decode(states) * codec.moments.std() + codec.moments.mean
     return predicted
@@ -58,7 +60,8 @@ def draw_frames(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, con
 
 
 def draw_trace(panel: SubFigure, name: str, real: Tensor, imagined: Tensor, context: int, start: int = 0) -> None:
-    axes, times = panel.subplots(), range(start, len(real))
+    axes = panel.subplots()
+    times = range(start, len(real))
     axes.axvspan(0, context - 1, color="0.9", label="seen")
     axes.plot(times, real[start:].numpy(), color="black", label="real")
     axes.plot(times, imagined[start:].numpy(), "--", color="tab:orange", label="imagined")
@@ -80,8 +83,8 @@ def main(checkpoint: Path, /, context: int = 5, horizon: int = 40, seed: int = 1
     """
     common.require(context >= 1 and horizon >= 1, "--context and --horizon must be at least 1.")
     args = common.resolve(dreamer.Args(evaluate=checkpoint))
-    with dreamer.make_env(args) as env:
-        agent = dreamer.Dreamer(env, args)
+    with common.make_env(args) as env:
+        agent = dreamer.Dreamer(env.observation_space, env.action_space, args)
     common.load_weights(agent, checkpoint)
 
     real = record(agent, args, seed, context + horizon)

@@ -30,6 +30,7 @@ import dreamer
 
 STEPS_PER_POLICY = 200  # the robot plays at least this long before it waits for a newer policy
 POLL_SECONDS = 0.1
+POLICY_FILES = ("policy.pt2", "policy.json")  # what the trainer publishes; the episodes are no part of its run
 
 
 def episode_files(folder: Path) -> list[Path]:
@@ -42,10 +43,12 @@ def episode_files(folder: Path) -> list[Path]:
 def perturb(action: Tensor, facts: dict[str, Any], noise: float, at_random: bool) -> Tensor:
     """Gaussian noise in half-ranges, or for Discrete actions a random one with probability `noise`."""
     if "action_count" in facts:
-        replace = at_random or torch.rand(()) < noise
-        return facts["action_start"] + torch.randint(facts["action_count"], ()) if replace else action
+        if at_random or torch.rand(()) < noise:
+            return facts["action_start"] + torch.randint(facts["action_count"], ())
+        return action
 
-    low, high = (torch.tensor(facts[bound]).reshape(action.shape) for bound in ("action_low", "action_high"))
+    low = torch.tensor(facts["action_low"]).reshape(action.shape)
+    high = torch.tensor(facts["action_high"]).reshape(action.shape)
     if at_random:
         return torch.lerp(low, high, torch.rand_like(action))
     return (action + noise * (high - low) / 2 * torch.randn_like(action)).clamp(low, high)
@@ -53,20 +56,22 @@ def perturb(action: Tensor, facts: dict[str, Any], noise: float, at_random: bool
 
 def play(env: common.Recorder, policy: Any, facts: dict[str, Any], noise: float, at_random: bool) -> dict[str, Any]:
     obs, _ = env.reset(seed=int(torch.randint(2**31, ())))
-    seen, actions, rewards = [dreamer.as_tensors(obs, env.observation_space)], [], []
+    seen = [common.as_tensors(obs, env.observation_space)]
+    actions = []
+    rewards = []
     state = torch.zeros(facts["state_size"])
 
-    while not env.ended and not env.endless:
+    while env.playing:
         action, state = policy(seen[-1], state)
         action = perturb(action, facts, noise, at_random)
         state[slice(*facts["last_action"])] = action.flatten()  # tell the policy what was really done
 
         obs, reward, terminated, _, _ = env.step(action.tolist())
-        seen.append(dreamer.as_tensors(obs, env.observation_space))
+        seen.append(common.as_tensors(obs, env.observation_space))
         actions.append(action)
         rewards.append(reward)
 
-    named = [dreamer.by_name(obs) for obs in seen]
+    named = [common.by_name(obs) for obs in seen]
     episode = {name: np.stack([obs[name] for obs in named]) for name in named[0]}
     episode |= {"action": np.stack(actions), "reward": np.array(rewards)}
     return episode | {"terminated": terminated, "steps": env.episode_length}
@@ -74,11 +79,12 @@ def play(env: common.Recorder, policy: Any, facts: dict[str, Any], noise: float,
 
 def robot(args: dreamer.Args, folder: Path) -> None:
     torch.set_num_threads(args.threads)
-    program, version = folder / "policy.pt2", 0
+    program = folder / "policy.pt2"
+    version = 0
     number = 1 + max((int(path.stem.removeprefix("episode-")) for path in episode_files(folder)), default=-1)
     print(f"The robot starts at episode {number} and waits for {program}", file=sys.stderr)
 
-    with dreamer.make_env(args) as env:
+    with common.make_env(args) as env:
         env.role = "robot"
         while True:
             while not program.exists() or program.stat().st_mtime_ns == version:
@@ -96,7 +102,8 @@ def robot(args: dreamer.Args, folder: Path) -> None:
                 episode = play(env, policy, facts, args.action_noise, at_random=step < args.prefill)
                 with common.write_atomically(folder / "episodes" / f"episode-{number:06d}.npz") as partial:
                     np.savez_compressed(partial, **episode)
-                number, step = number + 1, step + episode["steps"]
+                number += 1
+                step += episode["steps"]
 
 
 # ---- The trainer: it opens an environment only for its spaces and the final score. ----
@@ -123,9 +130,10 @@ def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tenso
     """The file's rows for the replay buffer, and its step count. Raises if it is damaged or does not fit the agent."""
     with np.load(path) as file:
         episode = dict(file)
-    space, decisions = agent.observation_space, len(episode["action"])
+    space = agent.observation_space
+    decisions = len(episode["action"])
 
-    shapes = {name: (decisions + 1, *entry.shape) for name, entry in dreamer.by_name(space).items()}
+    shapes = {name: (decisions + 1, *entry.shape) for name, entry in common.by_name(space).items()}
     for name, shape in (shapes | {"reward": (decisions,)}).items():
         if episode[name].shape != shape:
             raise ValueError(f"{name} has shape {episode[name].shape}, not {shape}")
@@ -138,19 +146,33 @@ def read_episode(agent: dreamer.Dreamer, path: Path) -> tuple[list[dreamer.Tenso
             return {key: episode[f"observation.{key}"][t] for key in space}
         return episode["observation"][t]
 
-    rows, terminated = [dreamer.make_row(agent, obs(0))], bool(episode["terminated"])
+    rows = [dreamer.make_row(agent, obs(0))]
     actions = torch.tensor(episode["action"].reshape(decisions, agent.actions.env_size)).float()
     for t, (action, reward) in enumerate(zip(actions, episode["reward"], strict=True), start=1):
-        rows.append(dreamer.make_row(agent, obs(t), action, float(reward), t == decisions and terminated))
+        terminal = t == decisions and bool(episode["terminated"])
+        rows.append(dreamer.make_row(agent, obs(t), action, float(reward), terminal))
     return rows, int(episode["steps"])
 
 
+def export(agent: dreamer.Dreamer, folder: Path, step: int) -> None:
+    """The policy works in the agent's spaces, since the robot's `env` converts to and from the hardware's."""
+    policy = dreamer.Policy(agent)
+    common.export(policy, agent.observation_space, folder, step, action_repeat=agent.args.action_repeat, **policy.facts)
+
+
+def publish(agent: dreamer.Dreamer, run: common.Run) -> None:
+    for name in POLICY_FILES:
+        run.file(name)  # lists it as the run's, so that --overwrite sets it aside
+    export(agent, run.dir, run.step)
+
+
 def trainer(args: dreamer.Args, folder: Path) -> None:
-    with common.Run(args, budget=args.total_timesteps) as run:
-        with dreamer.make_env(args) as env:
-            agent = dreamer.Dreamer(env, args, run.device)
-            vars(agent.observation_space).pop("adapters", None)  # the robot's `env` adapts the spaces, not its policy
-            replay, inbox = dreamer.make_replay(agent, args), Inbox(folder)
+    with common.Run(args, budget=args.total_timesteps, files=POLICY_FILES) as run:
+        with common.make_env(args) as env:
+            agent = run.build(dreamer.Dreamer, env.observation_space, env.action_space, args)
+            replay = dreamer.make_replay(agent, args)
+            inbox = Inbox(folder)
+            run.initialise(agent, args.init, statistics=dreamer.Moments)
             run.start(env, agent, replay, inbox=inbox, **agent.optimizers)
 
         published = False
@@ -158,13 +180,14 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
             waiting = inbox.waiting()
             if not waiting:
                 if not published:
-                    dreamer.export(agent, args, folder, run.step)
+                    publish(agent, run)
                 published = True
                 run.checkpoint()
                 time.sleep(POLL_SECONDS)
                 continue
 
-            path, published = waiting[0], False
+            path = waiting[0]
+            published = False
             inbox.taken.add(path.name)
             try:
                 rows, steps = read_episode(agent, path)
@@ -180,15 +203,18 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
             run.log({"charts/episodic_return": sum(float(row["reward"]) for row in rows)})
             run.checkpoint()
 
-        dreamer.export(agent, args, folder, run.step)
-        run.finish(dreamer.evaluate(agent, args))
+        dreamer.say_if_untrained(agent, run)
+        publish(agent, run)
+        if not run.result:
+            run.finish(common.evaluate(dreamer.make_player(agent), args))
         run.report()
 
 
 if __name__ == "__main__":
     roles = {"robot": robot, "trainer": trainer}
     common.require(sys.argv[1:2] and sys.argv[1] in roles, __doc__)
-    args = common.resolve(common.parse_args(dreamer.Args, sys.argv[2:], paper=dreamer.PAPER))
+    argv = ["--run-dir", "runs/robot", *sys.argv[2:]]  # the user's own --run-dir comes later, and wins
+    args = common.parse_args(dreamer.Args, argv, paper=dreamer.PAPER)
     common.require(not args.evaluate, "Score the trainer's checkpoints with dreamer.py --evaluate.")
-    folder = args.run_dir or Path("runs/robot")
-    roles[sys.argv[1]](replace(args, run_dir=folder, export=True), folder)
+    assert args.run_dir is not None
+    roles[sys.argv[1]](replace(args, export=True), args.run_dir)

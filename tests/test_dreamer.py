@@ -2,19 +2,23 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
-from maths import BY_HAND, build_agent, close, gradient_size, make_constant, model_loss_by_hand
+from maths import BY_HAND, close, gradient_size, make_constant, model_loss_by_hand
 from scripts import DREAMER, DREAMER_V3, assert_same_run
+from test_world_models import build_agent
 from torch import distributions
 
 import common
 import dreamer
 import dreamer_v3
 from dreamer import Gaussian
+from examples import imagine, plain_loop
 
-build = partial(build_agent, DREAMER, dreamer.Dreamer)
+build = partial(build_agent, DREAMER)
 
 
 def column(*values):
@@ -23,7 +27,8 @@ def column(*values):
 
 def dream_losses(agent, terminal=False):
     torch.manual_seed(1)
-    return agent.behaviour_losses(torch.randn(5, agent.model.state_size), torch.full((5,), terminal))[0]
+    losses = partial(dreamer.variant_losses, agent) if agent.args.has_variants else agent.behaviour_losses
+    return losses(torch.randn(5, agent.model.state_size), torch.full((5,), terminal))[0]
 
 
 # ---- Replay ----
@@ -41,7 +46,7 @@ def test_windows_are_uniform_and_never_cross_the_write_head(module):
 
 
 def test_action_repeat_sums_rewards_and_stops_at_the_end():
-    env = dreamer.make_env(DREAMER.args("--action-repeat 3"))
+    env = common.make_env(DREAMER.args("--action-repeat 3"))
     env.reset()
     outcomes = [env.step([2.0, 3.0]) for _ in range(3)]
     assert [(reward, truncated, info["repeated_steps"]) for _, reward, _, truncated, info in outcomes] == [
@@ -199,7 +204,7 @@ def test_actor_and_critic_losses_by_hand():
     close(log_probs.grad, -column(3, 0.5 * 4) / 2)
     assert returns.grad is None and values.grad is None
 
-    critic = dreamer.critic_loss(values[None], returns, weights)
+    critic = dreamer.critic_loss(values, returns, weights)
     critic.backward()
     assert critic.item() == (0.5 * 9 + 0.5 * 0.5 * 16) / 2 and returns.grad is None
 
@@ -210,7 +215,7 @@ def test_the_losses_pair_each_step_with_its_own_value(monkeypatch, actions):
     agent, _ = build("--entropy-bonus 0", actions=actions)
     dream = dreamer.Dream(column(3, 10)[..., None], column(-3), column(0), column(1), column(0.5))
     monkeypatch.setattr(agent, "imagine", lambda *_: dream)
-    monkeypatch.setattr(agent, "values", lambda states: states[None, ..., 0])
+    monkeypatch.setattr(agent, "values", lambda states: states[..., 0])
     losses, _ = agent.behaviour_losses(None, torch.tensor([False]))
     assert losses["critic"] == 0.5 * (3 - 6) ** 2
     assert losses["actor"] == (-6 if actions == "box" else 3 * (6 - 3))
@@ -255,6 +260,24 @@ def test_dreams_start_from_detached_posteriors_with_their_own_terminal_flags(mon
     agent.update(batch)
     assert torch.equal(starts[0], states[[3, 1]].flatten(0, 1)) and not starts[0].requires_grad
     assert torch.equal(starts[1], batch["terminal"][[3, 1]].flatten()) and starts[1].any()
+
+
+@pytest.mark.parametrize("actions", ["box", "discrete"])
+def test_with_no_variant_on_the_variants_losses_are_the_papers(actions):
+    agent, _ = build(actions=actions, ending="terminated")
+    start = torch.randn(5, 11)
+    terminal = torch.tensor([False, True, False, False, False])
+    torch.manual_seed(1)
+    papers = agent.behaviour_losses(start, terminal)
+    torch.manual_seed(1)
+    close(dreamer.variant_losses(agent, start, terminal), papers)
+
+
+@pytest.mark.parametrize("flag", ["--twin-critics", "--target-critic-every 2", "--temperature 1", "--auto-temperature"])
+def test_each_variant_alone_reaches_the_update(monkeypatch, flag):
+    agent, replay = build(flag)
+    monkeypatch.setattr(dreamer, "variant_losses", lambda *_: ({}, {"variant": torch.tensor(1.0)}))
+    assert "variant" in agent.update(replay.sample(3, 4))
 
 
 def test_twins_believe_the_lower_and_only_the_critics_targets_use_frozen_copies():
@@ -348,7 +371,8 @@ def test_impossible_settings_are_refused(flags, actions, phrase):
 
 def test_training_leaves_an_export_alone_and_exporting_leaves_training_alone(tmp_path):
     agent, replay = build()
-    dreamer.export(agent, agent.args, tmp_path, step=0)
+    policy = dreamer.Policy(agent)
+    common.export(policy, agent.observation_space, tmp_path, step=0, **policy.facts)
     inputs = (torch.ones(2), torch.zeros(14))
     before = dreamer.Policy(agent)(*inputs)[0]
     agent.update(replay.sample(3, 4))
@@ -366,7 +390,39 @@ def test_every_option_resumes_exactly():
 
 def test_the_paper_preset_updates():
     args = dreamer.Args(**dreamer.PAPER | {"env": "probe_envs:Probe-v0", "pixels": True})
-    agent = dreamer.Dreamer(dreamer.make_env(args), args)
-    row = dreamer.make_row(agent, dreamer.blank_obs(agent.observation_space))
+    with common.make_env(args) as env:
+        agent = dreamer.Dreamer(env.observation_space, env.action_space, args)
+    row = dreamer.make_row(agent, common.blank_obs(agent.observation_space))
     metrics = agent.update({name: value.expand(2, 2, *value.shape) for name, value in row.items()})
     assert agent.model.state_size == 230 and all(value.isfinite() for value in metrics.values())
+
+
+# ---- Examples ----
+
+
+def test_the_plain_loop_trains_a_policy_and_writes_nothing(monkeypatch):
+    batches = []
+    update = dreamer.Dreamer.update
+    monkeypatch.setattr(dreamer.Dreamer, "update", lambda agent, batch: batches.append(batch) or update(agent, batch))
+    env = gym.make("Pendulum-v1", max_episode_steps=10)
+    args = dreamer.Args(total_timesteps=36, prefill=20, batch_length=4, horizon=2, units=8, buffer_size=50)
+    torch.manual_seed(1)
+    untrained = dreamer.Dreamer(env.observation_space, env.action_space, args)
+    torch.manual_seed(1)
+    policy = plain_loop.train(env, args)
+
+    assert len(batches) == 4 and not any(batch["terminal"].any() for batch in batches)  # a time limit bootstraps
+    assert policy.observations.nets[0].moments.count == 36 + 4  # every step, and every reset
+    assert not policy.actor.net[0].weight.equal(untrained.actor.net[0].weight)
+    assert -163 < plain_loop.episode_return(env, policy, seed=0) < 0  # a step costs at most 16.3
+    assert not list(Path().iterdir())
+
+
+def test_imagine_gives_a_sparse_reward_in_the_environments_units():
+    agent, replay = build()
+    moments = agent.model.reward_moments = dreamer.RewardMoments()
+    for reward in torch.tensor([0.0] * 199 + [5.0]):
+        moments.track(reward)
+    make_constant(agent.model.reward_head, moments.standardise(torch.tensor(5.0)).item())
+    episode = {name: column[:4] for name, column in replay.columns.items()}
+    close(imagine.predict(agent.model, episode, context=2)["reward"], torch.full((4,), 5.0))

@@ -6,14 +6,16 @@ from functools import partial
 
 import pytest
 import torch
-from maths import build_agent, close, gradient_size, make_constant, moved
+from maths import close, gradient_size, make_constant, moved
 from scripts import DREAMER_V3, assert_same_run, refused
+from test_world_models import build_agent
 from torch import distributions
 
+import common
 import dreamer_v3
 from dreamer_v3 import Categorical, Dream, symexp, symlog, unimix
 
-build = partial(build_agent, DREAMER_V3, dreamer_v3.Dreamer)
+build = partial(build_agent, DREAMER_V3)
 
 
 def predict(head, value):
@@ -209,7 +211,7 @@ def test_dreams_start_from_detached_posteriors_with_their_own_terminal_flags(mon
 
 
 def test_an_update_moves_every_network_and_the_slow_critic_by_its_rate():
-    agent, replay = build("--slow-rate 0.25")
+    agent, replay = build("--tau 0.25")
     before = copy.deepcopy(agent.state_dict())
     agent.update(replay.sample(3, 4))
     assert moved(agent, before) >= {"model", "actor", "critic"}
@@ -230,15 +232,16 @@ def test_an_action_that_is_not_a_number_never_reaches_the_environment(spy):
 @pytest.mark.parametrize("preset, state_size", [("paper", 512 + 1024), ("1M", 512 + 128), ("12M", 2048 + 512)])
 def test_each_preset_updates(preset, state_size):
     args = DREAMER_V3.parse(["--preset", preset, "--env", "probe_envs:Probe-v0"])
-    agent = dreamer_v3.Dreamer(dreamer_v3.make_env(args), args)
-    row = dreamer_v3.make_row(agent, dreamer_v3.blank_obs(agent.observation_space))
+    with common.make_env(args) as env:
+        agent = dreamer_v3.Dreamer(env.observation_space, env.action_space, args)
+    row = dreamer_v3.make_row(agent, common.blank_obs(agent.observation_space))
     metrics = agent.update({name: value.expand(2, 2, *value.shape) for name, value in row.items()})
     assert agent.model.state_size == state_size and all(value.isfinite() for value in metrics.values())
 
 
 def test_deepmind_control_resumes_exactly():
     pytest.importorskip("dm_control")
-    flags = "--env shimmy:dm_control/walker-walk-v0"
+    flags = "--env shimmy:dm_control/walker-walk-v0 --eval-envs 1"  # so that both runs evaluate at step 25
     for more in ("--total-timesteps 25", "", "--run-dir whole"):
         DREAMER_V3.train(f"{flags} {more}", max_episode_steps=20)
     assert_same_run("run", "whole")

@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from maths import BY_HAND, BY_HAND_KL, build_agent, close, gradient_size, make_constant, model_loss_by_hand
-from scripts import PLANET, assert_same_run
+from maths import BY_HAND, BY_HAND_KL, close, gradient_size, make_constant, model_loss_by_hand
+from scripts import PLANET, assert_same_run, refused
+from test_world_models import build_agent
 
 import common
 import planet
 from planet import Gaussian
 
-build = partial(build_agent, PLANET, planet.PlaNet)
+build = partial(build_agent, PLANET)
 EVERY_OPTION = (
     "--overshooting-distance 3 --overshooting-reward-scale 1 --global-kl-beta 0.1 --collision-head --detach-reward"
     " --sample-states --bit-depth 5"
@@ -25,7 +26,7 @@ EVERY_OPTION = (
 
 def losses(agent, batch):
     torch.manual_seed(1)
-    return planet.model_losses(agent.model, batch, agent.args)
+    return planet.model_loss(agent.model, batch, agent.args)
 
 
 # ---- The world model ----
@@ -42,9 +43,9 @@ def test_the_model_loss_by_hand():
     target = 0.5 * torch.where(batch["terminal"][1:], 1, 0.25)
     expected -= ((target * math.log(0.25) + (1 - target) * math.log(0.75)) * ~batch["first"][1:]).sum() / 80
     assert agent.model.ends_soon(torch.zeros(11)).item() == pytest.approx(0.25)
-    loss, reward_loss, _ = losses(agent, batch)
+    loss, _ = losses(agent, batch)
     assert batch["collision"].any()
-    close(loss + reward_loss, expected)
+    close(loss, expected)
 
 
 def test_the_ending_head_learns_lambda_to_the_steps_left():
@@ -61,7 +62,7 @@ def test_the_ending_head_learns_lambda_to_the_steps_left():
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_the_ending_head_shapes_nothing_else_and_counts_only_after_a_termination(ending):
-    agent, replay = build("--vector-scale 0 --continue-scale 0 --kl-scale 0", ending=ending)
+    agent, replay = build("--vector-scale 0 --reward-scale 0 --continue-scale 0 --kl-scale 0", ending=ending)
     model, batch = agent.model, replay.sample(5, 6)
     loss = losses(agent, batch)[0]
     assert batch["first"][0].all() and gradient_size(loss, model.rssm) == 0 < gradient_size(loss, model.ending_head)
@@ -69,7 +70,7 @@ def test_the_ending_head_shapes_nothing_else_and_counts_only_after_a_termination
 
 
 def test_the_floor_stops_the_priors_gradient_but_not_the_global_kls():
-    agent, replay = build("--free-nats 1000 --vector-scale 0 --no-continue-head --global-kl-beta 1")
+    agent, replay = build("--free-nats 1000 --vector-scale 0 --reward-scale 0 --no-continue-head --global-kl-beta 1")
     loss = losses(agent, replay.sample(3, 4))[0]
     assert gradient_size(loss, agent.model.rssm.prior_net) == 0 < gradient_size(loss, agent.model.rssm.posterior_net)
 
@@ -96,7 +97,7 @@ def test_overshooting_equals_a_double_loop(monkeypatch, distance, free_nats):
                     0.5 * (model.reward_head(state) - model.reward_moments.standardise(batch["reward"][u, b])) ** 2
                 )
 
-    metrics = losses(agent, batch)[2]
+    metrics = losses(agent, batch)[1]
     close(metrics["losses/overshooting_kl"], torch.stack(kls).mean())
     close(metrics["losses/overshooting_reward"], torch.stack(errors).mean())
 
@@ -104,12 +105,11 @@ def test_overshooting_equals_a_double_loop(monkeypatch, distance, free_nats):
 def test_overshooting_adds_its_terms_and_changes_no_other():
     agent, replay = build("--overshooting-kl-beta 2 --overshooting-reward-scale 3")
     batch = replay.sample(5, 6)
-    loss, reward_loss, plain = losses(agent, batch)
+    loss, plain = losses(agent, batch)
     agent.args.overshooting_distance = 3
-    new_loss, new_reward_loss, metrics = losses(agent, batch)
+    new_loss, metrics = losses(agent, batch)
     assert all(metrics[tag] == value for tag, value in plain.items())
-    close(new_loss, loss + 2 * metrics["losses/overshooting_kl"])
-    close(new_reward_loss, reward_loss + 3 * metrics["losses/overshooting_reward"])
+    close(new_loss, loss + 2 * metrics["losses/overshooting_kl"] + 3 * metrics["losses/overshooting_reward"])
 
 
 @pytest.mark.parametrize("distance, length, pairs", [(1, 7, False), (3, 1, False), (3, 7, True)])
@@ -126,9 +126,11 @@ def test_overshooting_needs_pairs_and_never_pulls_at_its_targets(distance, lengt
 @pytest.mark.parametrize("detach", [False, True])
 def test_detached_reward_heads_learn_without_shaping_the_model(detach):
     flags = "--collision-head --overshooting-distance 3 --overshooting-reward-scale 1"
-    agent, replay = build(flags + " --detach-reward" * detach)
+    agent, replay = build(f"{flags} --detach-reward" if detach else flags)
     batch = replay.sample(5, 6)
-    assert (gradient_size(losses(agent, batch)[1], agent.model.rssm) == 0) == detach
+    _, metrics = losses(agent, batch)
+    for term in ("reward", "collision", "overshooting_reward"):
+        assert (gradient_size(metrics[f"losses/{term}"], agent.model.rssm) == 0) == detach
     assert len(agent.optimizers) == 1 + detach
 
     before = copy.deepcopy(agent.model)
@@ -141,7 +143,7 @@ def test_each_kind_of_entry_has_its_own_weight():
     def loss(image, vector):
         torch.manual_seed(0)
         agent, replay = build(f"--image-scale {image} --vector-scale {vector}", observations="dict")
-        return losses(agent, replay.sample(3, 4))[2]["losses/observation"]
+        return losses(agent, replay.sample(3, 4))[1]["losses/observation"]
 
     assert loss(1, 0) > 0 and loss(0, 1) > 0
     close(loss(2, 3), 2 * loss(1, 0) + 3 * loss(0, 1))
@@ -178,7 +180,7 @@ def stub(reward, continues=None, collides=None, ends_soon=None):
 def decide(model, targets=(0.0,), space=None, **settings):
     args = planet.Args(**settings)
     start = torch.tensor([[target, 0, 0, 0] for target in targets])
-    searches = planet.plan(model, start, planet.make_actions(space or Box(-1, 1), args), args)
+    searches = planet.plan(model, start, common.make_actions(space or Box(-1, 1)), args)
     return searches[-1].first_action(noise=0)
 
 
@@ -244,7 +246,7 @@ def test_a_plan_s_noise_is_correlated_in_time_and_keeps_its_variance(rho):
 
 def test_correlated_noise_finds_a_sustained_push():
     model = stub(lambda s: s[..., 1])
-    start, actions = torch.zeros(1, 4), planet.make_actions(Box(-1, 1, (1,)), planet.Args())
+    start, actions = torch.zeros(1, 4), common.make_actions(Box(-1, 1, (1,)))
     pushes = []
     for flags in [{"correlation": 0}, {"action_repeat": 8}, {}]:
         torch.manual_seed(0)
@@ -265,9 +267,21 @@ def test_every_option_resumes_exactly_and_exports():
     assert result.keys() >= {"success_rate", "collisions"}
 
 
+def test_a_score_with_dequantisation_noise_does_not_depend_on_how_many_episodes_run_at_once():
+    together = PLANET.train("--bit-depth 2 --total-timesteps 20", observations="grey")
+    assert PLANET.cli("--evaluate run/last.pt --eval-envs 1")["return_mean"] == together["return_mean"]
+
+
+def test_an_ending_head_is_evaluated_with_its_own_foresight_or_none():
+    PLANET.train("--total-timesteps 5 --foresight 0.5")
+    assert PLANET.cli("--evaluate run/last.pt --foresight 0")["steps"] == 5
+    with refused("--foresight 0.5"):
+        PLANET.cli("--evaluate run/last.pt --foresight 0.9")
+
+
 def test_collisions_are_counted_per_episode():
     assert PLANET.train("--total-timesteps 5")["collisions"] == 1
-    assert "collisions" not in PLANET.train("--total-timesteps 5 --env awkward_envs:Recall-v0 --overwrite")
+    assert "collisions" not in PLANET.train("--total-timesteps 5 --env folio_envs.awkward:Recall-v0 --overwrite")
 
 
 @pytest.mark.parametrize(
@@ -287,13 +301,13 @@ def test_impossible_settings_are_refused(flags, phrase):
     "transition, remembers, draws", [("rssm", 1, 1), ("stochastic", 0, 1), ("deterministic", 1, 0)]
 )
 def test_the_ablated_transitions(transition, remembers, draws):
-    agent, replay = build_agent(PLANET, planet.PlaNet, f"--transition {transition} --overshooting-distance 3")
+    agent, replay = build(f"--transition {transition} --overshooting-distance 3")
     rssm, state, action = agent.model.rssm, torch.randn(2, 11), torch.zeros(2, 2)
     other_h = state + torch.tensor([1.0] * 8 + [0.0] * 3)
     assert rssm.advance(state, action).equal(rssm.advance(other_h, action)) != remembers
 
     batch = replay.sample(3, 4)
-    first, second = (planet.model_losses(agent.model, batch, agent.args)[0] for _ in range(2))
+    first, second = (planet.model_loss(agent.model, batch, agent.args)[0] for _ in range(2))
     assert first.equal(second) != draws
     if not draws:
         q, p = rssm.posterior(state[:, :8], torch.ones(2, 8)), rssm.prior(state[:, :8])
