@@ -8,7 +8,7 @@ Zhang, Liang and Wainwright, Convexified Convolutional Neural Networks, ICML 201
 The first gives the idea. The kernel, the projection and the online step here are this project's own: the second
 paper's relaxation, applied to the taps of dagger.py. docs/ctdagger.md says what is convex and what is not.
 
-The file reads: aggregation, policy, update, online step, loop. Scaling and the data set follow.
+The file reads: aggregation, policy, update, online step, loop, online evaluation, data set.
 Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel features, C action components.
 """
 
@@ -16,8 +16,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
@@ -28,7 +26,7 @@ from gymnasium.spaces import Box, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
+from common import Count, Fraction, LayersOr0, NonNegative, Positive, Size, SizeOr0, Whole, require
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
@@ -41,7 +39,8 @@ class Args(common.RunArgs):
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id, with Graph observations and info["expert_action"]
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
     total_timesteps: Count = 6000  # training budget, in environment steps; the expert labels each one
-    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Data collection
     round_steps: Count = 200  # environment steps per DAgger round
@@ -59,15 +58,15 @@ class Args(common.RunArgs):
     random_features: SizeOr0 = 64  # m, random Fourier features that approximate the Gaussian (RBF) kernel
     kernel_gamma: Positive = 0.02  # γ in that kernel, exp(-γ |s - s'|²)
     radius: Positive = 5.0  # ρ, the bound on the nuclear norm of A
+
+    # The half-convex variant
     half_convex: bool = False  # add an MLP's output to the convex model's
-    layers: SizeOr0 = 2  # that MLP's hidden layers
+    layers: LayersOr0 = 2  # that MLP's hidden layers
     units: Size = 32  # width of each of those layers
 
     # At test time
     online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
     online_lr: NonNegative = 0.01  # η, learning rate of the online step
-
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
 
 # ---- Delayed aggregation: what a robot knows of the others ----
@@ -89,25 +88,51 @@ def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
     return torch.cat([features, heard], 1).view_as(taps)
 
 
+def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
+    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
+    heard = []
+    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
+        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
+        before = torch.zeros_like(taps) if env.first else taps
+        heard.append(aggregate(before, env.obs))
+    return torch.stack(heard).flatten(-2)
+
+
 # ---- The policy ----
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.Tanh())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+    net = nn.Sequential()
+    for _ in range(layers):
+        net.extend([nn.Linear(inputs, units), nn.Tanh()])
+        inputs = units
+    return net.append(nn.Linear(inputs, outputs))
+
+
+def one_node(space: gym.Space) -> Box:
+    """One robot's action space. All robots share one policy."""
+    box = common.action_box(space)
+    return Box(box.low[0], box.high[0], dtype=box.dtype.type)
 
 
 class Policy(nn.Module):
     """u[c] = Σ_k φ(Yᵏ) · A[:, C k + c]: a one-layer GNN whose filters have become the low-rank structure of A."""
 
-    def __init__(self, features: int, actions: common.BoxActions, args: Args) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.actions, self.taps, m = actions, args.taps, args.random_features
+        self.robots, features = common.graph_sizes(observation_space, action_space)
+        self.taps = args.taps
+        self.taps_space = Box(-np.inf, np.inf, (args.taps, features))  # one robot's
+        self.actions = common.BoxActions(one_node(action_space))
+
+        m = args.random_features
         self.frequencies = nn.Buffer(math.sqrt(2 * args.kernel_gamma) * torch.randn(features, m))  # Ω, never trained
         self.phases = nn.Buffer(2 * math.pi * torch.rand(m))  # ψ, likewise
-        self.matrix = nn.Parameter(torch.zeros(features + m, args.taps * actions.size))  # A
-        self.net = mlp(args.taps * features, args.units, args.layers, actions.size) if args.half_convex else None
+        self.matrix = nn.Parameter(torch.zeros(features + m, args.taps * self.actions.size))  # A
+
+        self.net: nn.Sequential | None = None
+        if args.half_convex:
+            self.net = mlp(args.taps * features, args.units, args.layers, self.actions.size)
 
     def kernel_features(self, inputs: Tensor) -> Tensor:
         """φ(y) = [s, √(2/m) cos(Ωᵀs + ψ)] with s = asinh(y), for each tap. (..., K F) -> (..., K, D)
@@ -120,9 +145,13 @@ class Policy(nn.Module):
 
     def predict(self, inputs: Tensor, copies: Tensor | None = None) -> Tensor:
         """Unclipped actions, from A or from each robot's copy of it (N, D, K C). (..., K F) -> (..., C)"""
-        matrix = (self.matrix if copies is None else copies).unflatten(-1, (self.taps, -1))
-        action = torch.einsum("...kd,...dkc->...c", self.kernel_features(inputs), matrix)
+        matrix = self.matrix if copies is None else copies
+        by_tap = matrix.unflatten(-1, (self.taps, -1))  # (..., D, K, C)
+        action = torch.einsum("...kd,...dkc->...c", self.kernel_features(inputs), by_tap)
         return action if self.net is None else action + self.net(inputs)
+
+    def blank_row(self) -> Tensors:
+        return {"inputs": torch.zeros(self.robots, math.prod(self.taps_space.shape))}
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What --export writes: one robot's taps to its frozen action, in the environment's units."""
@@ -158,14 +187,16 @@ class DAgger(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, device
-        self.input_shape = input_shape(observation_space, action_space, args)
-
-        self.policy = Policy(self.input_shape[-1] // args.taps, common.BoxActions(one_node(action_space)), args).to(
-            device
-        )
+        self.args = args
+        self.device = device
+        self.policy = Policy(observation_space, action_space, args).to(device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    @torch.no_grad()
+    def act(self, seen: Tensors) -> Tensor:
+        """The frozen policy's actions for rows like the data set's, in the environment's units and on the CPU."""
+        return self.policy.actions.to_env(self.policy.predict(seen["inputs"].to(self.device))).cpu()
 
     def update(self, batch: Tensors) -> Tensors:
         loss = self.imitation_loss(self.policy, batch)
@@ -189,7 +220,7 @@ def online_gradients(policy: Policy, inputs: Tensor, actions: Tensor, degrees: T
     e_i = α_i / d_i + g dt u_i is its next velocity less its neighbours' mean, or 0 if it has none. `push` is g dt.
     """
     degrees = degrees[:, None]
-    errors = (inputs[:, SLIP] / degrees.clamp(min=1) + push * actions) * (degrees > 0)
+    errors = torch.where(degrees > 0, inputs[:, SLIP] / degrees.clamp(min=1) + push * actions, 0)
     return torch.einsum("nkd,nc->ndkc", policy.kernel_features(inputs), push * errors).flatten(2)
 
 
@@ -197,7 +228,7 @@ def mix(copies: Tensor, links: Tensor, degrees: Tensor) -> Tensor:
     """Consensus, Σ_j M_ij A_j. The Metropolis weight of a link is 1 / (1 + max(d_i, d_j)), and M_ii has the rest."""
     i, j = links.T
     weights = 1 / (1 + degrees[i].maximum(degrees[j]))
-    neighbours = torch.sparse_coo_tensor(links.T, weights, (len(copies),) * 2, check_invariants=False)
+    neighbours = torch.sparse_coo_tensor(links.T, weights, (len(copies), len(copies)), check_invariants=False)
     own = 1 - weights.new_zeros(len(copies)).index_add(0, i, weights)
     return own[:, None, None] * copies + (neighbours @ copies.flatten(1)).view_as(copies)
 
@@ -216,31 +247,32 @@ def online_step(
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args), make_replay(agent, args)
+    envs = common.Envs(env, args)
+    replay = make_replay(agent, args)
     experts = [Expert("", each, flags="", trial=each is env) for each in envs]
-    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in agent.policy.blank_row().items()})
     run.initialise(agent, args.init)
     run.start(envs, agent, replay, player=seen, optimizer=agent.optimizer)
-    if not run.result and envs.reset():
-        seen |= observe(agent, envs, seen["inputs"])
+    if run.result:
+        return
 
+    begin_episodes(agent, envs, seen)
     while run.step < args.total_timesteps:
-        # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
+        # The expert labels every state, whoever acts in it.
         labels = torch.stack([expert.label() for expert in experts])
         for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
             replay.add(row)
+
+        # In each environment, a coin decides whether the expert or the learner acts.
         expert_acts = torch.rand(len(envs)) < expert_share(run.step, args)
-        actions = decide(agent, seen).to(labels)
+        actions = agent.act(seen).to(labels.dtype)
         actions[expert_acts] = labels[expert_acts]
         envs.step(actions)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
-        rounds = run.step // args.round_steps - previous // args.round_steps
-        too_few = bool(args.init) and run.step < args.round_steps  # to improve on a trained policy
-        if run.step >= args.total_timesteps and not too_few:
-            rounds = max(rounds, 1)  # a last, short round is fitted too
-        for _ in range(rounds):
+        for _ in range(rounds_due(previous, run.step, args)):
             fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
@@ -248,6 +280,17 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         envs.reset()
         seen |= observe(agent, envs, seen["inputs"])
         run.checkpoint()
+
+    if not agent.optimizer.state:
+        common.say("No update was made: with --init, that takes a whole round. Raise --total-timesteps.")
+
+
+def rounds_due(previous: int, step: int, args: Args) -> int:
+    """The rounds that have ended since step `previous`. The budget's end closes a last, short one."""
+    if args.init and step < args.round_steps:  # too few labels to improve on a trained policy
+        return 0
+    rounds = step // args.round_steps - previous // args.round_steps
+    return max(rounds, 1) if step >= args.total_timesteps else rounds
 
 
 def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
@@ -261,30 +304,29 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
         run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
 
 
-def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
-    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
-    heard = []
-    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
-        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
-        heard.append(aggregate(torch.zeros_like(taps) if env.first else taps, env.obs))
-    return torch.stack(heard).flatten(-2)
-
-
 def observe(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensors:
+    """What the policy sees now, as rows of the data set."""
     return {"inputs": hear(agent, envs, inputs)}
 
 
-@torch.no_grad()
-def decide(agent: DAgger, seen: Tensors) -> Tensor:
-    return agent.policy.actions.to_env(agent.policy.predict(seen["inputs"].to(agent.device)))
+def begin_episodes(agent: DAgger, envs: common.Envs, seen: common.Memory) -> None:
+    """Reset the environments that have no episode in progress. Those that were resumed keep what they have seen."""
+    envs.reset()
+    resumed = ~envs.first
+    for name, rows in observe(agent, envs, seen["inputs"]).items():
+        rows[resumed] = seen[name][resumed]
+        seen[name] = rows
 
 
 def make_player(agent: DAgger) -> common.Player:
     def act(envs: common.Batch, inputs: Tensor) -> tuple[Tensor, Tensor]:
         seen = observe(agent, envs, inputs)
-        return decide(agent, seen), seen["inputs"]
+        return agent.act(seen), seen["inputs"]
 
-    return common.Player(act, torch.zeros(agent.input_shape))
+    return common.Player(act, agent.policy.blank_row()["inputs"])
+
+
+# ---- Evaluating with the online step ----
 
 
 def adapt(agent: DAgger, env: common.Recorder, inputs: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
@@ -300,11 +342,12 @@ def make_online_player(agent: DAgger) -> common.Player:
 
     def act(envs: common.Batch, state: Tensors) -> tuple[Tensor, Tensors]:
         inputs = hear(agent, envs, state["inputs"])
-        actions, copies = zip(*map(partial(adapt, agent), envs, inputs, state["copies"]), strict=True)
+        steps = [adapt(agent, env, inputs[i], state["copies"][i]) for i, env in enumerate(envs)]
+        actions, copies = zip(*steps, strict=True)
         return torch.stack(actions), {"inputs": inputs, "copies": torch.stack(copies)}
 
-    copies = agent.policy.matrix.detach().expand(agent.input_shape[0], -1, -1)
-    return common.Player(act, {"inputs": torch.zeros(agent.input_shape), "copies": copies})
+    copies = agent.policy.matrix.detach().expand(agent.policy.robots, -1, -1)
+    return common.Player(act, agent.policy.blank_row() | {"copies": copies})
 
 
 def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
@@ -312,31 +355,24 @@ def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
     return {f"online_{name}": value for name, value in scores.items()}
 
 
-# ---- Observations and actions: between the environment's units and the model's ----
-
-
-def one_node(space: gym.Space) -> Box:
-    """All nodes share one policy."""
-    box = common.action_box(space)
-    return Box(box.low[0], box.high[0], dtype=box.dtype.type)
-
-
-def input_shape(observation_space: gym.Space, action_space: gym.Space, args: Args) -> tuple[int, ...]:
-    robots, features = common.graph_sizes(observation_space, action_space)
-    return robots, args.taps * features
+def require_flocking(agent: DAgger, env: common.Recorder) -> None:
+    _, features = agent.policy.taps_space.shape
+    flocks = features == 6 and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
+    require(flocks, "The online step needs Flocking's six features, gain and dt. Pass --no-online.")
 
 
 # ---- The data set ----
 
 
 class Replay:
-    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels. It holds no graphs."""
+    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels."""
 
     def __init__(self, capacity: int, example: Tensors) -> None:
         row_bytes = sum(value.nbytes for value in example.values())
         common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count = capacity, 0
+        self.capacity = capacity
+        self.count = 0
 
     def add(self, row: Tensors) -> None:
         for name, column in self.columns.items():
@@ -348,13 +384,11 @@ class Replay:
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
 
-def blank_row(agent: DAgger) -> Tensors:
-    return {"inputs": torch.zeros(agent.input_shape)}
-
-
 def make_replay(agent: DAgger, args: Args) -> Replay:
-    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(min(args.buffer_size, args.total_timesteps + args.num_envs - 1), blank_row(agent) | {"label": label})
+    row = agent.policy.blank_row()
+    label = torch.zeros(*row["inputs"].shape[:-1], agent.policy.actions.size)
+    most_steps = args.total_timesteps + args.num_envs - 1
+    return Replay(min(args.buffer_size, most_steps), row | {"label": label})
 
 
 # ---- The command line ----
@@ -365,25 +399,22 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(DAgger, env.observation_space, env.action_space, args)
-            flocks = (
-                agent.input_shape[-1] == 6 * args.taps and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
-            )
-            require(
-                flocks or not args.online,
-                "The online step needs Flocking's six features, gain and dt. Pass --no-online.",
-            )
+            if args.online:
+                require_flocking(agent, env)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            scores = common.evaluate(make_player(agent), args)
-            run.finish(scores | (evaluate_online(agent, args) if args.online else {}))
-        taps = Box(-np.inf, np.inf, (args.taps, agent.input_shape[-1] // args.taps))  # one robot's
-        return common.conclude(run, taps, make_player(agent), agent.policy, agent.policy.actions.facts)
+            scores = common.evaluate(player, args)
+            if args.online:
+                scores |= evaluate_online(agent, args)
+            run.finish(scores)
+        return common.conclude(run, agent.policy.taps_space, player, agent.policy, agent.policy.actions.facts)
 
 
 if __name__ == "__main__":

@@ -12,14 +12,13 @@ Departures from them (docs/dagger.md has the reasons):
 - Actions are clipped to their bounds when acting, and flat observations are standardised.
 - A short schedule. `--preset paper` has the swarm paper's.
 
-The file reads: aggregation, policy, update, loop. Normalisation and the data set follow.
-Shapes: B time steps, N robots, K taps, F features of a robot, A action. A flat observation has no N.
+The file reads: policy, update, loop, data set. The encoder for images and the graph network for swarms follow.
+Shapes: B time steps, A action; in a swarm, N robots, K taps, F features of a robot.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -33,11 +32,10 @@ from gymnasium.spaces import Box, Graph, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, Positive, Size, SizeOr0, Whole, make_env, require
+from common import Count, Fraction, LayersOr0, Positive, Size, SizeOr0, Whole, require
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
-Images = Sequence[tuple[str, Box]]  # an observation's, by name
 
 
 @dataclass
@@ -47,8 +45,9 @@ class Args(common.RunArgs):
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
     total_timesteps: Count = 6000  # training budget, in environment steps; the expert labels each one
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
-    eval_every: Whole = 3000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    eval_every: Whole = 3000  # steps between evaluations during training, which choose best.pt; 0 is none
     expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
 
     # Data collection
@@ -63,8 +62,7 @@ class Args(common.RunArgs):
     lr: Positive = 1e-3  # learning rate of the policy
 
     # The policy
-    taps: Size = 3  # K, filter taps of the GNN: a robot hears from up to K - 1 hops away
-    layers: SizeOr0 = 2  # hidden layers of the MLP
+    layers: LayersOr0 = 2  # hidden layers of the MLP
     units: SizeOr0 = 0  # width of each hidden layer; 0 is 32 for a graph, and 128 otherwise
 
     # Images
@@ -73,120 +71,95 @@ class Args(common.RunArgs):
     image_size: Size = 48  # longer image sides are shrunk to this
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    # Swarms
+    taps: Size = 3  # K, filter taps of the GNN: a robot hears from up to K - 1 hops away
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(pixels=self.pixels, stack_frames=self.stack_frames)
 
 
 PAPER: dict[str, Any] = {
-    "env_kwargs": '{"max_episode_steps": 1000}', "total_timesteps": 400_000, "round_steps": 1000,
-    "expert_decay": 0.993, "buffer_size": 10_000, "updates": 200, "lr": 5e-5, "eval_every": 40_000,
-}  # fmt: skip
-
-
-# ---- Delayed aggregation: what a robot knows of the others ----
-
-
-def shift(graph: GraphInstance, values: Tensor) -> Tensor:
-    """(S Y)_i = Σ_j S_ij Y_j: one round of message passing, in time linear in the links. (N, any) -> (N, any)"""
-    if graph.edge_links is None:
-        return torch.zeros_like(values)
-    receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
-    messages = torch.from_numpy(np.array(graph.edges, dtype=np.float32)) * values.index_select(0, senders)
-    return torch.zeros_like(values).index_add(0, receivers, messages)
-
-
-def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
-    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: information from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
-    features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
-    heard = shift(graph, taps[:, :-1].flatten(1))
-    return torch.cat([features, heard], 1).view_as(taps)
+    "env_kwargs": '{"max_episode_steps": 1000}',
+    "total_timesteps": 400_000,
+    "round_steps": 1000,
+    "expert_decay": 0.993,
+    "buffer_size": 10_000,
+    "updates": 200,
+    "lr": 5e-5,
+    "eval_every": 40_000,
+}
 
 
 # ---- The policy ----
 
 
-IMAGE_FEATURES = 64
-
-
 def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), nn.Tanh())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
-
-
-class ImageEncoder(nn.Module):
-    """A CNN whose convolutions halve the image's sides to 6 or less. Stacked frames are channels."""
-
-    def __init__(self, space: Box, args: Args) -> None:
-        super().__init__()
-        frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
-        self.shape = (frames * channels, min(height, args.image_size), min(width, args.image_size))
-        self.moments = Moments(())
-
-        halvings = max(1, math.ceil(math.log2(max(self.shape[1:]) / 6)))
-        depths = [self.shape[0]] + [args.cnn_depth * 2**i for i in range(halvings)]
-        layers = [module for a, b in pairwise(depths) for module in (nn.Conv2d(a, b, 3, 2, 1), nn.ReLU())]
-        size = depths[-1] * math.prod(math.ceil(side / 2**halvings) for side in self.shape[1:])
-        self.net = nn.Sequential(*layers, nn.Flatten(-3), nn.Linear(size, IMAGE_FEATURES), nn.LayerNorm(IMAGE_FEATURES))
-
-    def prepare(self, image: Tensor) -> Tensor:
-        """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
-        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.shape[1:]).flatten(0, 1)
-        return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.net(self.moments.standardise(images))
+    net = nn.Sequential()
+    for _ in range(layers):
+        net.extend([nn.Linear(inputs, units), nn.Tanh()])
+        inputs = units
+    return net.append(nn.Linear(inputs, outputs))
 
 
 class Policy(nn.Module):
-    """One MLP, on a vector and the images' features, or on each robot's own taps: aggregation has no weights."""
+    """An MLP on the standardised observation. Each image in it first goes through an encoder."""
 
-    def __init__(
-        self,
-        input_size: int,
-        actions: common.BoxActions | common.DiscreteActions,
-        on_graph: bool,
-        args: Args,
-        images: Images = (),
-    ) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.actions, self.image_names = actions, [name for name, _ in images]
-        self.moments = None if on_graph else Moments((input_size,))  # a robot's features are too heavy-tailed for it
-        self.encoders: Any = nn.ModuleList(ImageEncoder(space, args) for _, space in images)
-        features = input_size + IMAGE_FEATURES * len(images)
-        self.net = mlp(features, args.units or (32 if on_graph else 128), args.layers, actions.size)
+        entries = common.by_name(observation_space)
+        self.space = observation_space
+        self.image_names = [name for name, entry in entries.items() if is_image(entry)]
+        vector_size = sum(common.vector_size(entry) for entry in entries.values() if not is_image(entry))
+        image_features = IMAGE_FEATURES * len(self.image_names)
+
+        self.actions = common.make_actions(action_space)
+        self.moments = Moments((vector_size,))
+        self.encoders: Any = nn.ModuleList(ImageEncoder(entries[name], args) for name in self.image_names)
+        self.net = mlp(vector_size + image_features, args.units or 128, args.layers, self.actions.size)
+        self.batch_size = args.batch_size or (64 if self.image_names else 256)
+
+    def predict(self, rows: Tensors) -> Tensor:
+        """Unclipped actions, where the bounds are ±1, or logits. (..., A)"""
+        features = [self.moments.standardise(rows["inputs"]).clamp(-10, 10)]
+        for name, encoder in zip(self.image_names, self.encoders, strict=True):
+            features.append(encoder(rows[name]))
+        return self.net(torch.cat(features, -1))
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
         """One observation as the data set stores it: each image under its name, and the rest as `inputs`."""
         entries = common.by_name(obs)
-        images = zip(self.image_names, self.encoders, strict=True)
-        row = {name: encoder.prepare(entries.pop(name)) for name, encoder in images}
-        return row | {"inputs": common.flat(entries) if entries else torch.zeros(0)}
+        row = {}
+        for name, encoder in zip(self.image_names, self.encoders, strict=True):
+            row[name] = encoder.prepare(entries.pop(name))
+        row["inputs"] = common.flat(entries) if entries else torch.zeros(0)
+        return row
 
-    def predict(self, inputs: Tensor, rows: Tensors | None = None) -> Tensor:
-        """Unclipped actions, where the bounds are ±1, or logits. `rows` has the images. (..., inputs) -> (..., A)"""
-        if self.moments is not None:
-            inputs = self.moments.standardise(inputs).clamp(-10, 10)
-        if rows and self.image_names:
-            images = zip(self.image_names, self.encoders, strict=True)
-            inputs = torch.cat([inputs, *(encoder(rows[name]) for name, encoder in images)], -1)
-        return self.net(inputs)
+    def blank_row(self) -> Tensors:
+        return self.prepare(common.as_tensors(common.blank_obs(self.space), self.space))
+
+    def fit_statistics(self, replay: Replay) -> None:
+        stored = min(replay.count, replay.capacity)
+        vectors = replay.columns["inputs"][:stored]
+        if vectors.numel():
+            self.moments.fit(vectors)
+        for name, encoder in zip(self.image_names, self.encoders, strict=True):
+            sample = replay.columns[name][: stored : 1 + stored // 256]
+            encoder.moments.fit(sample.flatten().float())
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
-        """What --export writes: an observation, or one robot's taps, to an action in the environment's units."""
-        row = self.prepare(obs)
-        return self.actions.to_env(self.predict(row["inputs"], row)), state
+        """What --export writes: an observation to an action in the environment's units."""
+        return self.actions.to_env(self.predict(self.prepare(obs))), state
 
 
 # ---- One update ----
 
 
-def imitation_loss(policy: Policy, batch: Tensors) -> Tensor:
-    """The squared error, or for discrete actions the cross-entropy, averaged over steps, robots and dimensions."""
-    error = F.mse_loss if isinstance(policy.actions, common.BoxActions) else F.cross_entropy
-    return error(policy.predict(batch["inputs"], batch), batch["label"])
+def imitation_loss(policy: Policy | GraphPolicy, batch: Tensors) -> Tensor:
+    """The mean squared error from the expert's labels, or for discrete actions the cross-entropy."""
+    prediction = policy.predict(batch)
+    if isinstance(policy.actions, common.DiscreteActions):
+        return F.cross_entropy(prediction, batch["label"])
+    return F.mse_loss(prediction, batch["label"])
 
 
 def expert_share(step: int, args: Args) -> float:
@@ -199,24 +172,18 @@ class DAgger(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, device
-        self.on_graph = isinstance(observation_space, Graph)
-        self.input_shape, self.space, images = (
-            input_shape(observation_space, action_space, args),
-            observation_space,
-            images_in(observation_space),
-        )
-        self.batch_size = args.batch_size or (20 if self.on_graph else 64 if images else 256)
-
-        self.policy = Policy(
-            self.input_shape[-1],
-            common.make_actions(one_node(action_space) if self.on_graph else action_space),
-            self.on_graph,
-            args,
-            images,
-        ).to(device)
+        self.args = args
+        self.device = device
+        policy_class = GraphPolicy if isinstance(observation_space, Graph) else Policy
+        self.policy: Policy | GraphPolicy = policy_class(observation_space, action_space, args).to(device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), args.lr, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    @torch.no_grad()
+    def act(self, seen: Tensors) -> Tensor:
+        """The learner's actions for rows like the data set's, in the environment's units and on the CPU."""
+        rows = {name: value.to(self.device) for name, value in seen.items()}
+        return self.policy.actions.to_env(self.policy.predict(rows)).cpu()
 
     def update(self, batch: Tensors) -> Tensors:
         loss = self.imitation_loss(self.policy, batch)
@@ -230,31 +197,32 @@ class DAgger(nn.Module):
 
 
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, replay = common.Envs(env, args), make_replay(agent, args)
+    envs = common.Envs(env, args)
+    replay = make_replay(agent, args)
     experts = [Expert(args.expert, each, trial=each is env) for each in envs]
-    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in blank_row(agent).items()})
+    seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in agent.policy.blank_row().items()})
     run.initialise(agent, args.init, Moments)
     run.start(envs, agent, replay, experts[0].files, expert=experts, player=seen, optimizer=agent.optimizer)
-    if not run.result and envs.reset():
-        seen |= observe(agent, envs, seen["inputs"])
+    if run.result:
+        return
 
+    begin_episodes(agent, envs, seen)
     while run.step < args.total_timesteps:
-        # The expert labels every state, whoever acts in it. One coin decides for a whole swarm.
+        # The expert labels every state, whoever acts in it.
         labels = torch.stack([expert.label() for expert in experts])
         for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
             replay.add(row)
+
+        # In each environment, a coin decides whether the expert or the learner acts.
         expert_acts = torch.rand(len(envs)) < expert_share(run.step, args)
-        actions = decide(agent, seen).to(labels)
+        actions = agent.act(seen).to(labels.dtype)
         actions[expert_acts] = labels[expert_acts]
         envs.step(actions)
 
-        previous, run.step = run.step, envs.total_steps
+        previous = run.step
+        run.step = envs.total_steps
         run.log_episodes(envs)
-        rounds = run.step // args.round_steps - previous // args.round_steps
-        too_few = bool(args.init) and run.step < args.round_steps  # to improve on a trained policy
-        if run.step >= args.total_timesteps and not too_few:
-            rounds = max(rounds, 1)  # a last, short round is fitted too
-        for _ in range(rounds):
+        for _ in range(rounds_due(previous, run.step, args)):
             fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
@@ -263,51 +231,80 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         seen |= observe(agent, envs, seen["inputs"])
         run.checkpoint()
 
+    if not agent.optimizer.state:
+        common.say("No update was made: with --init, that takes a whole round. Raise --total-timesteps.")
+
+
+def rounds_due(previous: int, step: int, args: Args) -> int:
+    """The rounds that have ended since step `previous`. The budget's end closes a last, short one."""
+    if args.init and step < args.round_steps:  # too few labels to improve on a trained policy
+        return 0
+    rounds = step // args.round_steps - previous // args.round_steps
+    return max(rounds, 1) if step >= args.total_timesteps else rounds
+
 
 def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
     """A round's gradient steps, on the aggregated data set."""
-    policy, rows = agent.policy, min(replay.count, replay.capacity)
-    if policy.moments is not None and agent.input_shape[-1]:
-        policy.moments.fit(replay.columns["inputs"][:rows])
-    for name, encoder in zip(policy.image_names, policy.encoders, strict=True):
-        encoder.moments.fit(replay.columns[name][: rows : 1 + rows // 256].flatten().float())  # a sample will do
-
+    agent.policy.fit_statistics(replay)
     for _ in range(agent.args.updates):
-        metrics = agent.update(replay.sample(agent.batch_size, agent.device))
+        metrics = agent.update(replay.sample(agent.policy.batch_size, agent.device))
         common.require_finite(metrics, run.step)
     if run.due("losses", agent.args.log_every):
         run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
 
 
-def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
-    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
-    heard = []
-    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
-        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
-        heard.append(aggregate(torch.zeros_like(taps) if env.first else taps, env.obs))
-    return torch.stack(heard).flatten(-2)
-
-
 def observe(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensors:
-    """What the policy sees now: `inputs`, which are taps or a vector, and any images."""
-    return {"inputs": hear(agent, envs, inputs)} if agent.on_graph else torch.vmap(agent.policy.prepare)(envs.obs())
+    """What the policy sees now, as rows of the data set. Only a swarm needs its previous `inputs`."""
+    if isinstance(agent.policy, Policy):
+        return torch.vmap(agent.policy.prepare)(envs.obs())
+    return {"inputs": hear(agent, envs, inputs)}
 
 
-@torch.no_grad()
-def decide(agent: DAgger, seen: Tensors) -> Tensor:
-    rows = {name: value.to(agent.device) for name, value in seen.items()}
-    return agent.policy.actions.to_env(agent.policy.predict(rows["inputs"], rows))
+def begin_episodes(agent: DAgger, envs: common.Envs, seen: common.Memory) -> None:
+    """Reset the environments that have no episode in progress. Those that were resumed keep what they have seen."""
+    envs.reset()
+    resumed = ~envs.first
+    for name, rows in observe(agent, envs, seen["inputs"]).items():
+        rows[resumed] = seen[name][resumed]
+        seen[name] = rows
 
 
 def make_player(agent: DAgger) -> common.Player:
     def act(envs: common.Batch, inputs: Tensor) -> tuple[Tensor, Tensor]:
         seen = observe(agent, envs, inputs)
-        return decide(agent, seen), seen["inputs"]
+        return agent.act(seen), seen["inputs"]
 
-    return common.Player(act, torch.zeros(agent.input_shape))
+    return common.Player(act, agent.policy.blank_row()["inputs"])
 
 
-# ---- Observations and actions: between the environment's units and the network's ----
+# ---- The data set, and its statistics ----
+
+
+class Replay:
+    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels."""
+
+    def __init__(self, capacity: int, example: Tensors) -> None:
+        row_bytes = sum(value.nbytes for value in example.values())
+        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
+        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
+        self.capacity = capacity
+        self.count = 0
+
+    def add(self, row: Tensors) -> None:
+        for name, column in self.columns.items():
+            column[self.count % self.capacity] = row[name]
+        self.count += 1
+
+    def sample(self, rows: int, device: torch.device | str = "cpu") -> Tensors:
+        index = torch.randint(min(self.count, self.capacity), (rows,))
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+
+def make_replay(agent: DAgger, args: Args) -> Replay:
+    row = agent.policy.blank_row()
+    label = torch.zeros(*row["inputs"].shape[:-1], agent.policy.actions.size)
+    most_steps = args.total_timesteps + args.num_envs - 1
+    return Replay(min(args.buffer_size, most_steps), row | {"label": label})
 
 
 class Moments(nn.Module):
@@ -339,58 +336,100 @@ class Moments(nn.Module):
         return (x - self.mean) / self.std
 
 
-def images_in(observation_space: gym.Space) -> Images:
-    entries = common.by_name(observation_space).items()
-    return [(name, entry) for name, entry in entries if isinstance(entry, Box) and common.is_image(entry)]
+# ---- Images ----
+
+IMAGE_FEATURES = 64
+
+
+def is_image(space: gym.Space) -> bool:
+    return isinstance(space, Box) and common.is_image(space)
+
+
+class ImageEncoder(nn.Module):
+    """A CNN whose convolutions halve the image's sides to 6 or less. Stacked frames are channels."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
+        self.sides = (min(height, args.image_size), min(width, args.image_size))
+        self.moments = Moments(())
+
+        halvings = max(1, math.ceil(math.log2(max(self.sides) / 6)))
+        depths = [frames * channels] + [args.cnn_depth * 2**i for i in range(halvings)]
+        self.net = nn.Sequential()
+        for before, after in pairwise(depths):
+            self.net.extend([nn.Conv2d(before, after, 3, stride=2, padding=1), nn.ReLU()])
+        cells = math.prod(math.ceil(side / 2**halvings) for side in self.sides)
+        self.net.extend([nn.Flatten(-3), nn.Linear(depths[-1] * cells, IMAGE_FEATURES), nn.LayerNorm(IMAGE_FEATURES)])
+
+    def prepare(self, image: Tensor) -> Tensor:
+        """As the data set stores it, on the CPU: (channels, height, width), shrunk, and still uint8 if it was."""
+        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.sides).flatten(0, 1)
+        return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(self.moments.standardise(images))
+
+
+# ---- Swarms: the delayed aggregation graph neural network ----
+
+
+def shift(graph: GraphInstance, values: Tensor) -> Tensor:
+    """(S Y)_i = Σ_j S_ij Y_j: one round of message passing, in time linear in the links. (N, any) -> (N, any)"""
+    if graph.edge_links is None:
+        return torch.zeros_like(values)
+    receivers, senders = torch.from_numpy(np.array(graph.edge_links.T, dtype=np.int64))
+    messages = torch.from_numpy(np.array(graph.edges, dtype=np.float32)) * values.index_select(0, senders)
+    return torch.zeros_like(values).index_add(0, receivers, messages)
+
+
+def aggregate(taps: Tensor, graph: GraphInstance) -> Tensor:
+    """Y⁰_t = X_t and Yᵏ_t = S_t Yᵏ⁻¹_{t-1}: information from k hops away is k steps old. (N, K, F) -> (N, K, F)"""
+    features = torch.from_numpy(np.array(graph.nodes, dtype=np.float32))
+    heard = shift(graph, taps[:, :-1].flatten(1))
+    return torch.cat([features, heard], 1).view_as(taps)
+
+
+def hear(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensor:
+    """Each swarm's taps after its latest graph. A reset zeroes them. (environments, N, K F), before and after"""
+    heard = []
+    for env, taps in zip(envs, inputs.unflatten(-1, (agent.args.taps, -1)), strict=True):
+        require(len(env.obs.nodes) == len(taps), "The graph must have one node for each row of the action.")
+        before = torch.zeros_like(taps) if env.first else taps
+        heard.append(aggregate(before, env.obs))
+    return torch.stack(heard).flatten(-2)
 
 
 def one_node(space: gym.Space) -> Box:
-    """All nodes share one policy."""
+    """One robot's action space. All robots share one policy."""
     box = common.action_box(space)
     return Box(box.low[0], box.high[0], dtype=box.dtype.type)
 
 
-def input_shape(observation_space: gym.Space, action_space: gym.Space, args: Args) -> tuple[int, ...]:
-    if isinstance(observation_space, Graph):
-        robots, features = common.graph_sizes(observation_space, action_space)
-        return robots, args.taps * features
-    entries = common.by_name(observation_space)
-    return (
-        sum(common.vector_size(entries[name]) for name in entries.keys() - dict(images_in(observation_space)).keys()),
-    )
+class GraphPolicy(nn.Module):
+    """One MLP on each robot's own taps. Aggregation has no weights, so the data set holds taps and no graphs."""
 
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
+        super().__init__()
+        self.robots, features = common.graph_sizes(observation_space, action_space)
+        self.taps_space = Box(-np.inf, np.inf, (args.taps, features))  # one robot's
+        self.actions = common.BoxActions(one_node(action_space))
+        self.net = mlp(args.taps * features, args.units or 32, args.layers, self.actions.size)
+        self.batch_size = args.batch_size or 20
 
-# ---- The data set ----
+    def predict(self, rows: Tensors) -> Tensor:
+        """Unclipped actions, where the bounds are ±1. (..., K F) -> (..., A)"""
+        return self.net(rows["inputs"])
 
+    def blank_row(self) -> Tensors:
+        return {"inputs": torch.zeros(self.robots, math.prod(self.taps_space.shape))}
 
-class Replay:
-    """The aggregated data set: a circular buffer of the policy's inputs and the expert's labels. It holds no graphs."""
+    def fit_statistics(self, replay: Replay) -> None:
+        """It has none: a robot's features are too heavy-tailed to be standardised."""
 
-    def __init__(self, capacity: int, example: Tensors) -> None:
-        row_bytes = sum(value.nbytes for value in example.values())
-        common.require_memory(capacity * row_bytes, f"A replay of {capacity:,} rows", "Lower --buffer-size.")
-        self.columns = {name: torch.empty(capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
-        self.capacity, self.count = capacity, 0
-
-    def add(self, row: Tensors) -> None:
-        for name, column in self.columns.items():
-            column[self.count % self.capacity] = row[name]
-        self.count += 1
-
-    def sample(self, rows: int, device: torch.device | str = "cpu") -> Tensors:
-        index = torch.randint(min(self.count, self.capacity), (rows,))
-        return {name: column[index].to(device) for name, column in self.columns.items()}
-
-
-def blank_row(agent: DAgger) -> Tensors:
-    if agent.on_graph:
-        return {"inputs": torch.zeros(agent.input_shape)}
-    return agent.policy.prepare(common.as_tensors(common.blank_obs(agent.space), agent.space))
-
-
-def make_replay(agent: DAgger, args: Args) -> Replay:
-    label = torch.zeros(*agent.input_shape[:-1], agent.policy.actions.size)
-    return Replay(min(args.buffer_size, args.total_timesteps + args.num_envs - 1), blank_row(agent) | {"label": label})
+    def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """What --export writes: one robot's taps to its action, in the environment's units."""
+        return self.actions.to_env(self.net(obs.flatten())), state
 
 
 # ---- The command line ----
@@ -401,18 +440,18 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(DAgger, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args))
-        taps = Box(-np.inf, np.inf, (args.taps, agent.input_shape[-1] // args.taps))  # one robot's
-        source = taps if agent.on_graph else env
-        return common.conclude(run, source, make_player(agent), agent.policy, agent.policy.actions.facts)
+            run.finish(common.evaluate(player, args))
+        source = agent.policy.taps_space if isinstance(agent.policy, GraphPolicy) else env
+        return common.conclude(run, source, player, agent.policy, agent.policy.actions.facts)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ Departures from the first (docs/diffusion_critic.md has the reasons):
 - States are standardised, and candidates clipped to the bounds.
 - Small networks and a short schedule. `--preset paper` has the authors'.
 
-The file reads: diffusion, sampler, critic, acting, update, loop. The data and their normalisation follow.
+The file reads: diffusion, sampler, critic, acting, update, loop. Caching, the data and their normalisation follow.
 Shapes: N transitions, M candidates for each; S state, A action.
 """
 
@@ -27,16 +27,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import common
 from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
-from folio_envs.data import Episodes, NoEnv, as_vector, choose_env, is_locomotion, make_env, normalised, read_offline
+from folio_envs.data import Episodes, NoEnv, choose_env, is_locomotion, make_env, normalised, read_offline
 
 Tensors = dict[str, Tensor]
 
@@ -47,9 +45,13 @@ class Args(common.RunArgs):
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
     dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
+    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
+    join_entries: bool = False  # take every entry, joined in sorted order, instead of matching them by name
     total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last round
     preset: Literal["paper"] | None = None  # the authors' hyperparameters; other flags override them
-    eval_every: Whole = 0  # updates between evaluations, beside those at the end of each stage
+    scale_updates: bool = True  # scale the preset's stage lengths, set for a million transitions, with the data
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 0  # updates between evaluations that choose best.pt, beside those at the end of each stage
 
     # The behaviour model
     behavior: str = ""  # load the behaviour model from this checkpoint, and train the critic alone
@@ -84,12 +86,6 @@ class Args(common.RunArgs):
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
-    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
-    join_entries: bool = False  # take all of those entries, joined in sorted order, whatever their names
-    scale_updates: bool = True  # scale the preset's stage lengths, set for a million transitions, with the data
-
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
 
 PAPER: dict[str, Any] = {
     "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
@@ -110,13 +106,17 @@ def noise_level(t: Tensor) -> tuple[Tensor, Tensor]:
 
 def behavior_loss(behavior: nn.Module, state: Tensor, action: Tensor) -> Tensor:
     """The denoising loss E |ε(a_t, s, t) - z|², with t uniform and z standard normal."""
-    t, noise = torch.empty_like(action[:, :1]).uniform_(1e-5, 1), torch.randn_like(action)
+    t = torch.empty_like(action[:, :1]).uniform_(1e-5, 1)
+    noise = torch.randn_like(action)
     alpha, sigma = noise_level(t)
-    return (behavior(alpha * action + sigma * noise, state, t) - noise).square().sum(-1).mean()
+    noisy = alpha * action + sigma * noise
+    return (behavior(noisy, state, t) - noise).square().sum(-1).mean()
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    hidden = [module for pair in pairwise(sizes[:-1]) for module in (nn.Linear(*pair), nn.SiLU())]
+    hidden: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        hidden += [nn.Linear(inputs, outputs), nn.SiLU()]
     return nn.Sequential(*hidden, nn.Linear(sizes[-2], sizes[-1]))
 
 
@@ -127,6 +127,8 @@ def join(*parts: Tensor) -> Tensor:
 
 
 class TimeCode(nn.Module):
+    """Random Fourier features of the diffusion time."""
+
     def __init__(self) -> None:
         super().__init__()
         self.frequencies = nn.Buffer(30 * torch.randn(16))  # never trained
@@ -152,14 +154,18 @@ class SmallNoiseNet(nn.Module):
 
 
 class Block(nn.Module):
+    """A residual block, with a context added between its two layers."""
+
     def __init__(self, inputs: int, outputs: int, context_size: int) -> None:
         super().__init__()
-        self.first, self.second = nn.Linear(inputs, outputs), nn.Linear(outputs, outputs)
+        self.first = nn.Linear(inputs, outputs)
+        self.second = nn.Linear(outputs, outputs)
         self.context = nn.Linear(context_size, outputs)
         self.skip = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        return F.silu(self.second(F.silu(self.first(x)) + self.context(context))) + self.skip(x)
+        hidden = F.silu(self.first(x)) + self.context(context)
+        return F.silu(self.second(hidden)) + self.skip(x)
 
 
 class LargeNoiseNet(nn.Module):
@@ -167,8 +173,11 @@ class LargeNoiseNet(nn.Module):
 
     def __init__(self, state_size: int, action_size: int, units: int) -> None:
         super().__init__()
-        wide, half = 2 * units, math.ceil(units / 2)
-        self.time, self.embed, self.context = TimeCode(), nn.Linear(state_size, 32), mlp(64, half, half)
+        wide = 2 * units
+        half = math.ceil(units / 2)
+        self.time = TimeCode()
+        self.embed = nn.Linear(state_size, 32)
+        self.context = mlp(64, half, half)
         self.down = nn.ModuleList(Block(*pair, half) for pair in pairwise([action_size, wide, units, half]))
         self.middle = Block(half, half, half)
         self.up = nn.ModuleList([Block(2 * half, units, half), Block(wide, wide, half)])
@@ -176,7 +185,8 @@ class LargeNoiseNet(nn.Module):
 
     def forward(self, noisy: Tensor, state: Tensor, t: Tensor) -> Tensor:
         context = F.silu(self.context(join(F.silu(self.embed(state)), self.time(t))))
-        x, skips = noisy, []
+        x = noisy
+        skips = []
         for block in self.down:
             x = block(x, context)
             skips.append(x)
@@ -199,14 +209,17 @@ class Level(NamedTuple):
 
 def solver_grid(calls: int, spacing: str) -> list[Level]:
     """D + 1 noise levels, from t = 1 down to 0.001."""
-    t = torch.linspace(1, 1e-3, calls + 1, dtype=torch.float64)
+    t = torch.linspace(1, 1e-3, calls + 1, dtype=torch.float64, device="cpu")
     if spacing == "lambda":
-        first, last = torch.div(*noise_level(t[[0, -1]])).log().tolist()
-        c = 39.8 * F.softplus(-2 * torch.linspace(first, last, calls + 1, dtype=torch.float64))
+        alpha, sigma = noise_level(torch.stack([t[0], t[-1]]))
+        first, last = (alpha / sigma).log().tolist()
+        lam = torch.linspace(first, last, calls + 1, dtype=torch.float64, device="cpu")
+        c = 39.8 * F.softplus(-2 * lam)
         t = c / (19.9 * (0.1 + (0.01 + c).sqrt()))  # the inverse of λ(t)
 
     alpha, sigma = noise_level(t)
-    return [Level(*level) for level in torch.stack([t, alpha, sigma, (alpha / sigma).log()], 1).tolist()]
+    levels = torch.stack([t, alpha, sigma, (alpha / sigma).log()], 1)
+    return [Level(*level) for level in levels.tolist()]
 
 
 def solver_step(predict: Callable[[Tensor, float], Tensor], x: Tensor, levels: Sequence[Level]) -> Tensor:
@@ -226,12 +239,14 @@ def solver_step(predict: Callable[[Tensor, float], Tensor], x: Tensor, levels: S
     if not between:
         return first_order(end)
 
-    u, w = between[0], between[-1]
+    u = between[0]
     change = predict(first_order(u), u.t) - noise
     if len(between) == 1:
         return first_order(end) - end.sigma * math.expm1(h(end)) * h(end) / (2 * h(u)) * change
 
-    change = predict(first_order(w) - w.sigma * h(w) / h(u) * g(w) * change, w.t) - noise
+    w = between[1]
+    x_w = first_order(w) - w.sigma * h(w) / h(u) * g(w) * change
+    change = predict(x_w, w.t) - noise
     return first_order(end) - end.sigma * h(end) / h(w) * g(end) * change
 
 
@@ -256,7 +271,8 @@ class Critic(nn.Module):
     def __init__(self, state_size: int, action_size: int, hidden: Sequence[int]) -> None:
         super().__init__()
         self.net = mlp(state_size + action_size, *hidden, 1)
-        self.mean, self.std = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
+        self.mean = nn.Buffer(torch.tensor(0.0))  # m
+        self.std = nn.Buffer(torch.tensor(1.0))  # v
         self.round = nn.Buffer(torch.tensor(0))
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
@@ -265,8 +281,9 @@ class Critic(nn.Module):
     def standardise(self, returns: Tensor, floor: float) -> Tensor:
         """Sets m and v."""
         std, mean = torch.std_mean(returns, correction=0)
+        varies = std > 1e-6 * mean.abs()
         self.mean.fill_(mean.item())
-        self.std.fill_(max(std.item(), floor) if std > 1e-6 * mean.abs() else 0.1)
+        self.std.fill_(max(std.item(), floor) if varies else 0.1)
         return (returns - self.mean.item()) / self.std.item()
 
     def soft_value(self, q: Tensor, alpha: float) -> Tensor:
@@ -279,8 +296,10 @@ def planned_returns(reward: Tensor, end: Tensor, value: Tensor, gamma: float, re
 
     The paper's form is the first term alone. With V = -∞ both are the plain discounted returns.
     """
-    backwards, later = [], 0.0
-    for r, ends, v in zip(*(column.flip(0).tolist() for column in (reward, end, value)), strict=True):
+    rows = zip(reward.flip(0).tolist(), end.flip(0).tolist(), value.flip(0).tolist(), strict=True)
+    backwards = []
+    later = 0.0  # R_{n+1}
+    for r, ends, v in rows:
         going_on = r if ends else r + gamma * later
         later = max(going_on, v)
         backwards.append(later if recursion == "code" else going_on)
@@ -298,19 +317,25 @@ def select(candidates: Tensor, q: Tensor, sharpness: float, picks: int) -> Tenso
 
 
 class SfBC(nn.Module):
+    """`act` works in the environment's units. The updates take states and actions that `units` has normalised."""
+
     def __init__(
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device, self.grid = args, device, solver_grid(args.solver_calls, args.grid)
-        self.picks = args.picks or (4 if is_locomotion(args.dataset) else 1)
-        self.fitted = False  # until the critic is, there is nothing to choose by
+        self.args = args
+        self.device = device
+        self.grid = solver_grid(args.solver_calls, args.grid)
+        default_picks = 4 if is_locomotion(args.dataset) else 1
+        self.picks = args.picks or default_picks
 
         self.units = Units(observation_space, action_space)
-        sizes = len(self.units.mean), len(self.units.low)
-        self.behavior = {"small": SmallNoiseNet, "large": LargeNoiseNet}[args.network](*sizes, args.units)
-        self.critic = Critic(*sizes, args.critic_units)
-        self.first_critic = copy.deepcopy(self.critic.net)
+        state_size = len(self.units.mean)
+        action_size = self.units.size
+        noise_net = SmallNoiseNet if args.network == "small" else LargeNoiseNet
+        self.behavior = noise_net(state_size, action_size, args.units)
+        self.critic = Critic(state_size, action_size, args.critic_units)
+        self.first_critic = copy.deepcopy(self.critic.net)  # the weights from which each round starts
         self.to(device)
 
         self.optimizers = {
@@ -321,18 +346,24 @@ class SfBC(nn.Module):
 
     def propose(self, state: Tensor, count: int) -> Tensor:
         """Candidates from the behaviour model. (..., 1, S) -> (..., count, A)"""
-        noise = common.noise(torch.randn, state.new_empty(*state.shape[:-2], count, len(self.units.low)))
-        return solve(lambda x, t: self.behavior(x, state, state.new_full((1,), t)), noise, self.grid).clamp(-1, 1)
 
-    def act(self, obs: Tensor) -> Tensor:
-        """Flattened observations to actions, in the environment's units. (..., S) -> (..., A)"""
+        def predict(noisy: Tensor, t: float) -> Tensor:
+            return self.behavior(noisy, state, state.new_full((1,), t))
+
+        noise = common.noise(torch.randn, state.new_empty(*state.shape[:-2], count, self.units.size))
+        return solve(predict, noise, self.grid).clamp(-1, 1)
+
+    def candidate_count(self) -> int:
+        """Before the critic's first round there is nothing to choose by, so the behaviour model acts alone."""
+        return self.args.candidates if self.critic.round else 1
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, count: int | None = None) -> Tensor:
+        """Flattened observations to actions, each chosen among `count` candidates. (..., S) -> (..., A)"""
         state = self.units.standardise(obs)[..., None, :]
-        candidates = self.propose(state, self.args.candidates if self.fitted else 1)
-        return self.units.to_env(select(candidates, self.critic(state, candidates), self.args.sharpness, self.picks))
-
-    def forward(self, obs: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """What --export writes."""
-        return self.act(as_vector(obs).to(memory.device)), memory
+        candidates = self.propose(state, count or self.candidate_count())
+        q = self.critic(state, candidates)
+        return self.units.to_env(select(candidates, q, self.args.sharpness, self.picks))
 
     # ---- One update ----
 
@@ -349,15 +380,16 @@ class SfBC(nn.Module):
         optimizer.step()
         return {f"losses/{name}": loss.detach()}
 
+    def new_critic(self, number: int, returns: Tensor) -> Tensor:
+        """Prepare the critic for round `number`, in which it is fitted to these returns. Gives its targets. (N,)"""
+        self.critic.round.fill_(number)
+        if self.args.reset_critic:
+            self.critic.net.load_state_dict(self.first_critic.state_dict())
+            self.optimizers["critic"].state.clear()
+        return self.critic.standardise(returns, self.args.min_return_std).float()
 
-# ---- The loop ----
 
-
-def count_updates(args: Args, rows: int) -> Args:
-    """A stage whose length is the preset's makes EPOCHS passes over the data."""
-    stages = [name for name in EPOCHS if args.scale_updates and getattr(args, name) == PAPER[name]]
-    counts: dict[str, Any] = {name: math.ceil(EPOCHS[name] * rows / args.batch_size) for name in stages}
-    return replace(args, **counts)
+# ---- The loop: the behaviour model's stage, and then the critic's rounds ----
 
 
 def behavior_updates(args: Args) -> int:
@@ -366,24 +398,28 @@ def behavior_updates(args: Args) -> int:
 
 def stage_after(step: int, args: Args) -> int:
     """Of the update that follows `step`: 0 for the behaviour model, and then the critic's round, 1 to K."""
-    return min(max(0, 1 + (step - behavior_updates(args)) // args.critic_updates), args.rounds)
+    critic_steps = step - behavior_updates(args)
+    if critic_steps < 0:
+        return 0
+    return min(1 + critic_steps // args.critic_updates, args.rounds)
 
 
-def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run, args: Args) -> None:
-    require(not (args.behavior and args.init), "Pass --behavior or --init, not both.")
-    if args.behavior:
-        load_behavior(agent, Path(args.behavior), data)
-    elif args.standardise:
-        agent.units.fit(data.obs)
-    run.initialise(agent, args.init, Units, keep=[agent.units.low, agent.units.high])
-    run.start(env, agent, None, [*data.files, Path(args.behavior)], data=data, **agent.optimizers)
-    state, action = agent.units.standardise(data.obs.to(agent.device)), agent.units.from_env(data.action)
-    if (beyond := agent.units.share_beyond(data.action)) > 0.05:
-        common.say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
+def stage_ending_at(step: int, args: Args) -> str | None:
+    """Its name, if that update is a stage's last and another stage follows."""
+    stage = stage_after(step - 1, args)
+    if stage == stage_after(step, args):
+        return None
+    return "behavior" if stage == 0 else f"round_{stage}"
+
+
+def learn(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
+    state = agent.units.standardise(data.obs.to(agent.device))
+    action = agent.units.from_flat(data.action)
 
     while run.step < run.budget:
         stage = stage_after(run.step, args)
-        if stage and (stage != agent.critic.round or not len(data.target)):  # --init brings a round, but no targets
+        has_targets = stage == agent.critic.round and len(data.target) > 0  # --init brings a round, but no targets
+        if stage > 0 and not has_targets:
             begin_round(agent, data, state, run)
 
         rows = torch.randint(len(state), (args.batch_size,))
@@ -398,36 +434,61 @@ def learn(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics)
-
-        stage_ends = stage_after(run.step, args) > stage
-        if stage_ends and stage == 0:
+        if stage_ending_at(run.step, args) == "behavior":
             run.keep("behavior.pt")
-        if args.env and (stage_ends or run.evaluation_due()):
-            scores = common.validate(make_player(agent), args, make=make_env)
-            run.log_evaluation(scores)
-            if stage_ends:
-                data.scores[f"round_{stage}_return_mean" if stage else "behavior_return_mean"] = scores["return_mean"]
+        if args.env:
+            evaluate_if_due(agent, data, run, args)
         run.checkpoint()
 
-    if agent.critic.round < args.rounds:
-        common.say(f"The budget ended after {int(agent.critic.round)} of the critic's {args.rounds} rounds had begun.")
+    rounds_begun = stage_after(run.step - 1, args)
+    if rounds_begun < args.rounds:
+        common.say(f"The budget ended after {rounds_begun} of the critic's {args.rounds} rounds had begun.")
 
 
 def begin_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) -> None:
     """New targets from the last round's critic, and then a new critic."""
-    args, critic = agent.args, agent.critic
-    value = state_values(agent, state, run) if critic.round else torch.full_like(data.reward, -math.inf)
+    args = agent.args
+    value = torch.full_like(data.reward, -math.inf)  # with no critic yet, the returns are the Monte Carlo ones
+    if agent.critic.round:
+        value = state_values(agent, state, run)
     returns = planned_returns(data.reward, data.end, value, args.gamma, args.recursion)
-    data.target = critic.standardise(returns, args.min_return_std).float()
-    run.log({"charts/target_mean": critic.mean, "charts/planned_share": (value >= returns).float().mean()})
-
-    critic.round.fill_(stage_after(run.step, args))
-    if args.reset_critic:
-        critic.net.load_state_dict(agent.first_critic.state_dict())
-        agent.optimizers["critic"].state.clear()
+    data.target = agent.new_critic(stage_after(run.step, args), returns)
+    run.log({"charts/target_mean": agent.critic.mean, "charts/planned_share": (value >= returns).float().mean()})
 
 
-SHARD, CHUNK = 16_384, 256  # states per file of the cache, and per pass through a network
+def evaluate_if_due(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
+    """A stage's score is reported, so it is on the final evaluation's episodes. best.pt is chosen on others."""
+    ended = stage_ending_at(run.step, args)
+    if ended:
+        scores = common.evaluate(make_player(agent), replace(args, render=False), make_env)
+        data.scores[f"{ended}_return_mean"] = scores["return_mean"]
+    if ended or run.step == run.budget or run.evaluation_due():
+        run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
+
+
+def make_player(agent: SfBC) -> common.Player:
+    def act(envs: common.Batch, memory: Tensor) -> tuple[Tensor, Tensor]:
+        return agent.act(envs.vectors(agent.device)), memory
+
+    return common.Player(act, torch.zeros(0))
+
+
+class Policy(nn.Module):
+    """What --export writes. It has no memory."""
+
+    def __init__(self, agent: SfBC) -> None:
+        super().__init__()
+        self.agent = agent
+        self.count = agent.candidate_count()  # an exported program cannot branch on the critic's round
+
+    def forward(self, obs: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
+        return self.agent.act(common.flat(obs), self.count), memory
+
+
+# ---- Values for the whole data set, from cached candidates ----
+
+SHARD = 16_384  # states per file of the cache
+CHUNK = 256  # states per pass through a network
 
 
 @torch.no_grad()
@@ -435,31 +496,36 @@ def state_values(agent: SfBC, state: Tensor, run: common.Run) -> Tensor:
     """V for every state of the data. Only one shard's candidates are in memory at a time."""
     values = []
     for shard in tqdm(state[:, None].split(SHARD), "Planning", leave=False, disable=None):
-        candidates = cached_candidates(agent, shard, run.dir).to(agent.device)
-        q = torch.cat(list(map(agent.critic, shard.split(CHUNK), candidates.split(CHUNK))))
+        candidates = cached_candidates(agent, shard, run).to(agent.device)
+        chunks = zip(shard.split(CHUNK), candidates.split(CHUNK), strict=True)
+        q = torch.cat([agent.critic(states, actions) for states, actions in chunks])
         values.append(agent.critic.soft_value(q, agent.args.alpha).cpu())
         run.checkpoint()  # a rerun plans again from the first shard, and finds those that are done in the cache
 
-    common.require_finite({"the planned value": torch.cat(values).sum()}, run.step)
-    return torch.cat(values)
+    value = torch.cat(values)
+    common.require_finite({"the planned value": value.sum()}, run.step)
+    return value
 
 
-def cached_candidates(agent: SfBC, state: Tensor, folder: Path) -> Tensor:
+def cached_candidates(agent: SfBC, state: Tensor, run: common.Run) -> Tensor:
     """A file's name is the hash of all that decides its contents, the noise included. (N, 1, S) -> (N, M, A)"""
     args = agent.args
     settings = (args.planning_candidates, args.solver_calls, args.grid, args.seed)
     key = fingerprint(state, *agent.behavior.state_dict().values(), text=repr(settings))
-    paths = [place / "candidates" / f"{key}.pt" for place in (folder, Path(args.behavior or folder / "_").parent)]
+    name = f"candidates/{key}.pt"
 
-    for path in filter(Path.exists, paths):
-        with suppress(common.UserError):  # a damaged file is drawn again
-            found = common.files.load(path)["candidates"]
-            if found.shape == (len(state), args.planning_candidates, len(agent.units.low)):
+    folders = [run.dir]
+    if args.behavior:
+        folders.append(Path(args.behavior).parent)
+    for folder in folders:
+        with suppress(common.UserError):  # a file that is missing or damaged is drawn anew
+            found = common.files.load(folder / name)["candidates"]
+            if found.shape == (len(state), args.planning_candidates, agent.units.size):
                 return found
 
     with common.own_random_state(int(key[:8], 16)):
         candidates = torch.cat([agent.propose(chunk, args.planning_candidates) for chunk in state.split(CHUNK)])
-    common.files.save({"candidates": candidates}, paths[0])
+    common.files.save({"candidates": candidates}, run.file(name))
     return candidates
 
 
@@ -470,27 +536,6 @@ def fingerprint(*tensors: Tensor, text: str = "") -> str:
     return digest.hexdigest()
 
 
-def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
-    """The behaviour model, with the units that it was trained in."""
-    own_folder = agent.args.run_dir and path.resolve().parent == Path(agent.args.run_dir).resolve()
-    require(not own_folder, f"{path} lies in --run-dir, where this run would replace it. Choose another --run-dir.")
-    saved = common.read_checkpoint(path, common.flags.script_of(agent.args).stem)
-    stored, clipped = saved["args"], agent.units.share_beyond(data.action)
-    if not stored["behavior"] and saved["step"] < stored["behavior_updates"]:
-        common.say(f"{path} is unfinished: it had {saved['step']:,} of its {stored['behavior_updates']:,} updates.")
-
-    sizes = f"--network {stored['network']} --units {stored['units']}"
-    require(sizes == f"--network {agent.args.network} --units {agent.args.units}", f"{path} needs {sizes}.")
-    common.load_weights(nn.ModuleDict({"behavior": agent.behavior, "units": agent.units}), path)
-    fits = agent.units.share_beyond(data.action) <= clipped + 0.01
-    require(fits, f"{path} was trained with narrower actions than this data's. Drop --behavior.")
-
-
-def make_player(agent: SfBC) -> common.Player:
-    agent.fitted = bool(agent.critic.round)
-    return common.Player(lambda envs, state: (agent.act(envs.vectors(agent.device)), state), torch.zeros(0))
-
-
 # ---- The data ----
 
 
@@ -498,73 +543,63 @@ class Transitions:
     """Episodes end to end, in the environment's units. A checkpoint holds the round's targets and the scores so far."""
 
     def __init__(self, episodes: Episodes) -> None:
-        action = episodes.action.reshape(len(episodes.action), -1)
-        columns = episodes.vectors(), action, episodes.reward, episodes.end
-        self.obs, self.action, self.reward, self.end = map(torch.from_numpy, columns)
-        self.name, self.files, self.target = episodes.name, episodes.files, torch.zeros(0)
+        self.obs = torch.from_numpy(episodes.vectors())  # (N, S)
+        self.action = torch.from_numpy(episodes.action.reshape(len(self.obs), -1))  # (N, A)
+        self.reward = torch.from_numpy(episodes.reward)
+        self.end = torch.from_numpy(episodes.end)  # true in each episode's last row
+        self.target = torch.zeros(0)  # (N,), once a round has begun
+
+        self.name = episodes.name
+        self.files = episodes.files
         self.fingerprint = fingerprint(self.obs, self.action, self.reward, self.end)
-        self.scores = {"data_return_mean": float(episodes.reward.sum() / episodes.end.sum())}
-        self.scores["data_episodes"] = int(episodes.end.sum())
+        count = int(episodes.end.sum())
+        self.scores = {"data_return_mean": float(episodes.reward.sum() / count), "data_episodes": count}
         common.say(f"Data: {episodes.summary()}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target, "scores": self.scores, "fingerprint": self.fingerprint}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Where a checkpoint has no fingerprint, only the number of its targets can show that the data differ."""
+        unchanged = saved["fingerprint"] in (None, self.fingerprint) and len(saved["target"]) in (0, len(self.obs))
         remedy = "Restore it, choose another --run-dir, or discard that run with --overwrite."
-        require(
-            saved["fingerprint"] in (None, self.fingerprint), f"{self.name} has changed since this run began.\n{remedy}"
-        )
-        self.target, self.scores = saved["target"], saved["scores"]
+        require(unchanged, f"{self.name} has changed since this run began.\n{remedy}")
+        self.target = saved["target"]
+        self.scores = saved["scores"]
 
 
-# ---- Observations and actions: between the environment's units and the networks' ----
-
-
-class Units(nn.Module):
+class Units(common.BoxActions):
     """The networks see standardised states, and each action dimension scaled to [-1, 1]."""
 
-    inherited = False
-
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        super().__init__()
-        size, box = common.vector_size(observation_space), action_box(action_space)
-        self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        self.low, self.high = (nn.Buffer(torch.tensor(bound).float().flatten()) for bound in (box.low, box.high))
-        self.shape = box.shape
-
-    def inherit(self) -> None:
-        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
-        constant = self.std <= 2e-6 * self.mean.abs() + 2e-12
-        self.inherited = not constant.all()
-        if self.inherited:
-            own_size = self.mean.abs() + (self.mean == 0)
-            self.std.copy_(torch.where(constant, own_size, self.std))
+        state_size = common.vector_size(observation_space)
+        super().__init__(common.action_box(action_space))
+        self.mean = nn.Buffer(torch.zeros(state_size))
+        self.std = nn.Buffer(torch.ones(state_size))
+        # A checkpoint holds the bounds too, since with no environment they are the range of the data's actions.
+        self.low = nn.Buffer(self.low, persistent=True)
+        self.high = nn.Buffer(self.high, persistent=True)
 
     def fit(self, obs: Tensor) -> None:
         std, mean = torch.std_mean(obs, 0, correction=0)
+        varies = std > 1e-6 * mean.abs()
         self.mean.copy_(mean)
-        self.std.copy_(torch.where(std > 1e-6 * mean.abs(), std, mean.abs().clamp(min=1)))  # a constant stays near 0
+        self.std.copy_(torch.where(varies, std, mean.abs().clamp(min=1)))  # a constant stays near 0
+
+    def inherit(self) -> None:
+        """The statistics came with --init. An entry that was constant there may vary here, so its unit is its size."""
+        constant = self.std <= 2e-6 * self.mean.abs() + 2e-12
+        if not constant.all():
+            own_size = torch.where(self.mean == 0, 1, self.mean.abs())
+            self.std.copy_(torch.where(constant, own_size, self.std))
 
     def standardise(self, obs: Tensor) -> Tensor:
         return (obs - self.mean) / self.std
 
-    def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(action.shape[:-1] + self.shape)
-
     def share_beyond(self, action: Tensor) -> float:
-        return (action.clamp(self.low.cpu(), self.high.cpu()) != action).float().mean().item()
-
-    def from_env(self, action: Tensor) -> Tensor:
-        """Beyond a bound counts as at it."""
-        return (2 * (action.to(self.low) - self.low) / (self.high - self.low).clamp(min=1e-30) - 1).clamp(-1, 1)
-
-
-def action_box(space: gym.Space) -> Box:
-    space = common.action_box(space)
-    largest = np.abs([space.low, space.high]).max().item()  # some spaces write float32's largest for infinity
-    require(largest < 1e30, "The action space is unbounded. Give its Box finite bounds.")
-    return space
+        """The fraction of these numbers that `from_flat` clips."""
+        beyond = (action < self.low.cpu()) | (action > self.high.cpu())
+        return beyond.float().mean().item()
 
 
 # ---- The command line ----
@@ -581,33 +616,97 @@ def open_task(args: Args) -> tuple[common.Recorder, Transitions | None]:
 
     common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
-        units = common.read_checkpoint(Path(args.evaluate))["networks"]["units"]
+        units = common.read_checkpoint(args.evaluate)["networks"]["units"]
         return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
     episodes = read_offline(args.dataset, None, args.obs_keys, args.join_entries)
     return common.Recorder(NoEnv.around(episodes)), Transitions(episodes)
 
 
+def count_updates(args: Args, rows: int) -> Args:
+    """A stage whose length is the preset's makes EPOCHS passes over the data."""
+    counts: dict[str, Any] = {}
+    for name, epochs in EPOCHS.items():
+        if args.scale_updates and getattr(args, name) == PAPER[name]:
+            counts[name] = math.ceil(epochs * rows / args.batch_size)
+    return replace(args, **counts)
+
+
+def load_behavior(agent: SfBC, path: Path, data: Transitions) -> None:
+    """The behaviour model, with the units that it was trained in."""
+    args = agent.args
+    in_run_dir = args.run_dir and path.resolve().parent == args.run_dir.resolve()
+    require(not in_run_dir, f"{path} lies in --run-dir, where this run would replace it. Choose another --run-dir.")
+
+    saved = common.read_checkpoint(path, common.flags.script_of(args).stem)
+    stored = saved["args"]
+    if not stored["behavior"] and saved["step"] < stored["behavior_updates"]:
+        common.say(f"{path} is unfinished: it had {saved['step']:,} of its {stored['behavior_updates']:,} updates.")
+    same_sizes = (stored["network"], stored["units"]) == (args.network, args.units)
+    require(same_sizes, f"{path} needs --network {stored['network']} --units {stored['units']}.")
+
+    clipped_before = agent.units.share_beyond(data.action)
+    common.load_weights(nn.ModuleDict({"behavior": agent.behavior, "units": agent.units}), path)
+    fits = agent.units.share_beyond(data.action) <= clipped_before + 0.01
+    require(fits, f"{path} was trained with narrower actions than this data's. Drop --behavior.")
+
+
+def start(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run, args: Args) -> None:
+    """The statistics are the data's, unless --behavior, --init or the run's own checkpoint replaces them."""
+    if args.standardise:
+        agent.units.fit(data.obs)
+    sources = list(data.files)
+    if args.behavior:
+        load_behavior(agent, Path(args.behavior), data)
+        sources.append(Path(args.behavior))
+    run.initialise(agent, args.init, statistics=Units, keep=[agent.units.low, agent.units.high])
+    run.start(env, agent, None, sources, data=data, **agent.optimizers)
+
+    beyond = agent.units.share_beyond(data.action)
+    if beyond > 0.05:
+        common.say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
+
+
+def final_scores(agent: SfBC, data: Transitions | None, step: int, args: Args) -> dict[str, float]:
+    """The policy's; and after training, those of the data and the stages."""
+    scores: dict[str, float] = {}
+    if args.env:
+        scores = common.evaluate(make_player(agent), args, make_env)
+        scores |= normalised(scores, args)
+    if data is None:
+        return scores
+
+    ended = stage_ending_at(step, args)
+    if ended and args.env:  # that stage's policy is the final one, and has one score even if the environment is noisy
+        data.scores[f"{ended}_return_mean"] = scores["return_mean"]
+    return scores | data.scores
+
+
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, paper=PAPER))
+    require(not (args.behavior and args.init), "Pass --behavior or --init, not both.")
+    require(not (args.obs_keys and args.join_entries), "Pass --obs-keys or --join-entries, not both.")
     common.check_rendering(args, make_env)
 
-    with common.Run(args, args.total_timesteps, files=["behavior.pt"]) as run:
+    with common.Run(args, args.total_timesteps, files=["behavior.pt", "candidates/*.pt"]) as run:
         env, data = open_task(args)
-        run.args = args = count_updates(args, len(data.obs)) if data else args
-        run.budget = args.total_timesteps or behavior_updates(args) + args.rounds * args.critic_updates
+        if data is not None:
+            args = count_updates(args, len(data.obs))
+            run.args = args
+        all_stages = behavior_updates(args) + args.rounds * args.critic_updates
+        run.budget = args.total_timesteps or all_stages
 
         agent = run.build(SfBC, env.observation_space, env.action_space, args)
-        if data is None:
-            run.load(agent, Path(args.evaluate or ""))
-        else:
-            learn(agent, data, env, run, args)
+        if args.evaluate:
+            run.load(agent, args.evaluate)
+        elif data is not None:
+            start(agent, data, env, run, args)
+            learn(agent, data, run, args)
 
         if not run.result or args.render:
-            scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
-            run.finish(scores | (normalised(scores, args) if scores else {}) | (data.scores if data else {}))
+            run.finish(final_scores(agent, data, run.step, args))
         bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
         plot = "" if args.env else "losses/critic"
-        return common.conclude(run, env, make_player(agent), agent, bounds, make_env, plot)
+        return common.conclude(run, env, make_player(agent), Policy(agent), bounds, make_env, plot)
 
 
 if __name__ == "__main__":

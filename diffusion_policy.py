@@ -8,7 +8,7 @@ https://arxiv.org/abs/2303.04137. Departures from it (docs/diffusion_policy.md h
 - A small MLP, a short schedule and flow matching. `--preset paper` has the authors' U-Net and DDPM.
 - Inputs and actions are standardised, and earlier observations enter as differences from the latest.
 
-The file reads: losses, samplers, denoisers, image encoder, policy, update, loop. The data follow.
+The file reads: diffusion, flow matching, denoisers, image encoder, policy, update, loop. The data follow.
 Shapes: B windows, O observed steps, H predicted steps; V vector entries of an observation, A action, C condition.
 """
 
@@ -17,7 +17,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -29,13 +29,14 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
+from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import Episodes, choose_env, entry_indices, make_env, open_demonstrations
 
 Inputs = list[Tensor]  # observations as the policy takes them: the vector, and then each image
 Denoise = Callable[[Tensor, Tensor | float], Tensor]  # the network, given its observations: (x, step) -> (B, H, A)
 Clip = Callable[[Tensor], Tensor]  # to the range of the demonstrated actions
-KEYPOINTS, IMAGE_FEATURES = 32, 64  # of each image
+KEYPOINTS = 32  # that the encoder finds in each image
+IMAGE_FEATURES = 64  # that it makes of them
 
 
 @dataclass
@@ -49,8 +50,8 @@ class Args(common.RunArgs):
     total_timesteps: Count = 10_000  # the budget, in updates
     preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
-    eval_every: Whole = 5000  # updates between evaluations; 0 is only at the end, with at most --num-envs open
-    eval_episodes: Count = 100  # episodes per evaluation; episode i resets with seed 1000 + i
+    eval_every: Whole = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
+    eval_episodes: Count = 100  # episodes per evaluation; the final one resets episode i with seed 1000 + i
 
     # Action chunks
     obs_horizon: Size = 2  # O, the latest observations that the policy sees
@@ -62,7 +63,7 @@ class Args(common.RunArgs):
     sampling_steps: Count = 10  # network calls per chunk, for flow matching and DDIM; DDPM takes all 100
     network: Literal["mlp", "unet"] = "mlp"  # a residual MLP, or the paper's 1-D U-Net
     units: Size = 192  # the MLP's width, or the U-Net's first, which doubles at each level
-    layers: Size = 3  # the MLP's residual blocks, or the U-Net's levels
+    layers: Layers = 3  # the MLP's residual blocks, or the U-Net's levels
     step_features: Size = 32  # the size of the diffusion step's embedding
 
     # Observations and actions
@@ -73,6 +74,7 @@ class Args(common.RunArgs):
 
     # Images
     image_size: Size = 96  # longer image sides are shrunk to this
+    scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
     crop: Fraction = 0.875  # the share of each side that is kept: anywhere in training, the centre when acting
     cnn_channels: tuple[Size, ...] = (16, 32, 64)  # of each of the ResNet's blocks
 
@@ -81,6 +83,15 @@ class Args(common.RunArgs):
     lr: Positive = 2e-3  # AdamW's peak learning rate, which is annealed to 0 along a cosine
     warmup: Whole = 500  # updates over which it first rises
     weight_decay: NonNegative = 0.05  # AdamW's
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        if self.env:
+            defaults |= common.protocol_defaults(self)
+        if self.init:  # its weights expect images on the scale that they were trained with
+            trained = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["scale_by_bounds"] = trained.get("scale_by_bounds", True)
+        return defaults
 
 
 PAPER: dict[str, Any] = {
@@ -91,7 +102,7 @@ PAPER: dict[str, Any] = {
 PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features": 128, "total_timesteps": 510_000}}
 
 
-# ---- Three losses, on one network ----
+# ---- The paper's diffusion: its loss, and two samplers from noise x to a chunk of actions ----
 
 
 def cosine_schedule(steps: int) -> list[float]:
@@ -107,25 +118,11 @@ ALPHA_BAR = [math.prod(1 - beta for beta in BETA[: k + 1]) for k in range(K)]  #
 
 def diffusion_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     """|ε(x_k, k) - e|², where x_k = √ᾱ_k a + √(1 - ᾱ_k) e, with k uniform and e standard normal."""
-    k, noise = torch.randint(K, (len(actions),), device=actions.device), torch.randn_like(actions)
+    k = torch.randint(K, (len(actions),), device=actions.device)
+    noise = torch.randn_like(actions)
     alpha_bar = actions.new_tensor(ALPHA_BAR)[k, None, None]
     noisy = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise
     return F.mse_loss(denoise(noisy, k), noise)
-
-
-def flow_loss(denoise: Denoise, actions: Tensor) -> Tensor:
-    """|v(x_t, t) - (a - e)|², where x_t = t a + (1 - t) e, with t uniform. The network is told K t."""
-    t, noise = torch.rand_like(actions[:, 0, 0]), torch.randn_like(actions)
-    noisy = torch.lerp(noise, actions, t[:, None, None])
-    return F.mse_loss(denoise(noisy, K * t), actions - noise)
-
-
-def regression_loss(denoise: Denoise, actions: Tensor) -> Tensor:
-    """The baseline: with no noise to tell them apart, it learns the mean of all the demonstrated routes."""
-    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions)
-
-
-# ---- Sampling: from noise x to a chunk of actions ----
 
 
 def clean_estimate(x: Tensor, noise: Tensor, k: int) -> Tensor:
@@ -137,9 +134,12 @@ def ddpm(denoise: Denoise, x: Tensor, clip: Clip) -> Tensor:
     """Each step draws from the Gaussian posterior q(x_{k-1} | x_k, â). At k = 0 that is â itself."""
     for k in reversed(range(K)):
         clean = clip(clean_estimate(x, denoise(x, k), k))
-        beta, now, lower = BETA[k], ALPHA_BAR[k], ALPHA_BAR[k - 1] if k else 1.0
+        beta = BETA[k]
+        now = ALPHA_BAR[k]
+        lower = ALPHA_BAR[k - 1] if k > 0 else 1.0  # ᾱ at the next, lower level of noise
         mean = (math.sqrt(lower) * beta * clean + math.sqrt(1 - beta) * (1 - lower) * x) / (1 - now)
-        x = mean + math.sqrt(beta * (1 - lower) / (1 - now)) * common.noise(torch.randn, x)
+        std = math.sqrt(beta * (1 - lower) / (1 - now))
+        x = mean + std * common.noise(torch.randn, x)
     return x
 
 
@@ -147,9 +147,22 @@ def ddim(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
     """Each step mixes â with the predicted noise again, at a lower level. Nothing new is drawn."""
     stride = K // steps
     for k in reversed(range(0, steps * stride, stride)):
-        noise, lower = denoise(x, k), ALPHA_BAR[k - stride] if k else 1.0
-        x = math.sqrt(lower) * clip(clean_estimate(x, noise, k)) + math.sqrt(1 - lower) * noise
+        noise = denoise(x, k)
+        clean = clip(clean_estimate(x, noise, k))
+        lower = ALPHA_BAR[k - stride] if k > 0 else 1.0
+        x = math.sqrt(lower) * clean + math.sqrt(1 - lower) * noise
     return x
+
+
+# ---- Two other methods on the same network: flow matching, which is the default, and regression ----
+
+
+def flow_loss(denoise: Denoise, actions: Tensor) -> Tensor:
+    """|v(x_t, t) - (a - e)|², where x_t = t a + (1 - t) e, with t uniform. The network is told K t."""
+    t = torch.rand_like(actions[:, 0, 0])
+    noise = torch.randn_like(actions)
+    noisy = torch.lerp(noise, actions, t[:, None, None])
+    return F.mse_loss(denoise(noisy, K * t), actions - noise)
 
 
 def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
@@ -159,13 +172,24 @@ def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
     return clip(x)
 
 
+def regression_loss(denoise: Denoise, actions: Tensor) -> Tensor:
+    """The baseline: with no noise to tell them apart, it learns the mean of all the demonstrated routes."""
+    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions)
+
+
+LOSSES = {"ddpm": diffusion_loss, "ddim": diffusion_loss, "flow": flow_loss, "regression": regression_loss}
+
+
 def sample(denoise: Denoise, zeros: Tensor, clip: Clip, args: Args) -> Tensor:
+    """Chunks shaped like `zeros`, by --method."""
     if args.method == "regression":
         return clip(denoise(zeros, 0))
     x = common.noise(torch.randn, zeros)
     if args.method == "ddpm":
         return ddpm(denoise, x, clip)
-    return {"ddim": ddim, "flow": euler}[args.method](denoise, x, clip, args.sampling_steps)
+    if args.method == "ddim":
+        return ddim(denoise, x, clip, args.sampling_steps)
+    return euler(denoise, x, clip, args.sampling_steps)
 
 
 # ---- The denoisers: noisy chunks (B, H, A) and a condition (B, C) -> (B, H, A) ----
@@ -180,14 +204,17 @@ class StepEmbedding(nn.Module):
         self.net = nn.Sequential(nn.Linear(2 * len(self.frequencies), 4 * size), nn.Mish(), nn.Linear(4 * size, size))
 
     def forward(self, k: Tensor | float) -> Tensor:
-        angles = (k[:, None] if isinstance(k, Tensor) else k) * self.frequencies
+        if isinstance(k, Tensor):
+            k = k[:, None]
+        angles = k * self.frequencies
         return self.net(torch.cat([angles.sin(), angles.cos()], -1))
 
 
 class ResidualMLP(nn.Module):
     def __init__(self, action_size: int, condition_size: int, args: Args) -> None:
         super().__init__()
-        chunk_size, units = args.horizon * action_size, args.units
+        chunk_size = args.horizon * action_size
+        units = args.units
         self.first = nn.Linear(chunk_size + condition_size, units)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(units), nn.Linear(units, 2 * units), nn.GELU(), nn.Linear(2 * units, units))
@@ -211,7 +238,8 @@ class FiLMBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, condition_size: int) -> None:
         super().__init__()
-        self.first, self.second = conv_unit(inputs, outputs), conv_unit(outputs, outputs)
+        self.first = conv_unit(inputs, outputs)
+        self.second = conv_unit(outputs, outputs)
         self.film = nn.Sequential(nn.Mish(), nn.Linear(condition_size, 2 * outputs))
         self.skip = nn.Identity() if inputs == outputs else nn.Conv1d(inputs, outputs, 1)
 
@@ -226,13 +254,17 @@ class UNet(nn.Module):
     def __init__(self, action_size: int, condition_size: int, args: Args) -> None:
         super().__init__()
         widths = [args.units * 2**level for level in range(args.layers)]
+        falling = list(pairwise([action_size, *widths]))  # the channels into and out of each level
         rising = list(pairwise(reversed(widths)))
 
         def level(inputs: int, outputs: int) -> nn.ModuleList:
-            return nn.ModuleList(FiLMBlock(size, outputs, condition_size) for size in (inputs, outputs))
+            return nn.ModuleList(
+                [FiLMBlock(inputs, outputs, condition_size), FiLMBlock(outputs, outputs, condition_size)]
+            )
 
-        self.down = nn.ModuleList(level(*pair) for pair in pairwise([action_size, *widths]))
-        self.halve = nn.ModuleList([*(nn.Conv1d(width, width, 3, 2, 1) for width in widths[:-1]), nn.Identity()])
+        self.down = nn.ModuleList(level(inputs, outputs) for inputs, outputs in falling)
+        self.halve = nn.ModuleList(nn.Conv1d(width, width, 3, 2, 1) for width in widths[:-1])
+        self.halve.append(nn.Identity())  # the lowest level keeps its length
         self.middle = level(widths[-1], widths[-1])
         self.up = nn.ModuleList(level(2 * wide, narrow) for wide, narrow in rising)
         self.double_length = nn.ModuleList(nn.ConvTranspose1d(narrow, narrow, 4, 2, 1) for _, narrow in rising)
@@ -240,16 +272,21 @@ class UNet(nn.Module):
 
     def forward(self, noisy: Tensor, condition: Tensor) -> Tensor:
         def through(blocks: Any, x: Tensor) -> Tensor:
-            return blocks[1](blocks[0](x, condition), condition)
+            for block in blocks:
+                x = block(x, condition)
+            return x
 
-        x, skips = noisy.mT, []
+        x = noisy.mT  # (B, A, H)
+        skips = []
         for blocks, halve in zip(self.down, self.halve, strict=True):
-            skips.append(through(blocks, x))
-            x = halve(skips[-1])
+            x = through(blocks, x)
+            skips.append(x)
+            x = halve(x)
 
         x = through(self.middle, x)
         for blocks, double in zip(self.up, self.double_length, strict=True):  # as the authors', it leaves one skip
-            x = double(through(blocks, torch.cat([x, skips.pop()], 1)))
+            x = through(blocks, torch.cat([x, skips.pop()], 1))
+            x = double(x)
         return self.last(x).mT
 
 
@@ -270,24 +307,36 @@ def crop(images: Tensor, share: float, at_random: bool) -> Tensor:
     count, _, tops, lefts = crops.shape[:4]
     if not at_random:
         return crops[:, :, tops // 2, lefts // 2]
-    return crops[torch.arange(count), :, torch.randint(tops, (count,)), torch.randint(lefts, (count,))]
+    top = torch.randint(tops, (count,))
+    left = torch.randint(lefts, (count,))
+    return crops[torch.arange(count), :, top, left]
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
     """GroupNorm stands in for BatchNorm, whose running statistics would not suit the averaged weights."""
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(conv, nn.GroupNorm(outputs // 16 if outputs % 16 == 0 else 1, outputs))
+    groups = outputs // 16 if outputs % 16 == 0 else 1
+    return nn.Sequential(conv, nn.GroupNorm(groups, outputs))
 
 
 class ResNetBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = 1 if inputs == outputs else 2  # the sides halve wherever the channels change
-        self.first, self.second = normed_conv(inputs, outputs, 3, stride), normed_conv(outputs, outputs, 3, 1)
+        self.first = normed_conv(inputs, outputs, 3, stride)
+        self.second = normed_conv(outputs, outputs, 3, 1)
         self.skip = nn.Identity() if inputs == outputs else normed_conv(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.second(F.relu(self.first(x))) + self.skip(x))
+
+
+def narrow_range(space: Box) -> tuple[int, int] | None:
+    """The bounds of a uint8 image that uses less than 0 to 255, such as planes of 0s and 1s."""
+    if space.dtype != "uint8":
+        return None
+    low, high = int(space.low.min()), int(space.high.max())
+    return (low, high) if 0 < high - low < 255 else None
 
 
 class ImageEncoder(nn.Module):
@@ -296,23 +345,31 @@ class ImageEncoder(nn.Module):
     def __init__(self, space: Box, args: Args) -> None:
         super().__init__()
         frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
-        self.size, self.share = (min(height, args.image_size), min(width, args.image_size)), args.crop
+        self.size = (min(height, args.image_size), min(width, args.image_size))
+        self.share = args.crop
+        self.stretched = narrow_range(space) if args.scale_by_bounds else None  # becomes 0 to 255
+
         depths = args.cnn_channels
-        stem = normed_conv(frames * channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-        blocks = [ResNetBlock(*pair) for pair in pairwise([depths[0], *depths])]
+        stem = [normed_conv(frames * channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+        blocks = [ResNetBlock(inputs, outputs) for inputs, outputs in pairwise([depths[0], *depths])]
         self.maps = nn.Sequential(*stem, *blocks, nn.Conv2d(depths[-1], KEYPOINTS, 1))
         self.last = nn.Linear(2 * KEYPOINTS, IMAGE_FEATURES)
 
     def prepare(self, image: Tensor) -> Tensor:
         """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
         frames = common.as_frames(image)
-        small = frames if frames.shape[2:] == self.size else F.adaptive_avg_pool2d(frames.float(), self.size)
-        return small.flatten(0, 1).to(image.dtype)
+        if self.stretched:
+            low, high = self.stretched
+            frames = ((frames.float() - low) * (255 / (high - low))).round().clamp(0, 255)
+        if frames.shape[2:] != self.size:
+            frames = F.adaptive_avg_pool2d(frames.float(), self.size)
+        return frames.flatten(0, 1).to(image.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
         pixels = crop(images.flatten(0, 1), self.share, at_random=self.training)
-        pixels = pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels  # GroupNorm undoes any other scale
+        if pixels.dtype == torch.uint8:  # GroupNorm undoes any other scale
+            pixels = pixels / 127.5 - 1
         maps = self.maps(pixels.contiguous(memory_format=torch.channels_last))  # this layout is quicker on a CPU
         return self.last(spatial_softmax(maps).flatten(1)).unflatten(0, images.shape[:2])
 
@@ -325,17 +382,28 @@ class Scaler(nn.Module):
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.centre, self.scale, self.low, self.high = (nn.Buffer(torch.ones(shape)) for _ in range(4))
+        self.centre = nn.Buffer(torch.ones(shape))
+        self.scale = nn.Buffer(torch.ones(shape))
+        self.low = nn.Buffer(torch.ones(shape))  # the data's range, before scaling
+        self.high = nn.Buffer(torch.ones(shape))
 
     def fit(self, rows: Tensor, scaling: str) -> None:
         low, high = rows.aminmax(dim=0)
-        centre = (high + low) / 2 if scaling == "limits" else rows.mean(0)
-        scale = (high - low) / 2 if scaling == "limits" else (rows - centre).square().mean(0).sqrt()
-        scale = torch.where(high - low > 1e-6 * centre.abs(), scale, centre.abs().clamp(min=1))
+        if scaling == "limits":
+            centre = (high + low) / 2
+            scale = (high - low) / 2
+        else:
+            centre = rows.mean(0)
+            scale = (rows - centre).square().mean(0).sqrt()
+        varies = high - low > 1e-6 * centre.abs()
+        scale = torch.where(varies, scale, centre.abs().clamp(min=1))
         self.load_state_dict({"centre": centre, "scale": scale, "low": low, "high": high})
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.centre) / self.scale
+
+    def undo(self, scaled: Tensor) -> Tensor:
+        return scaled * self.scale + self.centre
 
     def clip(self, scaled: Tensor) -> Tensor:
         return scaled.clamp(self(self.low), self(self.high))
@@ -346,42 +414,53 @@ class Policy(nn.Module):
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.args, self.box = args, common.action_box(action_space)
-        self.low, self.high = (nn.Buffer(common.flat(x), persistent=False) for x in (self.box.low, self.box.high))
-        require((self.high - self.low).max() < 1e30, "The action space is unbounded. Give its Box finite bounds.")
+        self.args = args
+        self.bounds = common.BoxActions(common.action_box(action_space))
+        self.action_size = self.bounds.size
 
-        entries = dict(sorted(common.by_name(observation_space).items()))
-        self.images = {name: x for name, x in entries.items() if isinstance(x, Box) and common.is_image(x)}
-        self.vector_size = sum(common.vector_size(entries[name]) for name in entries.keys() - self.images.keys())
-        self.action_size, row_size = len(self.low), self.vector_size + IMAGE_FEATURES * len(self.images)
-        self.state_sizes = [1, args.obs_horizon * row_size, args.action_horizon * self.action_size]
-        self.facts: dict[str, Any] = {"action_low": self.low.tolist(), "action_high": self.high.tolist()}
+        self.images: dict[str, Box] = {}
+        self.vector_size = 0
+        for name, space in sorted(common.by_name(observation_space).items()):
+            if isinstance(space, Box) and common.is_image(space):
+                self.images[name] = space
+            else:
+                self.vector_size += common.vector_size(space)
+        history_size = args.obs_horizon * (self.vector_size + IMAGE_FEATURES * len(self.images))
+        self.queue_size = args.action_horizon * self.action_size
+        self.state_sizes = [1, history_size, self.queue_size]  # the parts of `act`'s state
 
-        indices = (entry_indices(observation_space, words) for words in (args.relative_to, args.relative_obs))
-        self.origin, self.points = (nn.Buffer(x, persistent=False) for x in indices)
-        fits = len(self.origin) == self.action_size and len(self.points) % self.action_size == 0
-        problem = f"--relative-to takes one point, and --relative-obs any number, each of {self.action_size} numbers."
-        require(fits or not (args.relative_to or args.relative_obs), problem)
+        # Places in the vector: of the position that actions are measured from, and of the other points that are too.
+        self.origin = nn.Buffer(entry_indices(observation_space, args.relative_to), persistent=False)
+        self.points = nn.Buffer(entry_indices(observation_space, args.relative_obs), persistent=False)
+        if args.relative_to or args.relative_obs:
+            point = f"of {self.action_size} numbers, as an action has"
+            require(len(self.origin) == self.action_size, f"--relative-to must name one point {point}.")
+            require(len(self.points) % self.action_size == 0, f"--relative-obs must name whole points, each {point}.")
 
-        self.obs_scaler, self.action_scaler = Scaler(args.obs_horizon, self.vector_size), Scaler(self.action_size)
+        self.obs_scaler = Scaler(args.obs_horizon, self.vector_size)
+        self.action_scaler = Scaler(self.action_size)
         self.encoders: Any = nn.ModuleList(ImageEncoder(space, args) for space in self.images.values())
         self.step_embedding = StepEmbedding(args.step_features)
-        condition_size = args.step_features + args.obs_horizon * row_size
-        self.denoiser = {"mlp": ResidualMLP, "unet": UNet}[args.network](self.action_size, condition_size, args)
+        denoiser = ResidualMLP if args.network == "mlp" else UNet
+        self.denoiser = denoiser(self.action_size, args.step_features + history_size, args)
 
     def prepare(self, obs: Any) -> Inputs:
+        """One observation, on the CPU: MPS can shrink an image only by a whole factor."""
         entries = common.by_name(obs)
         images = [encoder.prepare(entries.pop(name)) for name, encoder in zip(self.images, self.encoders, strict=True)]
-        return [common.flat(entries) if entries else self.low.new_zeros(0), *images]
+        vector = common.flat(entries) if entries else torch.zeros(0)
+        return [vector, *images]
 
     def encode(self, inputs: Inputs) -> Tensor:
         vectors, *images = inputs
-        return torch.cat([vectors, *(encoder(x) for encoder, x in zip(self.encoders, images, strict=True))], -1)
+        features = [encoder(image) for encoder, image in zip(self.encoders, images, strict=True)]
+        return torch.cat([vectors, *features], -1)
 
     def reframe(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """The vectors as the network sees them, before scaling, and the actions' origin. -> (B, O, V), (B, 1, A)"""
-        seen, latest = vectors, vectors[:, -1:]
-        origin = latest[..., self.origin] if self.args.relative_to else torch.zeros_like(self.low)
+        seen = vectors
+        latest = vectors[:, -1:]
+        origin = latest[..., self.origin] if self.args.relative_to else vectors.new_zeros(self.action_size)
         if self.args.relative_obs:
             repeated = origin.tile(len(self.points) // self.action_size)
             seen = seen - torch.zeros_like(latest).index_copy(2, self.points, repeated)
@@ -400,22 +479,25 @@ class Policy(nn.Module):
         features = torch.cat([self.obs_scaler(seen), history[..., self.vector_size :]], -1).flatten(1)
 
         def denoise(x: Tensor, k: Tensor | float) -> Tensor:
-            return self.denoiser(x, torch.cat([self.step_embedding(k).expand(len(x), -1), features], 1))
+            step = self.step_embedding(k).expand(len(x), -1)
+            return self.denoiser(x, torch.cat([step, features], 1))
 
         return denoise, origin
 
     def predict(self, history: Tensor) -> Tensor:
         """Actions in the environment's units, from the present step on. -> (B, H - O + 1, A)"""
         denoise, origin = self.condition_on(history)
-        zeros, scaler = history.new_zeros(len(history), self.args.horizon, self.action_size), self.action_scaler
-        chunk = sample(denoise, zeros, scaler.clip, self.args) * scaler.scale + scaler.centre + origin
-        return chunk[:, self.args.obs_horizon - 1 :].clamp(self.low, self.high)
+        zeros = history.new_zeros(len(history), self.args.horizon, self.action_size)
+        scaled = sample(denoise, zeros, self.action_scaler.clip, self.args)
+        chunk = self.action_scaler.undo(scaled) + origin
+        return chunk[:, self.args.obs_horizon - 1 :].clamp(self.bounds.low, self.bounds.high)
 
     def act(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
         """Receding-horizon control, for episodes that began together. `queue` is the rest of the latest chunk."""
         used, history, queue = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
-        row = self.encode([x[:, None] for x in inputs])
-        history = torch.cat([history.unflatten(1, (self.args.obs_horizon, -1))[:, 1:], row], 1)
+        row = self.encode([x[:, None].to(state.device) for x in inputs])
+        history = history.unflatten(1, (self.args.obs_horizon, -1))
+        history = torch.cat([history[:, 1:], row], 1)
         history = torch.where(used[..., None] == 0, row, history)  # at a reset, the first observation is repeated
 
         def replan() -> Tensor:
@@ -424,16 +506,20 @@ class Policy(nn.Module):
 
         used = used % self.args.action_horizon
         if torch.compiler.is_exporting():  # the program needs both branches
-            fresh = torch.cond(used[0, 0] == 0, replan, lambda: self.low.new_zeros(1, self.state_sizes[2]))
+            fresh = torch.cond(used[0, 0] == 0, replan, lambda: self.bounds.low.new_zeros(1, self.queue_size))
             queue = torch.where(used == 0, fresh, queue)
         elif used[0, 0] == 0:
             queue = replan()
 
-        action = queue[:, : self.action_size].reshape(-1, *self.box.shape)
-        return action, torch.cat([used + 1, history.flatten(1), queue.roll(-self.action_size, 1)], 1)
+        action = queue[:, : self.action_size].reshape(-1, *self.bounds.shape)
+        queue = queue.roll(-self.action_size, 1)
+        return action, torch.cat([used + 1, history.flatten(1), queue], 1)
+
+    def initial_state(self) -> Tensor:
+        return self.bounds.low.new_zeros(sum(self.state_sizes))
 
     def forward(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
-        """What --export writes."""
+        """One step of one episode, which is what --export writes."""
         action, state = self.act([x[None] for x in self.prepare(obs)], state[None])
         return action[0], state[0]
 
@@ -443,8 +529,8 @@ class Policy(nn.Module):
 
 def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor) -> Tensor:
     denoise, origin = policy.condition_on(policy.encode(inputs))
-    loss = {"ddpm": diffusion_loss, "ddim": diffusion_loss, "flow": flow_loss, "regression": regression_loss}
-    return loss[policy.args.method](denoise, policy.action_scaler(actions - origin))
+    loss = LOSSES[policy.args.method]
+    return loss(denoise, policy.action_scaler(actions - origin))
 
 
 def learning_rate(step: int, args: Args) -> float:
@@ -466,14 +552,20 @@ class DiffusionPolicy(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device = args, device
+        self.args = args
         self.policy = Policy(observation_space, action_space, args).to(device)
         self.average = copy.deepcopy(self.policy).eval().requires_grad_(False)
-        self.batch_size = args.batch_size or (64 if self.policy.images else 256)
+        default_batch_size = 64 if self.policy.images else 256
+        self.batch_size = args.batch_size or default_batch_size
 
         weights = self.policy.parameters()
         self.optimizer = torch.optim.AdamW(weights, args.lr, (0.95, 0.999), weight_decay=args.weight_decay, fused=True)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+
+    def fit_scalers(self, vectors: Tensor, actions: Tensor) -> None:
+        """Before the first update, from windows of the data. (B, O, V), (B, H, A)"""
+        self.policy.fit_scalers(vectors, actions)
+        self.average.fit_scalers(vectors, actions)
 
     def update(self, inputs: Inputs, actions: Tensor, step: int) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
@@ -487,17 +579,10 @@ class DiffusionPolicy(nn.Module):
         return {"losses/imitation": loss.detach()}
 
 
-def learn(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: common.Run, args: Args) -> None:
-    agent.average.fit_scalers(*data.vectors_and_actions())  # first, so that a checkpoint's statistics replace these
-    ranges = [x for scaler in agent.modules() if isinstance(scaler, Scaler) for x in (scaler.low, scaler.high)]
-    run.initialise(agent, args.init, keep=ranges)
-    run.start(env, agent, None, data.files, optimizer=agent.optimizer)
-    if run.step == 0:  # the policy takes those statistics, and under --init the weights that were scored
-        agent.policy.load_state_dict(agent.average.state_dict())
-
+def learn(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:
     while run.step < args.total_timesteps:
-        rows = data.training[torch.randint(len(data.training), (agent.batch_size,))]
-        metrics = agent.update(*data.batch(rows), run.step)
+        inputs, actions = data.sample(agent.batch_size)
+        metrics = agent.update(inputs, actions, run.step)
         run.step += 1
 
         common.require_finite(metrics, run.step)
@@ -512,93 +597,137 @@ def learn(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: comm
 
 def held_out_scores(agent: DiffusionPolicy, data: Windows | None) -> dict[str, float]:
     """The root mean square error of the actions that would be executed, in the environment's units."""
-    if data is None or not len(data.held_out):
+    if data is None or len(data.held_out) == 0:
         return {}
-    policy, args, rows = agent.average, agent.args, data.held_out[:: 1 + len(data.held_out) // 4096]
+    policy = agent.average
+    errors = []
     with common.own_random_state(0):
-        batches = map(data.batch, rows.split(agent.batch_size))
-        errors = [policy.predict(policy.encode(x)) - actions[:, args.obs_horizon - 1 :] for x, actions in batches]
-    return {"held_out_error": torch.cat(errors)[:, : args.action_horizon].square().mean().sqrt().item()}
+        for rows in thinned(data.held_out, 4096).split(agent.batch_size):
+            inputs, actions = data.batch(rows)
+            errors.append(policy.predict(policy.encode(inputs)) - actions[:, agent.args.obs_horizon - 1 :])
+    executed = torch.cat(errors)[:, : agent.args.action_horizon]
+    return {"held_out_error": executed.square().mean().sqrt().item()}
 
 
 def make_player(agent: DiffusionPolicy) -> common.Player:
+    policy = agent.average
+
     def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-        return agent.average.act(torch.vmap(agent.average.prepare)(envs.obs(agent.device)), state)
+        inputs = torch.vmap(policy.prepare)(envs.obs("cpu"))
+        return policy.act(inputs, state)
 
-    return common.Player(act, torch.zeros(sum(agent.average.state_sizes), device=agent.device))
+    return common.Player(act, policy.initial_state())
 
 
-# ---- The data, and the command line ----
+# ---- The data ----
 
 
 def window_rows(first: int, stop: int, args: Args) -> Tensor:
     """An episode's windows, at least one, as rows of the data. Past either end, that row repeats. -> (windows, H)"""
-    earliest, latest = first - args.obs_horizon + 1, stop - args.horizon + args.action_horizon - 1
+    earliest = first - args.obs_horizon + 1
+    latest = stop - args.horizon + args.action_horizon - 1
     starts = torch.arange(earliest, max(earliest, latest) + 1)
     return (starts[:, None] + torch.arange(args.horizon)).clamp(first, stop - 1)
+
+
+def thinned(windows: Tensor, most: int) -> Tensor:
+    """At most so many, evenly spaced."""
+    return windows[:: 1 + len(windows) // most]
+
+
+def training_episodes(available: int, args: Args) -> int:
+    if args.num_demos:
+        return args.num_demos
+    if args.env:
+        return available
+    return max(1, available * 9 // 10)  # only held-out episodes can score the policy
 
 
 class Windows:
     """The demonstrations end to end, and the rows of each window. Whole episodes are held out."""
 
     def __init__(self, episodes: Episodes, policy: Policy, args: Args) -> None:
-        self.files, self.obs_horizon, self.device = episodes.files, args.obs_horizon, policy.low.device
+        self.files = episodes.files
+        self.obs_horizon = args.obs_horizon
+        self.device = policy.bounds.low.device
         obs, self.actions = episodes.tensors()
         self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
 
-        windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]
-        count = args.num_demos or (len(windows) if args.env else max(1, len(windows) * 9 // 10))
+        windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]  # of each episode
+        count = training_episodes(len(windows), args)
         require(count <= len(windows), f"--num-demos is {count}, but {episodes.name} has {len(windows)} episodes.")
-        self.training, self.held_out = torch.cat(windows).tensor_split([sum(map(len, windows[:count]))])
+        self.training = torch.cat(windows[:count])
+        self.held_out = torch.cat(windows)[len(self.training) :]
         common.say(f"Data: {episodes.summary()}. Training on {len(self.training):,} windows of {count:,} episodes.")
 
     def batch(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         """(B, H) -> each input (B, O, ...), and the actions (B, H, A)"""
-        return [x[rows[:, : self.obs_horizon]].to(self.device) for x in self.inputs], self.actions[rows].to(self.device)
+        observed = rows[:, : self.obs_horizon]
+        inputs = [x[observed].to(self.device) for x in self.inputs]
+        return inputs, self.actions[rows].to(self.device)
+
+    def sample(self, batch_size: int) -> tuple[Inputs, Tensor]:
+        return self.batch(self.training[torch.randint(len(self.training), (batch_size,))])
 
     def vectors_and_actions(self) -> tuple[Tensor, Tensor]:
-        rows = self.training[:: 1 + len(self.training) // 100_000]  # enough for their statistics
-        return self.inputs[0][rows[:, : self.obs_horizon]].to(self.device), self.actions[rows].to(self.device)
+        """Of enough training windows for their statistics."""
+        rows = thinned(self.training, 100_000)
+        vectors = self.inputs[0][rows[:, : self.obs_horizon]]
+        return vectors.to(self.device), self.actions[rows].to(self.device)
+
+
+# ---- The command line ----
 
 
 def check_settings(args: Args) -> None:
-    least, multiple = args.obs_horizon - 1 + args.action_horizon, 2 ** min(args.layers - 1, 17)
+    least = args.obs_horizon - 1 + args.action_horizon
     require(args.horizon >= least, f"--horizon must be at least {least}: --obs-horizon - 1 + --action-horizon.")
-    require(args.sampling_steps <= K or args.method != "ddim", f"--sampling-steps is at most {K} for DDIM.")
-    require(args.cnn_channels and args.crop, "--cnn-channels needs a block, and --crop must be above 0.")
-    fits = args.network != "unet" or (args.units % 8 == 0 and args.horizon % multiple == 0)
-    require(fits, f"A U-Net needs --units in multiples of 8, and with these --layers a --horizon in {multiple}s.")
+    require(args.cnn_channels, "--cnn-channels needs at least one block.")
+    require(args.crop > 0, "--crop must be above 0.")
+    if args.method == "ddim":
+        require(args.sampling_steps <= K, f"--sampling-steps is at most {K} for DDIM.")
+    if args.network == "unet":
+        multiple = 2 ** (args.layers - 1)
+        require(args.units % 8 == 0, "A U-Net needs --units to be a multiple of 8.")
+        require(args.horizon % multiple == 0, f"With these --layers, a U-Net needs a --horizon in {multiple:,}s.")
+
+    learned_with = ("method", "scaling", "obs_differences", "relative_to", "relative_obs")
+    common.require_as_trained(args, args.evaluate or args.init, *learned_with, ddim="ddpm")
+
+
+def start(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: common.Run, args: Args) -> None:
+    """The statistics are the data's, unless --init or the run's own checkpoint replaces them."""
+    agent.fit_scalers(*data.vectors_and_actions())
+    scalers = [module for module in agent.modules() if isinstance(module, Scaler)]
+    ranges = [bound for scaler in scalers for bound in (scaler.low, scaler.high)]  # --init leaves this data's
+    run.initialise(agent, args.init, keep=ranges)
+    run.start(env, agent, None, data.files, optimizer=agent.optimizer)
+    if run.step == 0:  # under --init, training goes on from the weights that were scored
+        agent.policy.load_state_dict(agent.average.state_dict())
 
 
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
+    if not args.env:  # a recording declares no bounds, and an environment that scores it later must not add its own
+        args = replace(args, scale_by_bounds=False)
     check_settings(args)
-    common.require_as_trained(
-        args,
-        args.evaluate or args.init,
-        "method",
-        "scaling",
-        "obs_differences",
-        "relative_to",
-        "relative_obs",
-        ddim="ddpm",
-    )
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps) as run:
         env, episodes = open_demonstrations(args)
         agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
-        data = Windows(episodes, agent.policy, args) if episodes else None
+        data = None if episodes is None else Windows(episodes, agent.policy, args)
         del episodes  # images would be held twice
         if args.evaluate:
             run.load(agent, args.evaluate)
-        elif data:
-            learn(agent, data, env, run, args)
+        elif data is not None:
+            start(agent, data, env, run, args)
+            learn(agent, data, run, args)
 
         if not run.result or args.render:
             scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
             run.finish(scores | held_out_scores(agent, data))
-        facts = agent.average.facts | {"state_size": sum(agent.average.state_sizes)}
+        facts = agent.average.bounds.facts | {"state_size": sum(agent.average.state_sizes)}
         plot = "" if args.env else "losses/imitation"
         return common.conclude(run, env, make_player(agent), agent.average, facts, make_env, plot)
 

@@ -7,6 +7,7 @@ Paper: Hafner et al., Mastering diverse control tasks through world models, 2025
 tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dreamerv3 at e3f0224. Departures:
 - The defaults are small and quick. `--preset` has the authors' settings.
 - Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
+- A budget too short for the authors' wait of B T windows starts training sooner.
 - Discrete observations arrive as one-hot vectors, and are reconstructed as any other vector is.
 
 The file reads: layers, world model, behaviour, update, replay buffer, loop. `sg` is stop-gradient.
@@ -26,12 +27,12 @@ from typing import Any, Literal
 import gymnasium as gym
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, make_env, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -43,8 +44,6 @@ class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 8000  # training budget, in environment steps
     preset: Literal["paper", "dmc_proprio", "dmc_vision", "atari100k", "crafter"] | None = None  # the authors' settings
-    size: Literal["tiny", "1m", "12m", "25m", "50m", "100m", "200m", "400m"] = "tiny"  # all but tiny are the authors'
-    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     # Observations and actions
@@ -53,14 +52,17 @@ class Args(common.RunArgs):
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 64  # longer image sides are shrunk to this; each is then rounded up to a multiple of 16
+    scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
 
     # Replay buffer
     train_ratio: Positive = 64.0  # replay ratio: time steps trained on, per time step stored
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences (windows) per batch
     batch_length: Count = 8  # T, trained time steps per sequence
+    start_windows: Count | None = None  # windows stored before training; None is B T, and a short budget takes fewer
 
     # Network sizes
+    size: Literal["tiny", "1m", "12m", "25m", "50m", "100m", "200m", "400m"] = "tiny"  # all but tiny are the authors'
     deter_size: SizeOr0 = 0  # size of the deterministic state h; 0 takes it from --size
     hidden: SizeOr0 = 0  # width of the RSSM's layers; 0 takes it from --size
     units: SizeOr0 = 0  # width of every other hidden layer; 0 takes it from --size
@@ -87,12 +89,22 @@ class Args(common.RunArgs):
     clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
     tau: Fraction = 0.02  # rate of Polyak averaging for the slow critic
+    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return common.protocol_defaults(self)
+        defaults: dict[str, Any] = dict(common.protocol_defaults(self))
+        if self.init:  # its weights expect images at the scale that they were trained on
+            trained = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["scale_by_bounds"] = trained.get("scale_by_bounds", True)
+
+        longest_wait = self.total_timesteps * 3 // 5 // self.action_repeat  # in stored steps
+        windows = windows_in(longest_wait, self)
+        if windows < self.batch_size * self.batch_length:
+            defaults["start_windows"] = max(1, windows)
+        return defaults
 
 
 # deter_size, then hidden and units, then classes and cnn_depth
@@ -127,7 +139,8 @@ def with_sizes(args: Args) -> Args:
 
 def initialise(module: Any, fan_in: int, gain: float = 1.0) -> Any:
     """A normal distribution truncated at ±2, which the factor 1.1368 brings back to a variance of 1 / fan_in."""
-    nn.init.trunc_normal_(module.weight).data.mul_(gain * 1.1368 / math.sqrt(fan_in))
+    nn.init.trunc_normal_(module.weight)
+    module.weight.data.mul_(gain * 1.1368 / math.sqrt(fan_in))
     nn.init.zeros_(module.bias)
     return module
 
@@ -148,7 +161,8 @@ class BlockLinear(nn.Module):
     def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
         blocks = len(self.weight)
         x = x.unflatten(-1, (blocks, -1)).transpose(0, 1)
-        x = x if shared is None else torch.cat([x, shared.expand(blocks, -1, -1)], -1)
+        if shared is not None:
+            x = torch.cat([x, shared.expand(blocks, -1, -1)], -1)
         return torch.baddbmm(self.bias.view(blocks, 1, -1), x, self.weight).transpose(0, 1)  # (N, blocks, ...)
 
 
@@ -173,13 +187,19 @@ class Conv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, 1)
-        x = super().forward(F.interpolate(x, scale_factor=2)) if self.up else F.max_pool2d(super().forward(x), 2)
+        if self.up:
+            x = F.interpolate(x, scale_factor=2)
+        x = super().forward(x)
+        if not self.up:
+            x = F.max_pool2d(x, 2)
         return x.movedim(1, -1)
 
 
 def hidden_layers(inputs: int, units: int, layers: int) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    return nn.Sequential(*(m for a, b in pairwise(sizes) for m in (linear(a, b), NormAct(b))))
+    net = nn.Sequential(linear(inputs, units), NormAct(units))
+    for _ in range(layers - 1):
+        net.extend([linear(units, units), NormAct(units)])
+    return net
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
@@ -194,7 +214,9 @@ def symlog(x: Tensor) -> Tensor:
 
 def noise(kind: Literal["normal", "exponential"], like: Tensor) -> Tensor:
     """Every sample of a latent or an action draws through this."""
-    return common.noise(torch.randn, like) if kind == "normal" else -common.noise(torch.rand, like).log()
+    if kind == "normal":
+        return common.noise(torch.randn, like)
+    return -common.noise(torch.rand, like).log()
 
 
 def sample_one_hot(probs: Tensor) -> Tensor:
@@ -213,7 +235,7 @@ class TwoHotHead(nn.Module):
 
     def __init__(self, state_size: int, layers: int, args: Args) -> None:
         super().__init__()
-        require(args.bins >= 3 and args.bins % 2, "--bins must be odd and at least 3, so that one lies at 0.")
+        require(args.bins >= 3 and args.bins % 2 == 1, "--bins must be odd and at least 3, so that one lies at 0.")
         self.net = mlp(state_size, args.units, layers, args.bins, gain=0)
         positive = torch.linspace(0, 20, args.bins // 2 + 1)[1:].expm1()
         self.bins = nn.Buffer(torch.cat([-positive.flip(0), torch.zeros(1), positive]), persistent=False)
@@ -224,7 +246,8 @@ class TwoHotHead(nn.Module):
 
     def mean(self, logits: Tensor) -> Tensor:
         """sg Σ p_i b_i. Mirrored bins cancel first, or the rounding of the huge outer terms would swamp the rest."""
-        probs, half = logits.detach().softmax(-1), len(self.bins) // 2
+        probs = logits.detach().softmax(-1)
+        half = len(self.bins) // 2
         return ((probs[..., -half:] - probs[..., :half].flip(-1)) * self.bins[-half:]).sum(-1)
 
     def predict(self, state: Tensor) -> Tensor:
@@ -249,20 +272,26 @@ class RSSM(nn.Module):
     def __init__(self, embed_size: int, action_size: int, args: Args) -> None:
         super().__init__()
         require(args.deter_size % args.blocks == 0, "--deter-size must be a multiple of --blocks.")
-        h, z = self.sizes = [args.deter_size, args.groups * args.classes]
-        self.classes, self.unimix = args.classes, args.unimix
-        self.inputs = nn.ModuleList(hidden_layers(size, args.hidden, 1) for size in (h, z, action_size))
-        self.mix, self.mix_norm = BlockLinear(h + args.blocks * 3 * args.hidden, h, args.blocks), NormAct(h)
-        self.gates = BlockLinear(h, 3 * h, args.blocks)
-        self.prior_net = mlp(h, args.hidden, 2, z)
-        self.posterior_net = mlp(h + embed_size, args.hidden, 1, z)
+        h_size = args.deter_size
+        z_size = args.groups * args.classes
+        self.sizes = [h_size, z_size]
+        self.classes = args.classes
+        self.unimix = args.unimix
+
+        self.inputs = nn.ModuleList(hidden_layers(size, args.hidden, 1) for size in (h_size, z_size, action_size))
+        self.mix = BlockLinear(h_size + args.blocks * 3 * args.hidden, h_size, args.blocks)
+        self.mix_norm = NormAct(h_size)
+        self.gates = BlockLinear(h_size, 3 * h_size, args.blocks)
+        self.prior_net = mlp(h_size, args.hidden, 2, z_size)
+        self.posterior_net = mlp(h_size + embed_size, args.hidden, 1, z_size)
 
     def advance(self, h: Tensor, z: Tensor, action: Tensor) -> Tensor:
         """h_t, by a block GRU. A block sees its own part of h_{t-1}, and an embedding of all of h, z and a."""
         embedded = [layer(x) for layer, x in zip(self.inputs, (h, z, action.clamp(-1, 1)), strict=True)]
         x = self.mix_norm(self.mix(h, torch.cat(embedded, -1)).flatten(1))
         reset, candidate, update = self.gates(x).float().chunk(3, -1)
-        return torch.lerp(h.view_as(update), (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()).flatten(1)
+        candidate = (reset.sigmoid() * candidate).tanh()
+        return torch.lerp(h.view_as(update), candidate, (update - 1).sigmoid()).flatten(1)
 
     def probs(self, logits: Tensor) -> Tensor:
         """p = 0.99 softmax + 0.01 / classes. No class is ever ruled out, which bounds the KL."""
@@ -283,7 +312,8 @@ class RSSM(nn.Module):
 
     def observe(self, state: Tensor, actions: Tensor, embeds: Tensor, firsts: Tensor) -> tuple[Tensor, Tensor]:
         """Filter windows from `state` (B, F) on. Returns the states (T, B, F) and their posteriors."""
-        states, posteriors = [], []
+        states = []
+        posteriors = []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
             h, posterior = self.observe_step(state, action, embed, first)
             z = sample_one_hot(posterior) + (posterior - posterior.detach())  # straight-through gradients
@@ -293,41 +323,68 @@ class RSSM(nn.Module):
         return torch.stack(states), torch.stack(posteriors)
 
 
+def image_range(entry: Box, args: Args) -> tuple[float, float] | None:
+    """The values that are stored as 0 and as 255, or None for an entry that is taken as a vector."""
+    if not (common.is_image(entry) and entry.is_bounded()):
+        return None
+    if entry.dtype == "uint8" and not args.scale_by_bounds:
+        return 0, 255
+    low, high = float(entry.low.min()), float(entry.high.max())
+    return (low, high) if low < high else (0, 255)
+
+
 class Encoder(nn.Module):
     """All vectors pass through symlog and one MLP. All images, as bytes of one size, pass through one CNN."""
 
     def __init__(self, space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.vectors, self.images, self.bounds, sides = {}, {}, {}, []  # the first two hold sizes and channels
+        self.vectors: dict[str, int] = {}  # each one's size
+        self.images: dict[str, int] = {}  # each one's channels
+        self.bounds: dict[str, tuple[float, float]] = {}
+        sides = []
         for name, entry in sorted(common.by_name(space).items()):
             require(isinstance(entry, Box), f"Unsupported observations: a {type(entry).__name__}. Use dagger.py.")
-            if common.is_image(entry) and entry.is_bounded():
-                self.images[name], *size = common.as_frames(torch.empty(entry.shape)).flatten(0, 1).shape
-                self.bounds[name] = (0, 255) if entry.dtype == "uint8" else (entry.low.min(), entry.high.max())
-                sides.append(size)
+            if bounds := image_range(entry, args):
+                frames, channels, height, width = common.as_frames(torch.empty(entry.shape)).shape
+                self.images[name] = frames * channels
+                self.bounds[name] = bounds
+                sides.append((height, width))
             else:
                 self.vectors[name] = math.prod(entry.shape)
 
+        # The rows and columns that are left after the CNN has halved an image four times.
         self.grid = [math.ceil(min(max(side), args.image_size) / 16) for side in zip(*sides, strict=True)]
         self.depths = [sum(self.images.values())] + [factor * args.cnn_depth for factor in (2, 3, 4, 4)]
-        self.size = args.units * bool(self.vectors) + math.prod(self.grid) * self.depths[-1] * bool(self.images)
+        self.size = 0  # E
         if self.vectors:
             self.mlp = hidden_layers(sum(self.vectors.values()), args.units, 3)
+            self.size += args.units
         if self.images:
-            self.cnn = nn.Sequential(*(m for a, b in pairwise(self.depths) for m in (Conv(a, b, "down"), NormAct(b))))
+            self.cnn = nn.Sequential()
+            for inputs, outputs in pairwise(self.depths):
+                self.cnn.extend([Conv(inputs, outputs, "down"), NormAct(outputs)])
+            self.size += math.prod(self.grid) * self.depths[-1]
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
         """One raw observation, as the replay buffer stores it. Stacked frames become channels."""
         entries = common.by_name(obs)
         row = {name: entries[name].flatten() for name in self.vectors}
         for name, (low, high) in self.bounds.items():
-            image = common.as_frames((entries[name] - float(low)) * (255 / float(high - low))).flatten(0, 1)
-            image = F.adaptive_avg_pool2d(image[None], (16 * self.grid[0], 16 * self.grid[1]))[0]
-            row[name] = image.movedim(0, -1).round().clamp(0, 255).to(torch.uint8)
+            image = common.as_frames(entries[name]).flatten(0, 1)
+            scaled = (image.float() - low) * (255 / (high - low))
+            resized = F.adaptive_avg_pool2d(scaled[None], (16 * self.grid[0], 16 * self.grid[1]))[0]
+            row[name] = resized.movedim(0, -1).round().clamp(0, 255).to(torch.uint8)
         return row
 
+    def prepare_batch(self, obs: Tensor | Tensors, device: torch.device | str = "cpu") -> Tensors:
+        """`obs` is on the CPU and moves afterwards, because MPS resizes only by whole factors."""
+        return {name: x.to(device) for name, x in torch.vmap(self.prepare)(obs).items()}
+
     def forward(self, rows: Tensors) -> Tensor:
-        embeds = [self.mlp(symlog(torch.cat([rows[name] for name in self.vectors], -1)))] if self.vectors else []
+        embeds = []
+        if self.vectors:
+            vectors = torch.cat([rows[name] for name in self.vectors], -1)
+            embeds.append(self.mlp(symlog(vectors)))
         if self.images:
             images = torch.cat([rows[name] for name in self.images], -1) / 255 - 0.5
             embeds.append(self.cnn(images.flatten(0, -4)).reshape(*images.shape[:-3], -1))
@@ -339,16 +396,22 @@ class Decoder(nn.Module):
 
     def __init__(self, encoder: Encoder, args: Args) -> None:
         super().__init__()
-        self.vectors, self.images, self.grid = encoder.vectors, encoder.images, encoder.grid
+        self.vectors = encoder.vectors
+        self.images = encoder.images
+        self.grid = encoder.grid
+        z_size = args.groups * args.classes
         if self.vectors:
-            self.mlp = hidden_layers(args.deter_size + args.groups * args.classes, args.units, 3)
+            self.mlp = hidden_layers(args.deter_size + z_size, args.units, 3)
             self.outputs = nn.ModuleList(linear(args.units, size) for size in self.vectors.values())
         if self.images:
             depths = encoder.depths[::-1]
             require(depths[0] % args.blocks == 0, "Four times --cnn-depth must be a multiple of --blocks.")
-            self.from_h = BlockLinear(args.deter_size, math.prod(self.grid) * depths[0], args.blocks)
-            self.from_z = mlp(args.groups * args.classes, 2 * args.units, 1, math.prod(self.grid) * depths[0])
-            self.cnn = nn.Sequential(*(m for a, b in pairwise(depths) for m in (NormAct(a), Conv(a, b, "up"))))
+            grid_size = math.prod(self.grid) * depths[0]
+            self.from_h = BlockLinear(args.deter_size, grid_size, args.blocks)
+            self.from_z = mlp(z_size, 2 * args.units, 1, grid_size)
+            self.cnn = nn.Sequential()
+            for inputs, outputs in pairwise(depths):
+                self.cnn.extend([NormAct(inputs), Conv(inputs, outputs, "up")])
 
     def forward(self, h: Tensor, z: Tensor, rows: Tensors) -> Tensors:
         losses = {}
@@ -371,10 +434,11 @@ def model_losses(agent: Dreamer, context: Tensor, batch: Tensors, args: Args) ->
     h, z = states.split(agent.rssm.sizes, -1)
     prior = agent.rssm.prior(h)
 
-    logits, continues = agent.continue_head(states)[..., 0], args.gamma * ~batch["terminal"]  # it learns γ too
+    continue_logits = agent.continue_head(states)[..., 0]
+    continues = args.gamma * ~batch["terminal"]  # the head learns γ too
     return states, agent.decoder(h, z, batch) | {
         "reward": agent.reward_head.loss(agent.reward_head(states), batch["reward"]),
-        "continue": F.binary_cross_entropy_with_logits(logits.float(), continues, reduction="none"),
+        "continue": F.binary_cross_entropy_with_logits(continue_logits.float(), continues, reduction="none"),
         "dynamics": kl_divergence(posterior.detach(), prior).clamp(min=args.free_nats),
         "representation": kl_divergence(posterior, prior.detach()).clamp(min=args.free_nats),
     }
@@ -386,22 +450,18 @@ def model_losses(agent: Dreamer, context: Tensor, batch: Tensors, args: Args) ->
 class BoxActor(nn.Module):
     """a ~ N(tanh m, σ²), with σ between 0.1 and 1. Clipped to [-1, 1], it spans the bounds of each free dimension."""
 
-    def __init__(self, space: gym.Space, state_size: int, args: Args) -> None:
+    def __init__(self, actions: common.BoxActions, state_size: int, args: Args) -> None:
         super().__init__()
-        box = common.action_box(space, takes_discrete=True)
-        low, high = common.env.actions.bounds(box, args.action_low, args.action_high)
-        low, high = torch.tensor(low), torch.tensor(high)
-        self.low, self.high = nn.Buffer(low, persistent=False), nn.Buffer(high, persistent=False)
-        self.free = nn.Buffer((low < high).nonzero().flatten(), persistent=False)
-        self.shape, self.env_size, self.size = box.shape, len(low), len(self.free)
-        self.facts = {"action_low": low.tolist(), "action_high": high.tolist()}
-
+        self.actions = actions
         self.trunk = hidden_layers(state_size, args.units, 3)
-        self.mean, self.std = (linear(args.units, self.size, gain=0.01) for _ in range(2))
+        self.mean = linear(args.units, actions.size, gain=0.01)
+        self.std = linear(args.units, actions.size, gain=0.01)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
         x = self.trunk(state)
-        return self.mean(x).float().tanh(), 0.1 + 0.9 * (self.std(x).float() + 2).sigmoid()
+        mean = self.mean(x).float().tanh()
+        std = 0.1 + 0.9 * (self.std(x).float() + 2).sigmoid()
+        return mean, std
 
     def distribution(self, state: Tensor) -> Distribution:
         mean, std = self(state)
@@ -411,23 +471,14 @@ class BoxActor(nn.Module):
         mean, std = self(state)
         return mean + std * noise("normal", mean) if sample else mean
 
-    def to_env(self, action: Tensor) -> Tensor:
-        share = action.new_zeros(len(action), self.env_size).index_copy(-1, self.free, (action.clamp(-1, 1) + 1) / 2)
-        return torch.lerp(self.low, self.high, share).reshape(len(action), *self.shape)
-
-    def from_env(self, action: Tensor) -> Tensor:
-        return 2 * (action - self.low)[..., self.free] / (self.high - self.low)[self.free] - 1
-
 
 class DiscreteActor(nn.Module):
     """a ~ softmax, as a one-hot vector"""
 
-    def __init__(self, space: Any, state_size: int, args: Args) -> None:
+    def __init__(self, actions: common.DiscreteActions, state_size: int, args: Args) -> None:
         super().__init__()
-        require(not args.action_low and not args.action_high, "--action-low and --action-high need Box actions.")
-        self.start, self.env_size, self.size = int(space.start), 1, int(space.n)
-        self.facts = {"action_start": self.start, "action_count": self.size}
-        self.net = mlp(state_size, args.units, 3, self.size, gain=0.01)
+        self.actions = actions
+        self.net = mlp(state_size, args.units, 3, actions.size, gain=0.01)
 
     def distribution(self, state: Tensor) -> Distribution:
         return OneHotCategorical(logits=self.net(state).float(), validate_args=False)
@@ -436,18 +487,20 @@ class DiscreteActor(nn.Module):
         probs = self.net(state).float().softmax(-1)
         return sample_one_hot(probs) if sample else probs  # `to_env` takes the likeliest
 
-    def to_env(self, action: Tensor) -> Tensor:
-        return self.start + action.argmax(-1)
 
-    def from_env(self, action: Tensor) -> Tensor:
-        return (action - self.start == torch.arange(self.size, device=action.device)).float()
+def make_actor(space: gym.Space, state_size: int, args: Args) -> BoxActor | DiscreteActor:
+    actions = common.make_actions(space, args.action_low, args.action_high, skip_fixed=True)
+    if isinstance(actions, common.DiscreteActions):
+        return DiscreteActor(actions, state_size, args)
+    return BoxActor(actions, state_size, args)
 
 
 @torch.no_grad()
 def imagine(agent: Dreamer, start: Tensor, horizon: int) -> tuple[Tensor, ...]:
     """Roll the prior forward from `start` (N, F). Returns s_0 .. s_H, a_0 .. a_{H-1}, r_1 .. r_H and c_0 .. c_H."""
     h, z = start.split(agent.rssm.sizes, -1)
-    states, actions = [start], []
+    states = [start]
+    actions = []
     for _ in range(horizon):
         actions.append(agent.actor.act(states[-1]))
         h = agent.rssm.advance(h, z, actions[-1])
@@ -461,7 +514,8 @@ def imagine(agent: Dreamer, start: Tensor, horizon: int) -> tuple[Tensor, ...]:
 
 def lambda_return(rewards: Tensor, discounts: Tensor, values: Tensor, lams: Tensor) -> Tensor:
     """R_k = r + c ((1 - λ) v + λ R_{k+1}), ending in the last v. Entry k of each input belongs to step k + 1."""
-    returns, later = [], values[-1]
+    returns = []
+    later = values[-1]
     for k in reversed(range(len(rewards))):
         later = rewards[k] + discounts[k] * torch.lerp(values[k], later, lams[k])
         returns.append(later)
@@ -491,12 +545,14 @@ def imagination_losses(agent: Dreamer, start: Tensor, args: Args) -> tuple[Tenso
         "actor": -weights * (advantages * policy.log_prob(actions) + args.entropy_bonus * entropies),  # REINFORCE
         "critic": weights * agent.critic.loss(logits, returns, agent.slow_critic.predict(states[:-1])),
     }
-    return returns, losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
+    metrics = {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
+    return returns, losses, metrics
 
 
 def replay_value_loss(agent: Dreamer, states: Tensor, imagined: Tensor, batch: Tensors, args: Args) -> Tensor:
     """The critic's loss (T - 1, B) on λ-returns of the real rewards, which bootstrap from the `imagined` returns."""
-    discounts, goes_on = args.gamma * ~batch["terminal"], ~batch["last"]
+    discounts = args.gamma * ~batch["terminal"]
+    goes_on = ~batch["last"]
     returns = lambda_return(batch["reward"][1:], discounts[1:], imagined[1:], args.lam * goes_on[1:])
     logits = agent.critic(states[:-1])  # the states are not detached, so this loss shapes the world model too
     return goes_on[:-1] * agent.critic.loss(logits, returns, agent.slow_critic.predict(states[:-1]))
@@ -517,21 +573,31 @@ class LaProp(torch.optim.Optimizer):
     def step(self) -> Tensor:  # type: ignore[override]
         """Returns the norm of the whole gradient before clipping. Each `_foreach` call acts on a list of tensors."""
         group = self.param_groups[0]
-        weights, grads = group["params"], [weight.grad for weight in group["params"]]
-        squares, momenta = ([self.state[weight][name] for weight in weights] for name in ("square", "momentum"))
-        lr = group["lr"] * (group["step"] / group["warmup"] if group["step"] < group["warmup"] else 1)
-        n = group["step"] = group["step"] + 1
+        weights = group["params"]
+        grads = [weight.grad for weight in weights]
+        squares = [self.state[weight]["square"] for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
 
-        weight_norms, grad_norms = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(grads))
+        lr = group["lr"]
+        if group["step"] < group["warmup"]:
+            lr *= group["step"] / group["warmup"]
+        group["step"] += 1
+        n = group["step"]
+
+        # Clip each tensor's gradient to a share of that tensor's own norm.
+        weight_norms = torch.stack(torch._foreach_norm(weights))
+        grad_norms = torch.stack(torch._foreach_norm(grads))
         limits = group["clip_ratio"] * weight_norms.clamp(min=1e-3)
         torch._foreach_mul_(grads, (limits / grad_norms).clamp(max=1).unbind())
 
+        # v = 0.999 v + 0.001 g², and its root, corrected for starting at 0.
         torch._foreach_mul_(squares, 0.999)
         torch._foreach_addcmul_(squares, grads, grads, 0.001)
         rms = torch._foreach_div(squares, 1 - 0.999**n)
         torch._foreach_sqrt_(rms)
         torch._foreach_add_(rms, 1e-20)
 
+        # m = 0.9 m + 0.1 g / √v, and a step along it, corrected likewise.
         torch._foreach_mul_(momenta, 0.9)
         torch._foreach_addcdiv_(momenta, grads, rms, 0.1)
         torch._foreach_add_(weights, momenta, alpha=-lr / (1 - 0.9**n))
@@ -544,23 +610,23 @@ class Dreamer(nn.Module):
     ) -> None:
         super().__init__()
         args = with_sizes(args)
-        self.args, self.device = args, torch.device(device)
+        self.args = args
+        self.device = torch.device(device)
         state_size = args.deter_size + args.groups * args.classes
-        actor = DiscreteActor if isinstance(action_space, Discrete) else BoxActor
-        self.actor = actor(action_space, state_size, args)
+
+        self.actor = make_actor(action_space, state_size, args)
         self.actor.register_buffer("percentiles", torch.zeros(2))  # of the returns, which scale its advantages
         self.critic = TwoHotHead(state_size, 3, args)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)  # a Polyak average, as a regulariser
 
         self.encoder = Encoder(observation_space, args)
-        self.rssm = RSSM(self.encoder.size, self.actor.size, args)
+        self.rssm = RSSM(self.encoder.size, self.actor.actions.size, args)
         self.decoder = Decoder(self.encoder, args)
         self.reward_head = TwoHotHead(state_size, 1, args)
         self.continue_head = mlp(state_size, args.units, 1, 1)
         self.to(device)
 
         self.optimizer = LaProp((weight for weight in self.parameters() if weight.requires_grad), args)
-        self.autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=args.precision == "bf16")
         # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
         self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
 
@@ -572,7 +638,11 @@ class Dreamer(nn.Module):
         imagined = returns[0].view_as(batch["reward"])
         terms = terms | behaviour | {"replay_value": replay_value_loss(self, states, imagined, batch, args)}
 
-        scales = {name: getattr(args, f"{name}_scale") for name in ("dynamics", "representation", "replay_value")}
+        scales = {
+            "dynamics": args.dynamics_scale,
+            "representation": args.representation_scale,
+            "replay_value": args.replay_value_scale,
+        }
         total = torch.stack([scales.get(name, 1) * term.mean() for name, term in terms.items()]).sum()
         metrics |= {f"losses/{name}": term.mean() for name, term in terms.items()} | {"losses/total": total}
         return total, states.detach(), {tag: value.detach() for tag, value in metrics.items()}
@@ -580,7 +650,7 @@ class Dreamer(nn.Module):
     def update(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
         """One backward pass and one optimiser serve all networks. Returns the posterior states and metrics."""
         self.optimizer.zero_grad()
-        with self.autocast:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16"):
             loss, states, metrics = self.compiled_losses(context, batch)
         loss.backward()
         metrics["losses/grad_norm"] = self.optimizer.step()
@@ -600,47 +670,69 @@ class Replay:
     """
 
     def __init__(self, agent: Dreamer, space: gym.Space) -> None:
-        args = self.args = agent.args
-        self.capacity, self.count, self.streams = args.buffer_size, 0, args.num_envs
-        fits = 2 <= args.batch_length < self.capacity // self.streams
-        require(fits, "--batch-length must be at least 2, and less than --buffer-size over --num-envs.")
+        args = agent.args
+        self.args = args
+        self.capacity = args.buffer_size
+        self.streams = args.num_envs
+        self.count = 0
         self.queue = common.Memory(head=torch.tensor(0))  # how many windows have left the online queue
+        require(args.batch_length >= 2, "--batch-length must be at least 2.")
+        rows_each = self.capacity // self.streams
+        require(args.batch_length < rows_each, "--batch-length must be less than --buffer-size over --num-envs.")
 
-        row = agent.encoder.prepare(common.as_tensors(common.blank_obs(space), space))
-        row |= dict.fromkeys(("first", "last", "terminal"), torch.tensor(False)) | {"reward": torch.tensor(0.0)}
-        row |= {"action": torch.zeros(agent.actor.size)} | self.packed(torch.zeros(sum(agent.rssm.sizes)))
+        row = agent.encoder.prepare(common.as_tensors(common.blank_obs(space), space)) | {
+            "first": torch.tensor(False),
+            "last": torch.tensor(False),
+            "terminal": torch.tensor(False),
+            "reward": torch.tensor(0.0),
+            "action": torch.zeros(agent.actor.actions.size),
+            **self.packed(torch.zeros(sum(agent.rssm.sizes))),
+        }
         size = self.capacity * sum(value.nbytes for value in row.values())
         common.require_memory(size, f"A replay buffer of {self.capacity:,} steps", "Lower --buffer-size or --size.")
         self.columns = {name: torch.empty(self.capacity, *x.shape, dtype=x.dtype) for name, x in row.items()}
+
         # Of older rows, a checkpoint writes these columns where they are marked, and clears the marks.
-        self.revisable, self.revised = ("h", "z"), torch.zeros(self.capacity, dtype=torch.bool)
+        self.revisable = ("h", "z")
+        self.revised = torch.zeros(self.capacity, dtype=torch.bool)
 
     def packed(self, states: Tensor) -> Tensors:
-        h, z = states[..., : self.args.deter_size], states[..., self.args.deter_size :]
-        return {"h": h, "z": z.unflatten(-1, (self.args.groups, -1)).argmax(-1).int()}  # the classes of a one-hot z
+        h = states[..., : self.args.deter_size]
+        z = states[..., self.args.deter_size :].unflatten(-1, (self.args.groups, -1))
+        return {"h": h, "z": z.argmax(-1).int()}  # the classes of a one-hot z
 
     def add(self, rows: Tensors, states: Tensor) -> None:
+        """A row for each environment."""
+        index = torch.arange(self.count, self.count + self.streams) % self.capacity
         for name, values in (rows | self.packed(states)).items():
-            self.columns[name][torch.arange(self.count, self.count + self.streams) % self.capacity] = values.cpu()
+            self.columns[name][index] = values.cpu()
         self.count += self.streams
 
-    def sample(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensors, Tensor]:
-        """Queued windows first, then uniform ones. Returns the context (B, F), the rows (T, B, ...) and their index."""
-        length, streams = self.args.batch_length + 1, self.streams
-        oldest, stop = max(0, self.count - self.capacity), self.count - (length - 1) * streams
-        starts: list[int] = []
-        while len(starts) < self.args.batch_size:
-            turn, stream = divmod(int(self.queue["head"]), streams)
-            queued = (1 + turn * length) * streams + stream  # each stream's windows queue up back to back
-            if queued >= oldest:
-                starts.append(queued if queued < stop else int(torch.randint(oldest, stop, ())))
-            self.queue["head"] += queued < stop
-        index = (torch.tensor(starts) + streams * torch.arange(length)[:, None]) % self.capacity
+    def next_start(self) -> int:
+        """The number of a window's first row: that of the oldest in the online queue, or else a uniform one."""
+        length = self.args.batch_length + 1
+        oldest = max(0, self.count - self.capacity)
+        stop = self.count - (length - 1) * self.streams  # a window that starts here is not yet whole
+        while True:
+            turn, stream = divmod(int(self.queue["head"]), self.streams)
+            queued = (1 + turn * length) * self.streams + stream  # each stream's windows queue up back to back
+            if queued >= stop:  # the queue is empty
+                return int(torch.randint(oldest, stop, ()))
+            self.queue["head"] += 1
+            if queued >= oldest:  # it has not been overwritten
+                return queued
 
+    def sample(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensors, Tensor]:
+        """The context (B, F), the rows (T, B, ...) and their index."""
+        starts = torch.tensor([self.next_start() for _ in range(self.args.batch_size)])
+        offsets = self.streams * torch.arange(self.args.batch_length + 1)
+        index = (starts + offsets[:, None]) % self.capacity
+
+        h = self.columns["h"][index[0]]
         z = F.one_hot(self.columns["z"][index[0]].long(), self.args.classes).flatten(1)
-        context = torch.cat([self.columns["h"][index[0]], z], -1).to(device)
+        context = torch.cat([h, z], -1).to(device)
         batch = {name: rows[index[1:]].to(device) for name, rows in self.columns.items() if name not in self.revisable}
-        batch["last"][:-1] |= batch["first"][1:]  # an episode may have been cut short
+        batch["last"][:-1] |= batch["first"][1:]  # an episode that a resume cut short is known by the reset after it
         return context, batch, index[1:]
 
     def refresh(self, index: Tensor, states: Tensor) -> None:
@@ -651,11 +743,18 @@ class Replay:
         self.revised[index] = True
 
 
+def windows_in(stored: int, args: Args) -> int:
+    """Every stored step starts a window, but for each environment's last T."""
+    return stored - args.batch_length * args.num_envs
+
+
 def updates_earned(stored: int, args: Args) -> int:
     """One update once the replay buffer holds B T windows, and then train_ratio / (B T) for each stored step."""
     batch_steps = args.batch_size * args.batch_length
-    windows = stored - args.batch_length * args.num_envs
-    return 0 if windows < batch_steps else 1 + int((windows - batch_steps) * args.train_ratio / batch_steps)
+    since_start = windows_in(stored, args) - (args.start_windows or batch_steps)
+    if since_start < 0:
+        return 0
+    return 1 + int(since_start * args.train_ratio / batch_steps)
 
 
 # ---- Acting, and the loop ----
@@ -669,8 +768,11 @@ class Policy(nn.Module):
 
     def __init__(self, agent: Dreamer) -> None:
         super().__init__()
-        self.encoder, self.rssm, self.actor = agent.encoder, agent.rssm, agent.actor
-        self.sizes, self.sampled = [sum(agent.rssm.sizes), agent.actor.env_size, 1], agent.args.eval_sampled
+        self.encoder = agent.encoder
+        self.rssm = agent.rssm
+        self.actor = agent.actor
+        self.sampled = agent.args.eval_sampled
+        self.sizes = [sum(agent.rssm.sizes), agent.actor.actions.env_size, 1]
 
     def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         rows = {name: x[None] for name, x in self.encoder.prepare(obs).items()}
@@ -681,18 +783,35 @@ class Policy(nn.Module):
     def act(self, rows: Tensors, state: Tensor, sample: bool) -> tuple[Tensor, Tensor]:
         """Filter a batch of observations, then act. Without `sample`, z is its mean and the action the likeliest."""
         latent, last_action, started = state.split(self.sizes, -1)
-        last_action, embed = self.actor.from_env(last_action), self.encoder(rows)
-        h, posterior = self.rssm.observe_step(latent, last_action, embed, first=started[:, 0] == 0)
-        latent = torch.cat([h, (sample_one_hot(posterior) if sample else posterior).flatten(1)], -1)
+        last_action = self.actor.actions.from_flat(last_action)
+        h, posterior = self.rssm.observe_step(latent, last_action, self.encoder(rows), first=started[:, 0] == 0)
+        z = sample_one_hot(posterior) if sample else posterior
+        latent = torch.cat([h, z.flatten(1)], -1)
 
-        action = self.actor.to_env(self.actor.act(latent, sample))
-        return action, torch.cat([latent, action.reshape(len(state), -1).float(), torch.ones_like(started)], -1)
+        action = self.actor.actions.to_env(self.actor.act(latent, sample))
+        flat_action = action.reshape(len(state), -1).float()
+        return action, torch.cat([latent, flat_action, torch.ones_like(started)], -1)
+
+
+def make_player(agent: Dreamer) -> common.Player:
+    policy = Policy(agent)
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        rows = agent.encoder.prepare_batch(envs.obs(), agent.device)
+        return policy.act(rows, state, policy.sampled)
+
+    return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device))
 
 
 def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args), Policy(agent), Replay(agent, env.observation_space)
-    state = torch.zeros(len(envs), sum(policy.sizes), device=agent.device)
-    memory = common.Memory(state=state, action=agent.actor.to_env(state.new_zeros(len(envs), agent.actor.size)))
+    envs = common.Envs(env, args)
+    replay = Replay(agent, env.observation_space)
+    policy = Policy(agent)
+    actions = agent.actor.actions
+    memory = common.Memory(
+        state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device),
+        action=actions.to_env(torch.zeros(len(envs), actions.size, device=agent.device)),
+    )
     run.initialise(agent, args.init)
     run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
 
@@ -701,14 +820,20 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         run.step = envs.total_steps
         run.log_episodes(envs)
 
-        rows = torch.vmap(agent.encoder.prepare)(envs.obs(agent.device))
-        rows["action"] = agent.actor.from_env(memory["action"].reshape(len(envs), -1))
-        rows |= {"reward": envs.reward, "first": envs.first, "last": envs.ended, "terminal": envs.terminated}
+        rows = agent.encoder.prepare_batch(envs.obs(), agent.device) | {
+            "action": actions.from_env(memory["action"]),
+            "reward": envs.reward,
+            "first": envs.first,
+            "last": envs.ended,
+            "terminal": envs.terminated,
+        }
         memory["state"][envs.first] = 0
         memory["action"], memory["state"] = policy.act(rows, memory["state"], sample=True)
-        replay.add(rows, memory["state"][:, : policy.sizes[0]])
+        latent, _, _ = memory["state"].split(policy.sizes, -1)
 
-        for _ in range(updates_earned(replay.count - len(envs), args), updates_earned(replay.count, args)):
+        updates_made = updates_earned(replay.count, args)
+        replay.add(rows, latent)
+        for _ in range(updates_made, updates_earned(replay.count, args)):
             context, batch, index = replay.sample(agent.device)
             states, metrics = agent.update(context, batch)
             common.require_finite(metrics, run.step)
@@ -720,11 +845,9 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
-
-def make_player(agent: Dreamer) -> common.Player:
-    policy, prepare = Policy(agent), torch.vmap(agent.encoder.prepare)
-    state = torch.zeros(sum(policy.sizes), device=agent.device)
-    return common.Player(lambda envs, state: policy.act(prepare(envs.obs(agent.device)), state, policy.sampled), state)
+    if replay.count > 0 and updates_earned(replay.count, args) == 0:  # a run that had finished loads no rows
+        remedy = "Raise --total-timesteps, or lower --start-windows, --batch-length or --num-envs."
+        common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
 
 
 def train(args: Args) -> dict[str, float]:
@@ -732,19 +855,21 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
+        with common.make_env(args) as env:
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args))
+            run.finish(common.evaluate(player, args))
+
         policy = Policy(agent)
-        latent, action, _ = policy.sizes
-        facts = {"state_size": sum(policy.sizes), "last_action": [latent, latent + action], **agent.actor.facts}
-        return common.conclude(run, env, make_player(agent), policy, facts)
+        latent_size, action_size, _ = policy.sizes
+        facts = {"state_size": sum(policy.sizes), "last_action": [latent_size, latent_size + action_size]}
+        return common.conclude(run, env, player, policy, facts | agent.actor.actions.facts)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ Departures from the first (docs/gail.md has the reasons):
 - PPO takes the place of TRPO, and D is the probability of the expert, not of the policy.
 - The discriminator takes several steps an iteration, with a gradient penalty. Terminations enter an absorbing state.
 
-The file reads: networks, discriminator, generator, update, loop, behaviour cloning. Normalisation follows.
+The file reads: networks, discriminator, generator, iteration, loop, demonstrations, cloning. Normalisation follows.
 Shapes: N environments, R time steps; O observation, A action, S recurrent state (0 without --rnn).
 """
 
@@ -21,8 +21,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,7 +33,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, make_env, require
+from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, require
 from folio_envs import data
 
 Tensors = dict[str, Tensor]
@@ -46,11 +45,13 @@ class Args(common.RunArgs):
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 100_000  # training budget, in environment steps
-    eval_every: Whole = 25_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
+    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 25_000  # steps between evaluations during training, which choose best.pt; 0 is none
     algo: Literal["gail", "rl", "bc"] = "gail"  # rl is PPO on the environment's reward; bc is behaviour cloning
 
     # Demonstrations
     dataset: str = ""  # a recording's file or folder, or a D4RL or Minari id (docs/data.md)
+    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
     expert: str = ""  # or roll out module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
     num_demos: Whole = 0  # demonstration episodes to use; 0 is all of a file's, or 20 of an expert's
     subsample: Count = 1  # keep one demonstrated transition in this many
@@ -89,18 +90,16 @@ class Args(common.RunArgs):
     rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
     first_log_std: float = 0.0  # initial log σ of continuous actions, where the bounds are ±1
 
-    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
-
-    init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-
 
 # ---- The policy and the critic ----
 
 
 def mlp(inputs: int, units: int, layers: int, outputs: int, activation: type[nn.Module] = nn.Tanh) -> nn.Sequential:
-    sizes = [inputs] + [units] * layers
-    hidden = [module for pair in pairwise(sizes) for module in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs))
+    net = nn.Sequential()
+    for _ in range(layers):
+        net.extend([nn.Linear(inputs, units), activation()])
+        inputs = units
+    return net.append(nn.Linear(inputs, outputs))
 
 
 class Network(nn.Module):
@@ -108,32 +107,40 @@ class Network(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(inputs, args.units) if args.rnn else None
-        self.state_size = 2 * args.units * args.rnn
-        self.mlp = mlp(inputs + args.units * args.rnn, args.units, 2, outputs)
+        memory_size = args.units if args.rnn else 0
+        self.state_size = 2 * memory_size
+        self.lstm = nn.LSTM(inputs, memory_size) if args.rnn else None
+        self.mlp = mlp(inputs + memory_size, args.units, 2, outputs)
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Consecutive steps of one episode. (R, O), (S,) -> (R, outputs), and the state after them"""
         if self.lstm is None:
             return self.mlp(obs), state
-        memory, (h, c) = self.lstm(obs, state[None].chunk(2, -1))
+        memory, (h, c) = self.lstm(obs, lstm_state(state))
         return self.mlp(torch.cat([obs, memory], -1)), torch.cat([h[0], c[0]])
 
     def step(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """One step of each of N episodes. (N, O), (N, S) -> (N, outputs), (N, S)"""
         if self.lstm is None:
             return self.mlp(obs), states
-        memory, (h, c) = self.lstm(obs[None], [part.contiguous() for part in states[None].chunk(2, -1)])
+        memory, (h, c) = self.lstm(obs[None], lstm_state(states))
         return self.mlp(torch.cat([obs, memory[0]], -1)), torch.cat([h[0], c[0]], -1)
 
     def unroll(self, obs: Tensor, first: Tensor, states: Tensor) -> Tensor:
         """Several sequences end to end, each starting from the state at its `first` step. (R, O), (R,), (R, S)"""
         if self.lstm is None:
             return self.mlp(obs)
-        padded = nn.utils.rnn.pad_sequence(list(obs.split(lengths(first))))
-        memory, _ = self.lstm(padded, [part.contiguous() for part in states[first][None].chunk(2, -1)])
-        memory = torch.cat([memory[:length, index] for index, length in enumerate(lengths(first))])
+        sizes = lengths(first)
+        padded = nn.utils.rnn.pad_sequence(list(obs.split(sizes)))
+        memory, _ = self.lstm(padded, lstm_state(states[first]))
+        memory = torch.cat([memory[:size, index] for index, size in enumerate(sizes)])
         return self.mlp(torch.cat([obs, memory], -1))
+
+
+def lstm_state(state: Tensor) -> tuple[Tensor, Tensor]:
+    """[h, c] as nn.LSTM takes them. (..., S) -> two of (1, ..., S / 2)"""
+    h, c = state[None].chunk(2, -1)
+    return h.contiguous(), c.contiguous()
 
 
 def lengths(first: Tensor) -> list[int]:
@@ -146,7 +153,9 @@ class Policy(nn.Module):
 
     def __init__(self, obs_size: int, actions: common.BoxActions | common.DiscreteActions, args: Args) -> None:
         super().__init__()
-        self.actions, self.moments, self.sampled = actions, Moments((obs_size,)), args.eval_sampled
+        self.actions = actions
+        self.sampled = args.eval_sampled
+        self.moments = Moments((obs_size,))
         self.net = Network(obs_size, actions.size, args)
         self.net.mlp[-1].get_parameter("weight").data.mul_(0.1)  # start near the middle of the actions
         continuous = isinstance(actions, common.BoxActions)
@@ -161,25 +170,19 @@ class Policy(nn.Module):
         """Added to the outputs, it gives draws from `distribution`: Gaussian noise, or Gumbel noise for an argmax."""
         if self.log_std is None:
             return -(-torch.rand(steps, self.actions.size).log()).log()
-        return torch.randn(steps, self.actions.size) * self.log_std.exp().cpu()
+        return torch.randn(steps, self.actions.size) * self.log_std.detach().exp().cpu()
 
     def act(self, obs: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """Greedy or sampled actions, in the environment's units. (N, O), (N, S)"""
         outputs, states = self.net.step(self.moments.standardise(obs), states)
-        outputs = outputs + self.noise(len(obs)).to(outputs) if self.sampled else outputs
+        if self.sampled:
+            outputs = outputs + self.noise(len(obs)).to(outputs)
         return self.actions.to_env(outputs), states
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What --export writes."""
         actions, states = self.act(common.flat(obs)[None], state[None])
         return actions[0], states[0]
-
-
-def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
-    """The negative log-likelihood of the expert's actions, -mean log π(a_E | s_E)."""
-    states = batch["obs"].new_zeros(len(batch["obs"]), policy.net.state_size)
-    outputs = policy.net.unroll(batch["obs"], batch["first"], states)
-    return -policy.distribution(outputs).log_prob(batch["action"]).mean()
 
 
 # ---- The discriminator, and the reward that it gives ----
@@ -218,30 +221,49 @@ def learned_reward(logits: Tensor, form: str) -> Tensor:
 # ---- The generator: PPO ----
 
 
-@torch.no_grad()
-def estimate_values(critic: Network, rollout: Tensors, state: Tensor) -> tuple[Tensors, Tensor]:
-    """V(s_t), V(the true next observation), and the critic's state at each sequence's start; then its last state.
+def make_rollout(steps: list[Tensors], policy: Policy) -> Tensors:
+    """The on-policy buffer: R steps of N environments, as N R rows ordered by environment and then by time.
 
-    `state` is (N, S) for a rollout of N environments end to end, or (S,) for one.
+    A step has the columns of `GAIL.explore`, and `reward`, `next_obs`, `start`, `terminal` and `ended`.
+    `start` and `ended` mark an episode's first and last steps. `first` and `end` mark those and the rollout's cuts.
     """
-    count, carried = len(rollout["obs"]), list(torch.atleast_2d(state))
-    if critic.lstm is None:
-        value, next_value = (critic.mlp(rollout[name])[:, 0] for name in ("obs", "next_obs"))
-        return {"value": value, "next_value": next_value, "critic_state": value.new_zeros(count, 0)}, state
+    device = policy.moments.mean.device
+    rollout = {name: torch.stack([step[name] for step in steps], 1).flatten(0, 1).to(device) for name in steps[0]}
+    if policy.log_std is None:
+        rollout["action"] = F.one_hot(rollout["action"].argmax(-1), policy.actions.size).float()
+    rollout["obs"] = policy.moments.standardise(rollout["raw_obs"])
+    rollout["next_obs"] = policy.moments.standardise(rollout["next_obs"])
 
-    values, next_values, states = [], [], []
+    rollout["first"] = rollout["start"].clone()
+    rollout["first"][:: len(steps)] = True
+    rollout["end"] = rollout["first"].roll(-1)
+    return rollout
+
+
+@torch.no_grad()
+def estimate_values(critic: Network, rollout: Tensors, states: Tensor) -> tuple[Tensors, Tensor]:
+    """V(s_t), V(the true next observation), and the critic's state at each sequence's start.
+
+    `states` (N, S) are the critic's before the rollout. Those after it are returned too.
+    """
+    count = len(rollout["obs"])
+    if critic.lstm is None:
+        value = critic.mlp(rollout["obs"])[:, 0]
+        next_value = critic.mlp(rollout["next_obs"])[:, 0]
+        return {"value": value, "next_value": next_value, "critic_state": value.new_zeros(count, 0)}, states
+
+    carried = list(states)
+    columns: dict[str, list[Tensor]] = {"value": [], "next_value": [], "critic_state": []}
     for rows in torch.arange(count).split(lengths(rollout["first"])):
         env = int(rows[0]) * len(carried) // count
         before = carried[env] * ~rollout["start"][rows[0]]
-        states.append(before.expand(len(rows), -1))
-
         value, carried[env] = critic(rollout["obs"][rows], before)
         beyond, _ = critic(rollout["next_obs"][rows[-1:]], carried[env])  # the state does not keep this look ahead
-        values.append(value[:, 0])
-        next_values += [value[1:, 0], beyond[0]]
 
-    columns = {"value": values, "next_value": next_values, "critic_state": states}
-    return {name: torch.cat(parts) for name, parts in columns.items()}, torch.stack(carried).view_as(state)
+        columns["value"].append(value[:, 0])
+        columns["next_value"] += [value[1:, 0], beyond[0]]
+        columns["critic_state"].append(before.expand(len(rows), -1))
+    return {name: torch.cat(parts) for name, parts in columns.items()}, torch.stack(carried)
 
 
 def advantages(rollout: Tensors, absorbing_reward: Tensor | float, gamma: float, lam: float) -> Tensor:
@@ -252,15 +274,18 @@ def advantages(rollout: Tensors, absorbing_reward: Tensor | float, gamma: float,
     next_values = torch.where(rollout["terminal"], absorbing_reward / (1 - gamma), rollout["next_value"])
     deltas = rollout["reward"] + gamma * next_values - rollout["value"]
 
-    backwards = [0.0]
-    for delta, end in zip(deltas.tolist()[::-1], rollout["end"].tolist()[::-1], strict=True):
-        backwards.append(delta if end else delta + gamma * lam * backwards[-1])
-    return deltas.new_tensor(backwards[:0:-1])
+    advantage = 0.0
+    backwards = []
+    for delta, end in zip(reversed(deltas.tolist()), reversed(rollout["end"].tolist()), strict=True):
+        advantage = delta if end else delta + gamma * lam * advantage
+        backwards.append(advantage)
+    return deltas.new_tensor(backwards[::-1])
 
 
 def policy_loss(new: Distribution, old: Distribution, batch: Tensors, beta: float, args: Args) -> Tensor:
     """-mean of min(ρA, clip(ρ, 1 ± ε) A), or of ρA - β KL(π_old ‖ π), with ρ = π / π_old on the unclipped action."""
-    ratio, advantage = (new.log_prob(batch["action"]) - batch["log_prob"]).exp(), batch["advantage"]
+    ratio = (new.log_prob(batch["action"]) - batch["log_prob"]).exp()
+    advantage = batch["advantage"]
     if args.generator == "ppo_clip":
         objective = torch.minimum(ratio * advantage, ratio.clamp(1 - args.clip, 1 + args.clip) * advantage)
     else:
@@ -274,7 +299,9 @@ def policy_loss(new: Distribution, old: Distribution, batch: Tensors, beta: floa
 def adapt_beta(beta: float, kl: float, target: float) -> float:
     if kl > 1.3 * target:
         return min(beta * 1.5, 1e4)
-    return max(beta / 1.5, 1e-4) if kl < 0.7 * target else beta
+    if kl < 0.7 * target:
+        return max(beta / 1.5, 1e-4)
+    return beta
 
 
 def minibatches(rows: Tensors, args: Args) -> Iterator[Tensors]:
@@ -282,10 +309,13 @@ def minibatches(rows: Tensors, args: Args) -> Iterator[Tensors]:
     count = len(rows["first"])
     groups = list(torch.randperm(count).split(args.batch_size))
     if args.rnn:
-        sequences, groups = torch.arange(count).split(lengths(rows["first"])), []
+        sequences = torch.arange(count).split(lengths(rows["first"]))
+        groups = []
         for index in torch.randperm(len(sequences)).tolist():
-            has_room = groups and len(groups[-1]) < args.batch_size
-            groups.append(torch.cat([groups.pop(), sequences[index]]) if has_room else sequences[index])
+            if groups and len(groups[-1]) < args.batch_size:
+                groups[-1] = torch.cat([groups[-1], sequences[index]])
+            else:
+                groups.append(sequences[index])
 
     for group in groups:
         yield {name: column.index_select(0, group.to(column.device)) for name, column in rows.items()}
@@ -298,12 +328,12 @@ def minibatches(rows: Tensors, args: Args) -> Iterator[Tensors]:
 class Progress:
     """What a checkpoint needs beside the networks, the optimisers and the open episode."""
 
+    surrogate_return: list[float]  # so far, of each environment's episode
     standardised: bool = False
     cloning_epochs: int = 0
     iterations: int = 0
     beta: float = 1.0
-    surrogate_return: Any = 0.0  # of each environment's open episode
-    scores: dict[str, float] = field(default_factory=dict)  # of the demonstrations and the clone, for the result
+    scores: dict[str, float] = field(default_factory=dict)  # of the demonstrations, for the result
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self)
@@ -317,10 +347,14 @@ class GAIL(nn.Module):
         self, observation_space: gym.Space, action_space: gym.Space, args: Args, device: torch.device | str = "cpu"
     ) -> None:
         super().__init__()
-        self.args, self.device, self.progress = args, device, Progress()
-        obs_size, actions = common.vector_size(observation_space), common.make_actions(action_space)
+        self.args = args
+        self.device = device
+        self.progress = Progress(surrogate_return=[0.0] * args.num_envs)
+        obs_size = common.vector_size(observation_space)
+        actions = common.make_actions(action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
-        require(cloning_epochs(args) >= (args.algo == "bc"), "--bc-epochs must be at least 0, or 1 with --algo bc.")
+        require(cloning_epochs(args) >= 0, "--bc-epochs must be at least 0.")
+        require(cloning_epochs(args) > 0 or args.algo != "bc", "--algo bc needs --bc-epochs of at least 1.")
 
         self.policy = Policy(obs_size, actions, args)
         self.critic = Network(obs_size, 1, args)
@@ -336,22 +370,51 @@ class GAIL(nn.Module):
         }
         self.policy_loss = torch.compile(policy_loss, disable=not args.compile)
 
+    @torch.no_grad()
+    def explore(self, obs: Tensor, states: Tensor, noise: Tensor) -> tuple[Tensors, Tensor]:
+        """A step's columns, and the next states. `policy.actions.to_env` takes its action. (N, O), (N, S), (N, A)"""
+        outputs, next_states = self.policy.net.step(self.policy.moments.standardise(obs), states)
+        return {"raw_obs": obs, "state": states, "outputs": outputs, "action": outputs + noise}, next_states
+
+    def update(
+        self, rollout: Tensors, expert: Tensor, critic_states: Tensor, hold_policy: bool = False
+    ) -> tuple[Tensors, Tensor]:
+        """Train the discriminator, then run PPO on its reward. Returns metrics, and the critic's next states (N, S)."""
+        metrics: Tensors = {}
+        if self.args.algo == "gail":
+            metrics |= self.update_discriminator(expert, rollout)
+            rewards, absorbing_reward = self.rewards(rollout)
+            metrics |= surrogate_return(rewards, rollout, self.progress.surrogate_return)
+        else:
+            rewards = rollout["reward"]
+            absorbing_reward = 0.0
+
+        self.reward_moments.track(rewards)
+        values, critic_states = estimate_values(self.critic, rollout, critic_states)
+        rollout = rollout | values | {"reward": self.in_critic_units(rewards)}
+        advantage = advantages(rollout, self.in_critic_units(absorbing_reward), self.args.gamma, self.args.lam)
+        metrics |= self.update_generator(rollout, advantage, hold_policy)
+        self.progress.iterations += 1
+        return metrics, critic_states
+
     def update_discriminator(self, expert: Tensor, rollout: Tensors) -> Tensors:
-        learner = discriminator_inputs(rollout, absorbed=int(rollout["terminal"].sum()) * self.args.absorbing)
-        for _ in range(self.args.discriminator_steps):
-            batches = [rows[torch.randint(len(rows), (self.args.batch_size,))] for rows in (expert, learner)]
-            loss, metrics = discriminator_loss(self.discriminator, batches[0], batches[1], self.args)
+        args = self.args
+        absorbed = int(rollout["terminal"].sum()) if args.absorbing else 0
+        learner = discriminator_inputs(rollout, absorbed)
+        for _ in range(args.discriminator_steps):
+            expert_batch = expert[torch.randint(len(expert), (args.batch_size,))]
+            learner_batch = learner[torch.randint(len(learner), (args.batch_size,))]
+            loss, metrics = discriminator_loss(self.discriminator, expert_batch, learner_batch, args)
             metrics |= self.descend("discriminator", loss)
         return metrics
 
     @torch.no_grad()
     def rewards(self, rollout: Tensors) -> tuple[Tensor, Tensor | float]:
-        """The rollout's rewards, and the absorbing state's."""
-        if self.args.algo == "rl":
-            return rollout["reward"], 0.0
+        """The learned reward of each row, and of the absorbing state."""
         logits = self.discriminator(discriminator_inputs(rollout, absorbed=1))[:, 0]
         rewards = learned_reward(logits, self.args.reward_form)
-        return rewards[:-1], rewards[-1] * self.args.absorbing
+        absorbing_reward = rewards[-1] if self.args.absorbing else 0.0
+        return rewards[:-1], absorbing_reward
 
     def in_critic_units(self, reward: Tensor | float) -> Tensor:
         """A shift and scale that the absorbing state shares changes no decision, and keeps the values small."""
@@ -359,7 +422,8 @@ class GAIL(nn.Module):
         return (reward - moments.mean) / torch.hypot(moments.mean, moments.std)
 
     def update_generator(self, rollout: Tensors, advantage: Tensor, hold_policy: bool) -> Tensors:
-        args, policy = self.args, self.policy
+        args = self.args
+        policy = self.policy
         old = copy.deepcopy(policy).requires_grad_(False)
         rows = {name: rollout[name] for name in ("obs", "first", "action", "outputs", "state", "critic_state")}
         rows["log_prob"] = old.distribution(rollout["outputs"]).log_prob(rollout["action"])
@@ -392,9 +456,21 @@ class GAIL(nn.Module):
         optimizer.zero_grad()
         loss.backward()
         if max_norm:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm, foreach=True)
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
         optimizer.step()
         return {f"losses/{name}": loss.detach()}
+
+
+def surrogate_return(rewards: Tensor, rollout: Tensors, sums: list[float]) -> Tensors:
+    """The learned return's mean over the episodes that ended here. `sums` carries each environment's to the next."""
+    returns = []
+    columns = zip(rewards.tolist(), rollout["start"].tolist(), rollout["ended"].tolist(), strict=True)
+    for row, (reward, start, ended) in enumerate(columns):
+        env = row * len(sums) // len(rewards)
+        sums[env] = reward if start else sums[env] + reward
+        if ended:
+            returns.append(sums[env])
+    return {"charts/surrogate_return": torch.tensor(returns).mean()} if returns else {}
 
 
 # ---- The loop ----
@@ -402,11 +478,11 @@ class GAIL(nn.Module):
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
     demos = data.Demonstrations(env, args, needed=args.algo == "gail" or cloning_epochs(args) > 0)
-    envs, progress = common.Envs(env, args), agent.progress
+    envs = common.Envs(env, args)
     zeros = torch.zeros(len(envs), agent.critic.state_size, device=agent.device)
     memory = common.Memory(state=zeros, critic_state=zeros)
     run.initialise(agent, args.init, Moments)
-    run.start(envs, agent, None, demos.files, demos=demos, player=memory, progress=progress, **agent.optimizers)
+    run.start(envs, agent, None, demos.files, demos=demos, player=memory, progress=agent.progress, **agent.optimizers)
     if run.result:
         return
 
@@ -415,34 +491,23 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         standardise(agent, demos, envs, run)
         expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}
         clone(agent, expert, envs, run)
+    if args.algo == "bc":
+        return
     expert_inputs = expert_samples(expert, demos, args) if expert else torch.empty(0)
 
-    while run.step < run.budget:
+    while run.step < args.total_timesteps:
         if args.anneal_lr:
             agent.optimizers["policy"].param_groups[0]["lr"] = args.actor_lr * (1 - run.step / args.total_timesteps)
         rollout = collect(agent, envs, memory, min(args.rollout_steps, args.total_timesteps - run.step), run)
+        if args.algo == "gail" and not args.absorbing and rollout["terminal"].any():
+            warnings.warn("With --no-absorbing, the reward's sign alone favours long or short episodes.", stacklevel=1)
 
-        metrics = agent.update_discriminator(expert_inputs, rollout) if args.algo == "gail" else {}
-        rewards, absorbing_reward = agent.rewards(rollout)
-        agent.reward_moments.track(rewards)
-        rollout["reward"] = agent.in_critic_units(rewards)
-
-        values, memory["critic_state"] = estimate_values(agent.critic, rollout, memory["critic_state"])
-        rollout |= values
-        advantage = advantages(rollout, agent.in_critic_units(absorbing_reward), args.gamma, args.lam)
-        warming_up = cloning_epochs(args) > 0 and progress.iterations < args.warmup_iterations
-        too_few = bool(args.init) and run.step < args.rollout_steps  # to improve on a trained policy
-        metrics |= agent.update_generator(rollout, advantage, hold_policy=warming_up or too_few)
-        progress.iterations += 1
-
+        warming_up = cloning_epochs(args) > 0 and agent.progress.iterations < args.warmup_iterations
+        too_few = args.init is not None and run.step < args.rollout_steps  # to improve on a trained policy
+        hold_policy = warming_up or too_few
+        metrics, memory["critic_state"] = agent.update(rollout, expert_inputs, memory["critic_state"], hold_policy)
         if not demos.rows:  # nothing showed where a good policy goes, so the statistics follow the learner
             agent.policy.moments.track(rollout["raw_obs"])
-        if args.algo == "gail":
-            metrics |= surrogate_return(rewards, rollout["ended"], progress, len(envs))
-            if not args.absorbing and rollout["terminal"].any():
-                warnings.warn(
-                    "With --no-absorbing, the reward's sign alone favours long or short episodes.", stacklevel=1
-                )
 
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
@@ -451,50 +516,30 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
+    if not agent.optimizers["policy"].state:
+        wait = "it waits --warmup-iterations after cloning, and a whole rollout after --init"
+        common.say(f"PPO made no update to the policy: {wait}. Raise --total-timesteps.")
 
-@torch.no_grad()
-def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, steps: int, run: common.Run) -> Tensors:
-    """A rollout, ordered by environment and then by time. An episode that it cuts short continues in the next.
 
-    `start` and `ended` mark an episode's first and last steps. `first` and `end` mark those and the cuts.
-    """
-    policy, device, rows = agent.policy, agent.device, []
-    for noise in policy.noise(steps + -steps % len(envs)).to(device).split(len(envs)):
+def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, budget: int, run: common.Run) -> Tensors:
+    """A rollout of `budget` steps, rounded up to as many in each environment. An episode may go on into the next."""
+    count = len(envs) * math.ceil(budget / len(envs))
+    steps = []
+    for noise in agent.policy.noise(count).to(agent.device).split(len(envs)):
+        if envs.exclusive and run.evaluation_due():  # it needs an episode's end, which is seldom a rollout's
+            run.log_evaluation(common.validate(make_player(agent), agent.args, envs))
         if envs.reset():
-            memory["state"] = memory["state"] * ~envs.first[:, None].to(device)
-        start, obs, state = envs.first, envs.vectors(device), memory["state"]
-        outputs, memory["state"] = policy.net.step(policy.moments.standardise(obs), state)
-        action = outputs + noise
-        envs.step(policy.actions.to_env(action))
-        rows.append((obs, state, outputs, action, envs.reward, envs.vectors(), start, envs.terminated, envs.ended))
+            memory["state"] = memory["state"] * ~envs.first[:, None].to(agent.device)
+
+        step, memory["state"] = agent.explore(envs.vectors(agent.device), memory["state"], noise)
+        step["start"] = envs.first
+        envs.step(agent.policy.actions.to_env(step["action"]))
+        step |= {"reward": envs.reward, "next_obs": envs.vectors(), "terminal": envs.terminated, "ended": envs.ended}
+        steps.append(step)
 
         run.step += len(envs)
         run.log_episodes(envs)
-
-    names = ("raw_obs", "state", "outputs", "action", "reward", "next_obs", "start", "terminal", "ended")
-    columns = (torch.stack(column, 1).flatten(0, 1).to(device) for column in zip(*rows, strict=True))
-    rollout = dict(zip(names, columns, strict=True))
-    if policy.log_std is None:
-        rollout["action"] = F.one_hot(rollout["action"].argmax(-1), policy.actions.size).float()
-    rollout["obs"] = policy.moments.standardise(rollout["raw_obs"])
-    rollout["next_obs"] = policy.moments.standardise(rollout["next_obs"])
-
-    rollout["first"] = rollout["start"].clone()
-    rollout["first"][:: len(rows)] = True
-    return rollout | {"end": rollout["first"].roll(-1)}
-
-
-def surrogate_return(rewards: Tensor, ends: Tensor, progress: Progress, envs: int = 1) -> Tensors:
-    """The learned reward's sum, averaged over the episodes that ended in this rollout."""
-    returns, sums = [], np.broadcast_to(progress.surrogate_return, envs).tolist()
-    for row, (reward, end) in enumerate(zip(rewards.tolist(), ends.tolist(), strict=True)):
-        env = row * envs // len(rewards)
-        sums[env] += reward
-        if end:
-            returns.append(sums[env])
-            sums[env] = 0.0
-    progress.surrogate_return = sums
-    return {"charts/surrogate_return": torch.tensor(returns).mean()} if returns else {}
+    return make_rollout(steps, agent.policy)
 
 
 def make_player(agent: GAIL) -> common.Player:
@@ -504,7 +549,7 @@ def make_player(agent: GAIL) -> common.Player:
     return common.Player(act, torch.zeros(agent.policy.net.state_size, device=agent.device), alone=agent.policy.sampled)
 
 
-# ---- Before step 1: observation statistics, the expert's transitions, and behaviour cloning ----
+# ---- Before step 1: observation statistics, and the expert's transitions ----
 
 
 def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run: common.Run) -> None:
@@ -521,7 +566,9 @@ def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run:
 
 
 def random_states(agent: GAIL, envs: common.Envs) -> Tensor:
-    actions, rounds, seen = agent.policy.actions, math.ceil(agent.args.random_steps / len(envs)), []
+    actions = agent.policy.actions
+    rounds = math.ceil(agent.args.random_steps / len(envs))
+    seen = []
     envs.abandon()
     for draws in 2 * torch.rand(rounds, len(envs), actions.size, device=agent.device) - 1:
         envs.reset()
@@ -534,11 +581,13 @@ def random_states(agent: GAIL, envs: common.Envs) -> Tensor:
 def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
     """Standardised, with clipped actions, and every k-th transition of each episode from a random offset."""
     rows = {name: column.to(device) for name, column in demos.rows.items()}
-    first, k = rows["end"].roll(1), args.subsample
+    first = rows["end"].roll(1)
+    k = args.subsample
     offsets = np.random.default_rng(args.seed)
     kept = np.concatenate([np.arange(size) % k == offsets.integers(min(k, size)) for size in lengths(first)])
 
-    obs, action = policy.moments.standardise(rows["obs"]), policy.actions.from_env(rows["action"])
+    obs = policy.moments.standardise(rows["obs"])
+    action = policy.actions.from_env(rows["action"])
     return {"obs": obs[kept], "action": action[kept], "first": first[kept]}
 
 
@@ -546,30 +595,18 @@ def expert_samples(expert: Tensors, demos: data.Demonstrations, args: Args) -> T
     """A kept transition also stands for those that --subsample dropped, or terminations would seem more frequent."""
     copies = round(len(demos.rows["obs"]) / len(expert["obs"]))
     rows = {name: torch.cat([column] * copies) for name, column in expert.items()}
-    return discriminator_inputs(rows, demos.terminations() * args.absorbing)
+    absorbed = demos.terminations() if args.absorbing else 0
+    return discriminator_inputs(rows, absorbed)
 
 
-def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> None:
-    """Behaviour cloning. The clone is scored, and kept as bc.pt."""
-    args, policy, progress = agent.args, agent.policy, agent.progress
-    while progress.cloning_epochs < cloning_epochs(args):
-        for batch in minibatches(expert, args):
-            metrics = agent.descend("cloning", cloning_loss(policy, batch))
-        common.require_finite(metrics, run.step)
-        progress.cloning_epochs += 1
-        run.step += args.algo == "bc"  # with nothing after it, a step is an epoch
+# ---- Behaviour cloning: alone, or before PPO ----
 
-        if progress.cloning_epochs == cloning_epochs(args):
-            scores = common.score(
-                make_player(agent), envs, args.eval_episodes, common.env.evaluation.FIRST_VALIDATION_SEED
-            )
-            progress.scores["bc_return_mean"] = scores["return_mean"]
-            run.log(metrics)
-            run.log_evaluation(scores)
-            run.keep("bc.pt")
-            if policy.log_std is not None:
-                policy.log_std.data.clamp_(min=-1.5)  # a cloned policy's σ is too small to explore
-        run.checkpoint()
+
+def cloning_loss(policy: Policy, batch: Tensors) -> Tensor:
+    """The negative log-likelihood of the expert's actions, -mean log π(a_E | s_E)."""
+    states = batch["obs"].new_zeros(len(batch["obs"]), policy.net.state_size)
+    outputs = policy.net.unroll(batch["obs"], batch["first"], states)
+    return -policy.distribution(outputs).log_prob(batch["action"]).mean()
 
 
 def cloning_epochs(args: Args) -> int:
@@ -577,10 +614,52 @@ def cloning_epochs(args: Args) -> int:
         return args.bc_epochs
     if args.algo == "bc":
         return 200
-    return 100 if args.algo == "rl" and (args.dataset or args.expert) else 0
+    if args.algo == "rl" and (args.dataset or args.expert):
+        return 100
+    return 0
 
 
-# ---- Observations and actions: between the environment's units and the networks' ----
+def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> None:
+    """Fit the policy to the expert's actions, and keep it as bc.pt."""
+    args = agent.args
+    progress = agent.progress
+    while progress.cloning_epochs < cloning_epochs(args):
+        for batch in minibatches(expert, args):
+            metrics = agent.descend("cloning", cloning_loss(agent.policy, batch))
+        common.require_finite(metrics, run.step)
+        progress.cloning_epochs += 1
+        if args.algo == "bc":
+            run.step += 1  # with nothing after it, a step is an epoch
+
+        if progress.cloning_epochs == cloning_epochs(args):
+            run.log(metrics)
+            run.keep("bc.pt")
+            if args.algo != "bc":
+                hand_over(agent, envs, run)
+        run.checkpoint()
+
+
+def hand_over(agent: GAIL, envs: common.Envs, run: common.Run) -> None:
+    """From cloning to PPO. The clone is the first candidate for best.pt."""
+    if agent.args.eval_every:
+        run.log_evaluation(common.validate(make_player(agent), agent.args, envs))
+    if agent.policy.log_std is not None:
+        agent.policy.log_std.data.clamp_(min=-1.5)  # a cloned policy's σ is too small to explore
+
+
+def evaluate_clone(agent: GAIL, run: common.Run, args: Args) -> dict[str, float]:
+    """Where PPO went on from a clone, what `--evaluate bc.pt` gives."""
+    path = run.dir / "bc.pt"
+    went_on = args.algo != "bc" and agent.progress.cloning_epochs > 0
+    if not (went_on and path.exists()):
+        return {}
+    cloned = copy.deepcopy(agent)
+    common.load_weights(cloned, path)
+    scores = common.evaluate(make_player(cloned), replace(args, render=False))
+    return {"bc_return_mean": scores["return_mean"]}
+
+
+# ---- Normalisation ----
 
 
 class Moments(nn.Module):
@@ -606,7 +685,8 @@ class Moments(nn.Module):
         if self.inherited:
             return
         var, mean = torch.var_mean(rows.cpu().double(), 0, correction=0)  # MPS has no doubles
-        old_mean, old_std = self.mean.cpu().double(), self.std.cpu().double()
+        old_mean = self.mean.cpu().double()
+        old_std = self.std.cpu().double()
         share = 1 / int(self.count.add_(1))
         var = share * var + (1 - share) * (old_std.square() + share * (mean - old_mean).square())
         mean = old_mean + share * (mean - old_mean)
@@ -624,20 +704,21 @@ def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
     common.check_rendering(args)
 
-    with common.Run(
-        args, budget=cloning_epochs(args) if args.algo == "bc" else args.total_timesteps, files=["bc.pt"]
-    ) as run:
-        with make_env(args) as env:
+    budget = cloning_epochs(args) if args.algo == "bc" else args.total_timesteps
+    with common.Run(args, budget, files=["bc.pt"]) as run:
+        with common.make_env(args) as env:
             agent = run.build(GAIL, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(make_player(agent), args) | agent.progress.scores)
+            scores = common.evaluate(player, args)
+            run.finish(scores | agent.progress.scores | evaluate_clone(agent, run, args))
         facts = {"state_size": agent.policy.net.state_size, **agent.policy.actions.facts}
-        return common.conclude(run, env, make_player(agent), agent.policy, facts)
+        return common.conclude(run, env, player, agent.policy, facts)
 
 
 if __name__ == "__main__":

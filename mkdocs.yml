@@ -70,7 +70,7 @@ nav:
       - Benchmark environments: benchmark-environments.md
       - Flocking: flocking.md
       - The drone: drone.md
-      - Upgrading: upgrading.md
+      - Changelog: repository/CHANGELOG.md
   - Evidence:
       - The papers' claims: claims.md
       - Speed: speed.md

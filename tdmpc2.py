@@ -8,8 +8,11 @@ https://arxiv.org/abs/2310.16828. Departures from it (docs/tdmpc2.md has the rea
 - The termination head starts by itself at the first termination, and the planner uses its probability.
 - A window may pass its episode's end, where it is masked, so that the shortest episode is used too.
 
+The file reads: world model, update, planner, encoders, replay buffer, loop.
 Shapes: H horizon, B windows or environments, N candidates, K elites, Z latent, A action. `sg` is stop-gradient.
 """
+
+from __future__ import annotations
 
 import copy
 import math
@@ -22,10 +25,11 @@ from typing import Any, Literal
 import gymnasium as gym
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, make_env, noise, require
+from common import Count, Discount, Fraction, Layers, NonNegative, Positive, Size, Whole, noise, require
 
 Tensors = dict[str, Tensor]
 
@@ -37,17 +41,20 @@ class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     total_timesteps: Count = 4500  # training budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
-    eval_every: Whole = 10_000  # steps between evaluations; 0 is only at the end, with at most --num-envs open
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
-    # Observations, actions and the replay buffer
+    # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_frames: Size = 3  # frame stacking: the encoder sees this many of an image's latest frames
+    scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, 0 to 255
     normalize: bool = True  # standardise observations, and divide rewards by their root mean square
-    prefill: Whole | None = 2400  # steps of random actions; None is 5 time limits, and at least 1,000 decisions
+
+    # Replay buffer
+    prefill: Whole | None = 2400  # random steps, by default at most 3/5 of the budget; None is from the time limit
     update_every: Positive | None = None  # environment steps per gradient update; None is one update per decision
     buffer_size: Count = 200_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 64  # B, sequences (windows) per batch
@@ -58,7 +65,7 @@ class Args(common.RunArgs):
     simnorm_size: Size = 8  # entries of the latent that share a softmax
     units: Size = 64  # width of the hidden layers, except the encoder's
     encoder_units: Size = 64  # width of the encoder's hidden layers
-    encoder_layers: Size = 1  # hidden layers of the encoder
+    encoder_layers: Layers = 1  # hidden layers of the encoder
     cnn_depth: Size = 16  # channels of each convolution but the last, which has Z / 16
     num_q: Size = 2  # Q-functions (heads) in the ensemble
     dropout: Discount = 0.0  # dropout rate in the first layer of each Q head
@@ -103,6 +110,21 @@ class Args(common.RunArgs):
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
+    def fitted_defaults(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = dict(common.protocol_defaults(self))
+        if self.init:  # its weights expect images at the scale that they were trained on
+            trained = common.read_checkpoint(self.init.expanduser())["args"]
+            defaults["scale_by_bounds"] = trained.get("scale_by_bounds", True)
+
+        prefill = self.prefill
+        if prefill is None:
+            with common.make_env(self) as env:
+                prefill = authors_prefill(time_limit_of(env), self)
+        longest_prefill = self.total_timesteps * 3 // 5
+        if prefill > longest_prefill:
+            defaults["prefill"] = longest_prefill
+        return defaults
+
 
 PAPER: dict[str, Any] = {
     "action_repeat": 2, "normalize": False, "prefill": None, "buffer_size": 1_000_000, "batch_size": 256,
@@ -111,6 +133,27 @@ PAPER: dict[str, Any] = {
     "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6, "total_timesteps": 100_000,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "5M": PAPER, "1M": PAPER | {"latent_size": 128, "units": 384, "cnn_depth": 8, "num_q": 2}}
+
+
+def time_limit_of(env: gym.Env) -> int | None:
+    """In environment steps, if the environment declares one."""
+    return env.spec.max_episode_steps if env.spec else None
+
+
+def episode_decisions(time_limit: int | None, args: Args) -> int:
+    return math.ceil(time_limit / args.action_repeat) if time_limit else 500
+
+
+def discount(time_limit: int | None, args: Args) -> float:
+    """γ = 1 - 5 / T for episodes of T decisions, within --discount-range."""
+    low, high = args.discount_range
+    gamma = 1 - args.discount_denom / episode_decisions(time_limit, args)
+    return min(max(gamma, low), high)
+
+
+def authors_prefill(time_limit: int | None, args: Args) -> int:
+    """In environment steps: five episodes, and at least 1,000 decisions."""
+    return max(1000, 5 * episode_decisions(time_limit, args)) * args.action_repeat
 
 
 # ---- The world model ----
@@ -126,14 +169,18 @@ class Mish(nn.Module):
 
 
 def mlp(sizes: list[int], dropout: float = 0, norm_output: bool = False) -> nn.Sequential:
-    linears = [nn.Linear(*pair) for pair in pairwise(sizes)]
-    for linear in linears:
-        nn.init.normal_(linear.weight, std=0.02)
-        nn.init.zeros_(linear.bias)
+    """Linear layers with LayerNorm and Mish between them. Only the first has dropout."""
+    net = nn.Sequential(nn.Linear(sizes[0], sizes[1]), nn.Dropout(dropout) if dropout else nn.Identity())
+    for inputs, outputs in pairwise(sizes[1:]):
+        net.extend([nn.LayerNorm(inputs), Mish(), nn.Linear(inputs, outputs)])
+    if norm_output:
+        net.append(nn.LayerNorm(sizes[-1]))
 
-    layers: Any = [layer for linear in linears for layer in (linear, nn.LayerNorm(linear.out_features), Mish())]
-    layers.insert(1, nn.Dropout(dropout) if dropout else nn.Identity())
-    return nn.Sequential(*layers[: -1 if norm_output else -2])
+    for layer in net:
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+    return net
 
 
 def simnorm(x: Tensor, size: int) -> Tensor:
@@ -156,16 +203,20 @@ def decode(logits: Tensor, bins: Tensor) -> Tensor:
 class WorldModel(nn.Module):
     """The encoder h(o), dynamics d(z, a), reward R(z, a), termination E(z), policy π(z) and heads Q_i(z, a)."""
 
-    def __init__(self, space: gym.Space, action_size: int, gamma: float, args: Args) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, gamma: float, args: Args) -> None:
         super().__init__()
-        self.args, self.action_size, self.gamma = args, action_size, gamma
-        from_z, from_za = ([args.latent_size + extra, args.units, args.units] for extra in (0, action_size))
+        self.args = args
+        self.gamma = gamma
+        self.actions = common.BoxActions(common.action_box(action_space), args.action_low, args.action_high)
+        self.action_size = self.actions.size
 
-        self.encoder = Encoder(space, args)
+        from_z = [args.latent_size, args.units, args.units]
+        from_za = [args.latent_size + self.action_size, args.units, args.units]
+        self.encoder = Encoder(observation_space, args)
         self.dynamics = mlp([*from_za, args.latent_size], norm_output=True)
         self.reward = mlp([*from_za, args.bins])
         self.termination = mlp([*from_z, 1])
-        self.policy = mlp([*from_z, 2 * action_size])
+        self.policy = mlp([*from_z, 2 * self.action_size])
         self.q: Any = nn.ModuleList(mlp([*from_za, args.bins], args.dropout) for _ in range(args.num_q))
         for head in [*self.q, self.reward]:
             nn.init.zeros_(head[-1].get_parameter("weight"))
@@ -206,7 +257,8 @@ class WorldModel(nn.Module):
         """The values (..., 2) of two random heads. One pair serves all of z, or each row of its first axis."""
         inputs = torch.cat([z, action], -1)
         values = torch.stack([decode(head(inputs), self.bins) for head in heads], -1)
-        pair = noise(torch.rand, values[: len(z) if per_row else 1, :1]).topk(2).indices
+        draws = len(z) if per_row else 1
+        pair = noise(torch.rand, values[:draws, :1]).topk(2).indices
         return values.take_along_dim(pair, -1)
 
 
@@ -215,7 +267,8 @@ class WorldModel(nn.Module):
 
 def weighted_mean(losses: Tensor, mask: Tensor, rho: float) -> Tensor:
     """The mean of ρ^t loss_t, over time and batch. (T, B) -> ()"""
-    return (rho ** torch.arange(len(losses), device=losses.device)[:, None] * mask * losses).mean()
+    weights = rho ** torch.arange(len(losses), device=losses.device)
+    return (weights[:, None] * mask * losses).mean()
 
 
 def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensors]:
@@ -223,12 +276,17 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
 
     z_{t+1} is fitted to z' = sg h(o_{t+1}), R to r_t, E to e_t, and each Q to r_t + γ (1 - e_t) min Q̄(z', π(z')).
     """
-    actions, terminals, mask = batch["action"], batch["terminal"].float(), batch["mask"]
+    actions = batch["action"]
+    rewards = batch["reward"]
+    terminals = batch["terminal"].float()
+    mask = batch["mask"]
+    if args.normalize:
+        rewards = rewards / torch.hypot(model.reward_moments.mean, model.reward_moments.std())  # the root mean square
+
     with torch.no_grad():
-        unit = torch.hypot(model.reward_moments.mean, model.reward_moments.std()) if args.normalize else 1
-        rewards = batch["reward"] / unit
         next_z = model.encoder({name: batch[name][1:] for name in model.encoder.example})
-        next_q = model.q_pair(model.q_target, next_z, model.pi(next_z)[0]).amin(-1)
+        next_action, _ = model.pi(next_z)
+        next_q = model.q_pair(model.q_target, next_z, next_action).amin(-1)
         td_target = rewards + model.gamma * (1 - terminals) * next_q
 
     rollout = [model.encoder({name: batch[name][0] for name in model.encoder.example})]
@@ -245,8 +303,12 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
     if model.episodic:
         termination = F.binary_cross_entropy_with_logits(model.termination(z[1:])[..., 0], terminals, weight=mask)
 
-    total = args.consistency_scale * consistency + args.reward_scale * reward
-    total = total + args.value_scale * value + args.termination_scale * termination
+    total = (
+        args.consistency_scale * consistency
+        + args.reward_scale * reward
+        + args.value_scale * value
+        + args.termination_scale * termination
+    )
     return z, {"model": total, "consistency": consistency, "reward": reward, "value": value, "termination": termination}
 
 
@@ -257,34 +319,32 @@ def policy_loss(model: WorldModel, z: Tensor, mask: Tensor, args: Args) -> Tenso
     low, high = q[0].detach().quantile(q.new_tensor([0.05, 0.95]))
     scale = model.q_scale.lerp((high - low).clamp(min=1), args.tau)
 
-    reached = torch.cat([torch.ones_like(mask[:1]), mask])
+    reached = torch.cat([torch.ones_like(mask[:1]), mask])  # (H + 1, B): z_0 is always real
     loss = -weighted_mean(q / scale + args.entropy_bonus * entropy, reached, args.rho)
     return {"policy": loss, "entropy": entropy.mean(), "q": q[0].mean(), "q_scale": scale}
 
 
 class TDMPC2(nn.Module):
+    """The model and its optimisers. The environment's `time_limit`, in steps, decides γ and the authors' prefill."""
+
     def __init__(
         self,
         observation_space: gym.Space,
         action_space: gym.Space,
         args: Args,
         device: torch.device | str = "cpu",
+        *,
         time_limit: int | None = None,
     ) -> None:
         super().__init__()
-        self.args, self.device = args, torch.device(device)
-        box = common.action_box(action_space)
-        self.action_shape, self.bounds = (
-            box.shape,
-            tuple(map(torch.tensor, common.env.actions.bounds(box, args.action_low, args.action_high))),
-        )
-
-        decisions = math.ceil(time_limit / args.action_repeat) if time_limit else 500
-        gamma = min(max(1 - args.discount_denom / decisions, args.discount_range[0]), args.discount_range[1])
-        self.prefill = max(1000, 5 * decisions) * args.action_repeat if args.prefill is None else args.prefill
-        self.model = model = WorldModel(observation_space, math.prod(box.shape), gamma, args)
+        args.check()
+        self.args = args
+        self.device = torch.device(device)
+        self.prefill = authors_prefill(time_limit, args) if args.prefill is None else args.prefill
+        self.model = WorldModel(observation_space, action_space, discount(time_limit, args), args)
         self.to(device).eval()
 
+        model = self.model
         encoder: Any = {"params": model.encoder.parameters(), "lr": args.lr * args.encoder_lr_scale}
         heads = {"params": nn.ModuleList([model.dynamics, model.reward, model.termination, model.q]).parameters()}
         self.optimizers = {
@@ -296,7 +356,8 @@ class TDMPC2(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """Fit the model, improve the policy against the new Q, and Polyak-average the target heads."""
-        model, args = self.model, self.args
+        model = self.model
+        args = self.args
         model.q.train()  # dropout is on for these two losses alone
         z, metrics = self.model_loss(model, batch, args)
         metrics["model_grad_norm"] = self.descend(metrics["model"], self.optimizers["model"])
@@ -314,7 +375,7 @@ class TDMPC2(nn.Module):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm, foreach=True)
+        norm = nn.utils.clip_grad_norm_(parameters, self.args.max_grad_norm)
         optimizer.step()
         return norm
 
@@ -325,15 +386,19 @@ class TDMPC2(nn.Module):
 def plan_values(model: WorldModel, start: Tensor, plans: Tensor, args: Args) -> Tensor:
     """Σ_t γ^t w_t R(z_t, a_t) + γ^H w_H Q(z_H, π(z_H)), where w is survival. (B, Z), (B, N, H, A) -> (B, N)"""
     z = start[:, None].expand(-1, plans.shape[1], -1)
-    value, weight = z.new_zeros(z.shape[:2]), z.new_ones(z.shape[:2])
+    value = z.new_zeros(z.shape[:2])
+    weight = z.new_ones(z.shape[:2])  # γ^t w_t
     for action in plans.unbind(2):
         value = value + weight * decode(model.reward(torch.cat([z, action], -1)), model.bins)
-        z, weight = model.next(z, action), model.gamma * weight
+        z = model.next(z, action)
+        weight = model.gamma * weight
         if model.episodic:
             ends = model.termination(z)[..., 0].sigmoid()
-            weight = weight * (ends <= 0.5 if args.hard_termination else 1 - ends)
+            survives = ends <= 0.5 if args.hard_termination else 1 - ends
+            weight = weight * survives
 
-    q = model.q_pair(model.q, z, model.pi(z)[0], per_row=True).mean(-1)
+    last_action, _ = model.pi(z)
+    q = model.q_pair(model.q, z, last_action, per_row=True).mean(-1)
     return (value + weight * q).nan_to_num(0)
 
 
@@ -347,21 +412,32 @@ def refit(plans: Tensor, values: Tensor, args: Args) -> tuple[Tensor, Tensor, Te
     return elites, weights, mean, variance.sqrt().clamp(*args.std_range)
 
 
+def policy_plans(model: WorldModel, start: Tensor, args: Args) -> Tensor:
+    """The candidates that π proposes, by acting in the model. (B, Z) -> (B, --policy-candidates, H, A)"""
+    z = start[:, None].expand(-1, args.policy_candidates, -1)
+    actions = [model.pi(z)[0]]
+    for _ in range(args.horizon - 1):
+        z = model.next(z, actions[-1])
+        actions.append(model.pi(z)[0])
+    return torch.stack(actions, 2)
+
+
 def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, args: Args) -> tuple[Tensor, Tensor]:
     """The action (B, A) to take at the latents (B, Z), and the mean (B, H, A) that warm-starts the next search."""
-    z = start[:, None].expand(-1, args.policy_candidates, -1)
-    proposed = [model.pi(z)[0]]
-    for _ in range(args.horizon - 1):
-        z = model.next(z, proposed[-1])
-        proposed.append(model.pi(z)[0])
+    proposed = policy_plans(model, start, args)
+    samples = args.candidates - args.policy_candidates
+    iterations = args.iterations
+    if model.action_size >= 20:
+        iterations += 2
 
     mean = F.pad(last_mean[:, 1:], (0, 0, 0, 1))  # shifted one step earlier
     std = torch.full_like(mean, args.std_range[1])
-    for _ in range(args.iterations + 2 * (model.action_size >= 20)):
-        epsilon = noise(torch.randn, mean[:, None].expand(-1, args.candidates - args.policy_candidates, -1, -1))
+    for _ in range(iterations):
+        epsilon = noise(torch.randn, mean[:, None].expand(-1, samples, -1, -1))
         sampled = (mean[:, None] + std[:, None] * epsilon).clamp(-1, 1)
-        plans = torch.cat([torch.stack(proposed, 2), sampled], 1)
-        elites, weights, mean, std = refit(plans, plan_values(model, start, plans, args), args)
+        plans = torch.cat([proposed, sampled], 1)
+        values = plan_values(model, start, plans, args)
+        elites, weights, mean, std = refit(plans, values, args)
 
     gumbel = -(-noise(torch.rand, weights).log()).log()
     chosen = (weights.log() + gumbel).argmax(-1)  # an elite, drawn by its weight
@@ -371,88 +447,7 @@ def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, arg
     return action.clamp(-1, 1), mean
 
 
-# ---- Acting, and the loop ----
-
-
-class Policy(nn.Module):
-    """What --export writes. Its state is [the last plan, 1, each image's latest frames], and zeros after a reset."""
-
-    def __init__(self, agent: TDMPC2) -> None:
-        super().__init__()
-        self.model, self.args, self.shape = agent.model, agent.args, agent.action_shape
-        self.low, self.high = (nn.Buffer(bound.to(agent.device)) for bound in agent.bounds)
-        frames = [self.args.image_frames * x.numel() for x in self.model.encoder.example.values() if x.ndim > 1]
-        self.sizes = [self.args.horizon * len(self.low) if self.args.mpc else 0, 1 if frames else 0, *frames]
-
-    def to_env(self, action: Tensor) -> Tensor:
-        return torch.lerp(self.low, self.high, (action + 1) / 2).reshape(action.shape[:-1] + self.shape)
-
-    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
-        rows = {name: x[None] for name, x in self.model.encoder.prepare(obs).items()}
-        action, state = self.act(rows, state[None], explore=self.args.eval_sampled)
-        return self.to_env(action[0]), state[0]
-
-    @torch.no_grad()
-    def act(self, rows: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
-        """Actions in [-1, 1] for a batch of prepared observations."""
-        mean, started, *histories = state.split(self.sizes, -1)
-        stacks, first = {}, ~started.any(-1)[:, None, None, None, None]
-        for name, history in zip(self.model.encoder.images, histories, strict=True):
-            frame, past = rows[name][:, None], history.unflatten(1, (-1, *rows[name].shape[1:]))
-            stacks[name] = torch.where(first, frame, torch.cat([past[:, 1:], frame], 1))
-
-        z = self.model.encoder(rows | stacks)
-        if self.args.mpc:
-            action, mean = plan(self.model, z, mean.unflatten(1, (self.args.horizon, -1)), explore, self.args)
-        else:
-            action, _ = self.model.pi(z, sample=explore)
-        return action, torch.cat([x.flatten(1) for x in (mean, torch.ones_like(started), *stacks.values())], 1)
-
-    def player(self) -> common.Player:
-        def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
-            rows = torch.vmap(self.model.encoder.prepare)(envs.obs(state.device))
-            actions, state = self.act(rows, state, explore=self.args.eval_sampled)
-            return self.to_env(actions), state
-
-        return common.Player(act, self.low.new_zeros(sum(self.sizes)))
-
-
-def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> None:
-    envs, policy, replay = common.Envs(env, args), Policy(agent), Replay(agent.model, args)
-    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
-    act, prepare = torch.compile(policy.act, disable=not args.compile), torch.vmap(agent.model.encoder.prepare)
-    run.initialise(agent, args.init, Moments)
-    run.start(envs, agent, replay, player=memory, **agent.optimizers)
-
-    while run.step < args.total_timesteps:
-        if run.step < agent.prefill or envs.ended.all():  # those that have ended are reset, whatever the action
-            actions = 2 * torch.rand(len(envs), agent.model.action_size, device=agent.device) - 1
-        else:
-            actions, memory["state"] = act(prepare(envs.obs(agent.device)), memory["state"], explore=True)
-        envs.step(policy.to_env(actions))
-        memory["state"][envs.first] = 0
-
-        rows = prepare(envs.obs()) | {"action": actions, "reward": envs.reward, "terminal": envs.terminated}
-        rows |= {"ended": envs.ended, "t": torch.tensor([len(env.actions) for env in envs])}
-        for row in common.each_row(rows):
-            replay.add(row)
-            agent.model.track(row)
-
-        previous, run.step = run.step, envs.total_steps
-        run.log_episodes(envs)
-        every = args.update_every or args.action_repeat
-        done, owed = (int(step / every) if step >= agent.prefill else 0 for step in (previous, run.step))
-        for _ in range(done, owed):  # the prefill's updates all come at its end, as pretraining
-            metrics = agent.update(replay.sample(args.batch_size, agent.device))
-            common.require_finite(metrics, run.step)
-            if run.due("losses", args.log_every):
-                run.log(metrics)
-        if run.evaluation_due():
-            run.log_evaluation(common.validate(policy.player(), args, envs))
-        run.checkpoint()
-
-
-# ---- Encoders and the replay buffer ----
+# ---- Encoders ----
 
 
 class Moments(nn.Module):
@@ -462,15 +457,17 @@ class Moments(nn.Module):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.count, self.pooled = nn.Buffer(torch.tensor(0)), len(shape) > 1
-        self.mean, self.var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+        self.pooled = len(shape) > 1
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
 
     def inherit(self) -> None:
         """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
         constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
         self.inherited = not constant.all()
         if self.inherited and not self.pooled:
-            own_size = self.mean.abs() + (self.mean == 0)
+            own_size = torch.where(self.mean == 0, 1, self.mean.abs())
             self.var.copy_(torch.where(constant, own_size.square(), self.var))
 
     def track(self, x: Tensor) -> None:
@@ -483,7 +480,7 @@ class Moments(nn.Module):
         self.var.add_((deviation * (x - self.mean) - self.var) / self.count)
 
     def std(self) -> Tensor:
-        var = self.var.mean() if self.var.ndim > 1 else self.var
+        var = self.var.mean() if self.pooled else self.var
         return var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
 
 
@@ -493,9 +490,16 @@ class CNN(nn.Module):
     def __init__(self, channels: int, args: Args) -> None:
         super().__init__()
         require(args.latent_size % 16 == 0, "With images, --latent-size must be a multiple of 16.")
-        depths = [args.image_frames * channels, *[args.cnn_depth] * 3, args.latent_size // 16]
-        convs = map(nn.Conv2d, depths, depths[1:], (7, 5, 3, 3), (2, 2, 2, 1))  # kernels and strides
-        self.net = nn.Sequential(*(layer for conv in convs for layer in (conv, nn.ReLU())))[:-1]
+        depth = args.cnn_depth
+        self.net = nn.Sequential(
+            nn.Conv2d(args.image_frames * channels, depth, 7, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(depth, depth, 5, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(depth, depth, 3, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(depth, args.latent_size // 16, 3),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         images = x.flatten(-4, -3).flatten(0, -4)
@@ -505,14 +509,27 @@ class CNN(nn.Module):
         return self.net(shifted).reshape(*x.shape[:-4], -1)
 
 
+def image_range(image: Box, args: Args) -> tuple[float, float]:
+    """The values that are stored as 0 and as 255."""
+    any_scale_serves = args.normalize and image.dtype != "uint8"  # it is standardised, and never rounded
+    if any_scale_serves or not args.scale_by_bounds:
+        return 0, 255
+    low, high = float(image.low.min()), float(image.high.max())
+    require(high - low < 1e30, "An image has no bounds to take its scale from. Declare them, or pass --normalize.")
+    return (low, high) if low < high else (0, 255)
+
+
 class Encoder(nn.Module):
     """A CNN for each image, and an MLP for all other entries joined. Their outputs are summed before SimNorm."""
 
     def __init__(self, space: gym.Space, args: Args) -> None:
         super().__init__()
         require(not isinstance(space, gym.spaces.Graph), "Unsupported observations: a Graph. Use dagger.py.")
-        self.args, self.images = args, [name for name, entry in common.by_name(space).items() if common.is_image(entry)]
+        self.args = args
+        entries = common.by_name(space)
+        self.images = {name: image_range(entry, args) for name, entry in entries.items() if common.is_image(entry)}
         self.example = self.prepare(common.as_tensors(common.blank_obs(space), space))
+
         self.moments: Any = nn.ModuleList(Moments(x.shape) for x in self.example.values())
         self.nets = nn.ModuleList(CNN(len(self.example[name]), args) for name in self.images)
         if "vector" in self.example:
@@ -521,32 +538,58 @@ class Encoder(nn.Module):
 
     def prepare(self, obs: Tensor | Tensors) -> Tensors:
         """One raw observation, as the replay buffer stores it."""
-        entries, row = common.by_name(obs), {}
-        for name in self.images:
+        entries = common.by_name(obs)
+        row = {}
+        for name, (low, high) in self.images.items():
             image = common.as_frames(entries.pop(name)).flatten(0, 1)  # frames that come stacked become channels
-            resized = F.adaptive_avg_pool2d(image[None].float(), 64)[0]
-            row[name] = resized.round().byte() if image.dtype == torch.uint8 else resized
-        return row | ({"vector": common.flat(entries)} if entries else {})
+            scaled = (image.float() - low) * (255 / (high - low))
+            resized = F.adaptive_avg_pool2d(scaled[None], 64)[0]
+            row[name] = resized.round().clamp(0, 255).byte() if image.dtype == torch.uint8 else resized
+        if entries:
+            row["vector"] = common.flat(entries)
+        return row
+
+    def prepare_batch(self, obs: Tensor | Tensors, device: torch.device | str = "cpu") -> Tensors:
+        """`obs` is on the CPU and moves afterwards, because MPS resizes only by whole factors."""
+        return {name: x.to(device) for name, x in torch.vmap(self.prepare)(obs).items()}
 
     def forward(self, rows: Tensors) -> Tensor:
         outputs = []
         for name, moments, net in zip(self.example, self.moments, self.nets, strict=True):
+            x = rows[name]
             if self.args.normalize:
-                outputs.append(net(((rows[name] - moments.mean) / moments.std()).clamp(-10, 10)))
-            else:
-                outputs.append(net(rows[name] if name == "vector" else rows[name] / 255 - 0.5))
+                x = ((x - moments.mean) / moments.std()).clamp(-10, 10)
+            elif name in self.images:
+                x = x / 255 - 0.5
+            outputs.append(net(x))
         return simnorm(torch.stack(outputs).sum(0), self.args.simnorm_size)
 
 
+# ---- The replay buffer ----
+
+
 class Replay:
-    """A circular replay buffer of (o_t, a_{t-1}, r_{t-1}, terminal, ended, t). An env's rows lie `streams` apart."""
+    """A circular replay buffer of (o_t, a_{t-1}, r_{t-1}, terminal, ended, t), where t is 0 at a reset.
+
+    The environments add a row each in turn, so the rows of one lie `streams` apart.
+    """
 
     def __init__(self, model: WorldModel, args: Args) -> None:
-        self.args, self.capacity, self.count, self.streams = args, args.buffer_size, 0, args.num_envs
+        self.args = args
+        self.capacity = args.buffer_size
+        self.streams = args.num_envs
+        self.count = 0
+        self.images = list(model.encoder.images)
         least = (args.horizon + args.image_frames + 1) * self.streams
         require(self.capacity >= least, f"--buffer-size must be at least {least} for this --horizon and --num-envs.")
-        example = model.encoder.example | {"action": torch.zeros(model.action_size), "reward": torch.zeros(())}
-        example |= {"terminal": torch.tensor(False), "ended": torch.tensor(False), "t": torch.tensor(0)}
+
+        example = model.encoder.example | {
+            "action": torch.zeros(model.action_size),
+            "reward": torch.zeros(()),
+            "terminal": torch.tensor(False),
+            "ended": torch.tensor(False),
+            "t": torch.tensor(0),
+        }
         size = self.capacity * sum(x.nbytes for x in example.values())
         common.require_memory(size, f"A replay of {self.capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: torch.empty(self.capacity, *x.shape, dtype=x.dtype) for name, x in example.items()}
@@ -559,63 +602,186 @@ class Replay:
     def read(self, name: str, rows: Tensor) -> Tensor:
         return self.columns[name][rows % self.capacity]
 
-    def starts(self, windows: int) -> Tensor:
-        """The numbers of the windows' first rows. Every transition is equally likely, unless --whole-windows."""
-        horizon, streams = self.args.horizon, self.streams
-        oldest = max(0, self.count - self.capacity + (self.args.image_frames - 1) * streams)  # that has its frames
-        if not self.args.whole_windows:
-            starts = torch.randint(oldest, self.count - streams, (windows,))
-            while (ended := self.read("ended", starts)).any():
-                starts[ended] = torch.randint(oldest, self.count - streams, (int(ended.sum()),))
-            return starts
+    def has_next(self, rows: Tensor) -> Tensor:
+        return rows + self.streams < self.count
 
+    def is_last(self, rows: Tensor) -> Tensor:
+        """Whether each row ends its episode. Where a resume cut one short, only the reset after it shows that."""
+        reset_follows = self.has_next(rows) & (self.read("t", rows + self.streams) == 0)
+        return self.read("ended", rows) | reset_follows
+
+    def uniform_starts(self, windows: int, oldest: int) -> Tensor:
+        """The numbers of the windows' first rows. Every transition is equally likely."""
+        stop = self.count - self.streams
+        starts = torch.randint(oldest, stop, (windows,))
+        while (redraw := self.is_last(starts)).any():
+            starts[redraw] = torch.randint(oldest, stop, (int(redraw.sum()),))
+        return starts
+
+    def whole_starts(self, windows: int, oldest: int) -> Tensor:
+        """The same for --whole-windows: a finished episode, then a window that lies inside it."""
+        horizon = self.args.horizon
         rows = torch.arange(oldest, self.count)
-        ends = rows[self.read("ended", rows)]
-        choices = self.read("t", ends).minimum((ends - oldest) // streams) - horizon + 1  # windows in each episode
+        ends = rows[self.is_last(rows)]
+        lengths = self.read("t", ends).minimum((ends - oldest) // self.streams)  # of what the buffer still holds
+        choices = lengths - horizon + 1  # windows in each episode
         require((choices > 0).any(), "No episode has filled --horizon. Raise --prefill, or drop --whole-windows.")
+
         episodes = (choices > 0).float().multinomial(windows, replacement=True)
-        return ends[episodes] - streams * (horizon + (choices[episodes] * torch.rand(windows)).long())
+        steps_before_end = horizon + (choices[episodes] * torch.rand(windows)).long()
+        return ends[episodes] - self.streams * steps_before_end
 
     def sample(self, windows: int, device: torch.device | str = "cpu") -> Tensors:
         """H + 1 observations and the H steps between them. Past an episode's end the mask is 0."""
-        rows = [self.starts(windows)]
-        for _ in range(self.args.horizon):
-            goes_on = ~self.read("ended", rows[-1]) & (rows[-1] + self.streams < self.count)
-            rows.append(rows[-1] + self.streams * goes_on)
-        index = torch.stack(rows)
+        args = self.args
+        oldest = max(0, self.count - self.capacity + (args.image_frames - 1) * self.streams)  # that has its frames
+        draw_starts = self.whole_starts if args.whole_windows else self.uniform_starts
+        rows = [draw_starts(windows, oldest)]
+        for _ in range(args.horizon):
+            goes_on = self.has_next(rows[-1]) & ~self.is_last(rows[-1])
+            rows.append(torch.where(goes_on, rows[-1] + self.streams, rows[-1]))
+        index = torch.stack(rows)  # (H + 1, B)
 
-        ages = torch.arange(self.args.image_frames).flip(0).minimum(self.read("t", index)[..., None])
+        ages = torch.arange(args.image_frames).flip(0).minimum(self.read("t", index)[..., None])
         frames = index[..., None] - self.streams * ages  # oldest first; a reset's frame stands in for earlier ones
-        batch = {name: self.read(name, frames if x.ndim == 4 else index) for name, x in self.columns.items()}
+        batch = {name: self.read(name, frames if name in self.images else index) for name in self.columns}
         batch |= {name: batch[name][1:] for name in ("action", "reward", "terminal")}
         batch["mask"] = (index[1:] > index[:-1]).float()
         return {name: x.to(device) for name, x in batch.items()}
 
 
+# ---- Acting, and the loop ----
+
+
+class Policy(nn.Module):
+    """`action, state = policy(obs, state)` in the environment's units. This is what --export writes.
+
+    The state is [the last plan, 1, each image's latest frames], and zeros after a reset.
+    """
+
+    def __init__(self, agent: TDMPC2) -> None:
+        super().__init__()
+        self.model = agent.model
+        self.args = agent.args
+
+        encoder = self.model.encoder
+        plan_size = self.args.horizon * self.model.action_size if self.args.mpc else 0
+        history_sizes = [self.args.image_frames * encoder.example[name].numel() for name in encoder.images]
+        flag_size = 1 if encoder.images else 0  # only the frames need to know of a reset
+        self.sizes = [plan_size, flag_size, *history_sizes]
+
+    def forward(self, obs: Tensor | Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        rows = {name: x[None] for name, x in self.model.encoder.prepare(obs).items()}
+        action, state = self.act(rows, state[None], explore=self.args.eval_sampled)
+        return self.model.actions.to_env(action[0]), state[0]
+
+    @torch.no_grad()
+    def act(self, rows: Tensors, state: Tensor, explore: bool) -> tuple[Tensor, Tensor]:
+        """Actions in [-1, 1] for a batch of prepared observations."""
+        mean, started, *histories = state.split(self.sizes, -1)
+        first = ~started.any(-1)[:, None, None, None, None]
+        stacks = {}  # each (B, frames, channels, 64, 64)
+        for name, history in zip(self.model.encoder.images, histories, strict=True):
+            frame = rows[name][:, None]
+            past = history.unflatten(1, (-1, *rows[name].shape[1:]))
+            stacks[name] = torch.where(first, frame, torch.cat([past[:, 1:], frame], 1))
+
+        z = self.model.encoder(rows | stacks)
+        if self.args.mpc:
+            action, mean = plan(self.model, z, mean.unflatten(1, (self.args.horizon, -1)), explore, self.args)
+        else:
+            action, _ = self.model.pi(z, sample=explore)
+
+        next_state = [mean, torch.ones_like(started), *stacks.values()]
+        return action, torch.cat([part.flatten(1) for part in next_state], 1)
+
+
+def make_player(agent: TDMPC2) -> common.Player:
+    policy = Policy(agent)
+
+    def act(envs: common.Batch, state: Tensor) -> tuple[Tensor, Tensor]:
+        rows = agent.model.encoder.prepare_batch(envs.obs(), agent.device)
+        actions, state = policy.act(rows, state, explore=agent.args.eval_sampled)
+        return agent.model.actions.to_env(actions), state
+
+    return common.Player(act, torch.zeros(sum(policy.sizes), device=agent.device))
+
+
+def updates_earned(step: int, prefill: int, args: Args) -> int:
+    """By this environment step. Those of the prefill all come at its end, as pretraining."""
+    if step < prefill:
+        return 0
+    return int(step / (args.update_every or args.action_repeat))
+
+
+def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> None:
+    model = agent.model
+    envs = common.Envs(env, args)
+    replay = Replay(model, args)
+    policy = Policy(agent)
+    act = torch.compile(policy.act, disable=not args.compile)
+    memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
+    run.initialise(agent, args.init, statistics=Moments)
+    run.start(envs, agent, replay, player=memory, **agent.optimizers)
+
+    while run.step < args.total_timesteps:
+        if run.step < agent.prefill or envs.ended.all():  # those that have ended are reset, whatever the action
+            actions = 2 * torch.rand(len(envs), model.action_size, device=agent.device) - 1
+        else:
+            obs = model.encoder.prepare_batch(envs.obs(), agent.device)
+            actions, memory["state"] = act(obs, memory["state"], explore=True)
+        envs.step(model.actions.to_env(actions))
+        memory["state"][envs.first] = 0
+
+        rows = model.encoder.prepare_batch(envs.obs()) | {
+            "action": actions.cpu().masked_fill(envs.first[:, None], 0),  # no action leads to a reset
+            "reward": envs.reward,
+            "terminal": envs.terminated,
+            "ended": envs.ended,
+            "t": torch.tensor([len(each.actions) for each in envs]),
+        }
+        for row in common.each_row(rows):
+            replay.add(row)
+            model.track(row)
+
+        updates_made = updates_earned(run.step, agent.prefill, args)
+        run.step = envs.total_steps
+        run.log_episodes(envs)
+        for _ in range(updates_made, updates_earned(run.step, agent.prefill, args)):
+            metrics = agent.update(replay.sample(args.batch_size, agent.device))
+            common.require_finite(metrics, run.step)
+            if run.due("losses", args.log_every):
+                run.log(metrics)
+
+        if run.evaluation_due():
+            run.log_evaluation(common.validate(make_player(agent), args, envs))
+        run.checkpoint()
+
+    if updates_earned(run.step, agent.prefill, args) == 0:
+        remedy = "Raise --total-timesteps, or lower --prefill or --update-every."
+        common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
+
+
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
-    args.check()
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
-        with make_env(args) as env:
-            agent = run.build(
-                partial(TDMPC2, time_limit=env.spec and env.spec.max_episode_steps),
-                env.observation_space,
-                env.action_space,
-                args,
-            )
+        with common.make_env(args) as env:
+            make_agent = partial(TDMPC2, time_limit=time_limit_of(env))
+            agent = run.build(make_agent, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
-        policy = Policy(agent)
+        player = make_player(agent)
         if not run.result or args.render:
-            run.finish(common.evaluate(policy.player(), args))
-        low, high = (bound.tolist() for bound in agent.bounds)
-        facts = {"state_size": sum(policy.sizes), "action_low": low, "action_high": high}
-        return common.conclude(run, env, policy.player(), policy, facts)
+            run.finish(common.evaluate(player, args))
+
+        policy = Policy(agent)
+        facts = {"state_size": sum(policy.sizes), **agent.model.actions.facts}
+        return common.conclude(run, env, player, policy, facts)
 
 
 if __name__ == "__main__":

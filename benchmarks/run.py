@@ -6,66 +6,21 @@
 Each run starts afresh in a process of its own, under runs/benchmarks/, and replaces its old row.
 """
 
-import csv
-import importlib
-import multiprocessing
-import resource
-import shlex
-import statistics
+import subprocess
 import sys
-import time
-import tomllib
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # the scripts, and the awkward environments
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tyro
 
-import common
-
-RESULTS = ROOT / "benchmarks" / "results"
+from benchmarks.shared import RESULTS, RUNS, Row, replace_rows, run_script, tasks_of
 
 
-def measure(job: tuple[str, str, str, int]) -> dict[str, Any]:
-    name, task, flags, seed = job
-    script, folder = importlib.import_module(name), Path("runs", "benchmarks", name, task, f"seed-{seed}")
-    argv = [*shlex.split(flags), "--seed", str(seed), "--run-dir", str(folder), "--overwrite", "--device", "cpu"]
-
-    costs, save = [], common.Run.save
-
-    def timed_save(run: common.Run) -> None:
-        began = time.time()
-        save(run)
-        written = sum(path.stat().st_size for path in folder.rglob("*.pt") if path.stat().st_mtime >= began)
-        costs.append((time.time() - began, written))
-
-    common.Run.save = timed_save  # type: ignore[method-assign, assignment]
-    presets = getattr(script, "PRESETS", {"paper": getattr(script, "PAPER", {})})
-    result = script.train(common.parse_args(script.Args, argv, **presets))
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    row = {"task": task, "seed": seed, **{key: round(value, 3) for key, value in result.items()}}
-    row["peak_mb"] = round(peak / 1e6)
-    if costs:  # --evaluate saves nothing
-        row["checkpoint_ms"] = round(1e3 * statistics.median(seconds for seconds, _ in costs[1:]))
-        row["checkpoint_mb"] = round(statistics.median(size for _, size in costs[1:]) / 1e6, 2)
-    return row
-
-
-def record(row: dict[str, Any], path: Path) -> None:
-    old = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-    rows = {(entry["task"], int(entry["seed"])): entry for entry in [*old, row]}
-    write_rows([rows[key] for key in sorted(rows)], path)
-
-
-def write_rows(rows: list[dict[str, Any]], path: Path) -> None:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    with common.write_atomically(path) as partial, partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+def measure(script: str, task: str, flags: str, seed: int) -> Row:
+    result = run_script(script, f"{flags} --seed {seed}", RUNS / script / task / f"seed-{seed}")
+    return {"task": task, "seed": seed} | {name: round(value, 3) for name, value in result.items()}
 
 
 def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:
@@ -76,15 +31,25 @@ def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:
         tasks: names from benchmarks/tasks/SCRIPT.toml; none means all
         jobs: runs at a time; keep it at 1 where the seconds matter
     """
-    table = ROOT / "benchmarks" / f"{script}.toml"
-    common.require(table.is_file(), f"{table} does not exist.")
-    known = tomllib.loads(table.read_text())
-    common.require(set(tasks) <= known.keys(), f"Choose tasks from: {' '.join(known)}")
+    pool = ThreadPoolExecutor(jobs)
+    runs = []
+    for name, task in tasks_of(script, tasks).items():
+        runs += [pool.submit(measure, script, name, task["flags"], seed) for seed in task["seeds"]]
 
-    work = [(script, task, known[task]["flags"], seed) for task in tasks or known for seed in known[task]["seeds"]]
-    with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=1) as pool:
-        for row in pool.imap_unordered(measure, work):
-            record(row, RESULTS / f"{script}.csv")
+    failures = []
+    try:
+        for run in as_completed(runs):
+            try:
+                row = run.result()
+            except subprocess.CalledProcessError as error:
+                failures.append(f"Failed, so its old row stays: {error.cmd}")
+                continue
+            print(row, flush=True)
+            replace_rows([row], RESULTS / f"{script}.csv")
+    finally:
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C, no further run starts
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import csv
 import os
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -14,16 +16,23 @@ COLUMNS = ("step", "seconds", "tag", "value")
 Row = tuple[int, float, str, float]
 
 
+def read_rows(path: Path) -> Iterator[Row]:
+    """Those of a metrics.csv, without a last line that was only partly written. Damage raises a ValueError."""
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        whole_lines = (line for line in file if line.endswith(("\n", "\r")))
+        try:
+            for step, seconds, tag, value in islice(filter(None, csv.reader(whole_lines)), 1, None):
+                yield int(step), float(seconds), tag, float(value)
+        except csv.Error as error:
+            raise ValueError(error) from None
+
+
 def read_metrics(path: Path, limit: int) -> list[Row]:
-    """The first `limit` rows. A killed run may have written more, the last one only in part."""
+    """The first `limit` rows. A killed run may have written more."""
     message = f"{path} is missing, cut short or reformatted. Restore it. --evaluate on last.pt works without it."
-    if limit == 0:
-        return []
     try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            lines = list(filter(None, csv.reader(file)))[1 : limit + 1]
-        rows = [(int(step), float(seconds), tag, float(value)) for step, seconds, tag, value in lines]
-    except (OSError, ValueError, csv.Error):
+        rows = list(islice(read_rows(path), limit))
+    except (OSError, ValueError):
         raise UserError(message) from None
     require(len(rows) == limit, message)
     return rows
@@ -36,9 +45,9 @@ class Logger:
         self.rows = keep_rows
         rows = read_metrics(self.path, keep_rows)
         self.unsent = None if sent_rows is None else rows[sent_rows:]  # for --track
-        with write_atomically(self.path) as partial, partial.open("w", newline="") as file:
+        with write_atomically(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
-        self.file = self.path.open("a", newline="", buffering=1)
+        self.file = self.path.open("a", newline="", encoding="utf-8", buffering=1)
 
         for stale in folder.glob("events.out.tfevents.*.folio"):
             stale.unlink()

@@ -280,7 +280,7 @@ class Run:
         run_dir.check_outputs(self.dir, names, self.sources)
         if "policy.onnx" in names:
             require_extra(f"Writing {onnx}", "onnx", "onnx", "onnxscript")
-        elif self.args.export:
+        elif self.args.export and self.args.evaluate and not run_dir.own_files(self.dir):  # whose it is, is not known
             require(not onnx.exists(), f"{onnx} would not match the new export. Move it first, or add --onnx.")
 
     def file(self, name: str) -> Path:

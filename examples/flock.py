@@ -42,13 +42,12 @@ def main(checkpoint: Path, /, seed: int = 1000) -> None:
         checkpoint: a last.pt or best.pt, trained on Flocking
         seed: the episode's reset seed
     """
-    saved = common.files.load(checkpoint)
-    script: Any = ctdagger if saved.get("script") == "ctdagger" else dagger
+    script: Any = ctdagger if common.read_checkpoint(checkpoint)["script"] == "ctdagger" else dagger
     args = common.resolve(script.Args(evaluate=checkpoint))
 
-    with script.make_env(args) as env:
+    with common.make_env(args) as env:
         common.require(env.has_wrapper_attr("comm_radius"), f"{checkpoint} was trained on {args.env}, not on Flocking.")
-        agent = script.DAgger(env, args)
+        agent = script.DAgger(env.observation_space, env.action_space, args)
         common.load_weights(agent, checkpoint)
 
         flights = {"Expert": from_info("expert_action"), "Learned": script.make_player(agent)}
@@ -56,8 +55,9 @@ def main(checkpoint: Path, /, seed: int = 1000) -> None:
             flights["Learned, online"] = ctdagger.make_online_player(agent)
 
         figure = Figure(figsize=(4 * len(flights), 4.5), layout="constrained")
-        for axes, flight in zip(figure.subplots(1, len(flights), sharex=True, sharey=True), flights, strict=True):
-            fly(axes, flight, flights[flight], env, seed)
+        panels = figure.subplots(1, len(flights), sharex=True, sharey=True)
+        for axes, (name, player) in zip(panels, flights.items(), strict=True):
+            fly(axes, name, player, env, seed)
 
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(checkpoint.with_name("flock.png"), dpi=100)

@@ -32,16 +32,18 @@ def main(checkpoint: Path, /, entry: int = 0, dimension: int = 0, steps: int = 2
         steps: environment steps before the state through which the line goes
     """
     args = replace(common.resolve(sfbc.Args(evaluate=checkpoint)), evaluate=None)
+    common.require(args.env, f"{checkpoint} was trained with no environment, and the picture needs an episode.")
     env, data = sfbc.open_task(args)
     assert data is not None
-    agent = sfbc.SfBC(env, args)
+    agent = sfbc.SfBC(env.observation_space, env.action_space, args)
     common.load_weights(agent, checkpoint)
     common.require(entry in range(data.obs.shape[1]), f"--entry goes from 0 to {data.obs.shape[1] - 1}.")
     common.require(dimension in range(data.action.shape[1]), f"--dimension goes from 0 to {data.action.shape[1] - 1}.")
 
     with sfbc.make_env(args) as env:
-        path = [sfbc.as_vector(env.obs) for _ in common.play(sfbc.make_player(agent), env, seed=1000)]
-    states, actions = agent.units.standardise(data.obs), agent.units.from_env(data.action)
+        path = [common.flat(env.obs) for _ in common.play(sfbc.make_player(agent), env, common.FIRST_SEED)]
+    states = agent.units.standardise(data.obs)
+    actions = agent.units.from_flat(data.action)
     offsets = states - agent.units.standardise(path[min(steps, len(path) - 1)])
     offsets[:, entry] = 0
     rows = offsets.norm(dim=1).argsort()[:3000]

@@ -12,7 +12,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import numpy as np
 import torch
 import tyro
 from matplotlib.axes import Axes
@@ -21,6 +20,7 @@ from torch import Tensor
 
 import common
 import gail
+from folio_envs.data import Demonstrations
 
 
 class Plane:
@@ -28,7 +28,9 @@ class Plane:
 
     def __init__(self, env: str, entries: tuple[int, int], mean: Tensor) -> None:
         common.require(all(0 <= entry < len(mean) for entry in entries), f"--entries go from 0 to {len(mean) - 1}.")
-        self.pendulum, self.entries, self.mean = env == "Pendulum-v1", list(entries), mean
+        self.pendulum = env == "Pendulum-v1"
+        self.entries = list(entries)
+        self.mean = mean
         self.labels = ["angle from the top", "speed"] if self.pendulum else [f"entry {entry}" for entry in entries]
 
     def project(self, obs: Tensor) -> Tensor:
@@ -42,7 +44,8 @@ class Plane:
 
 def reward(agent: gail.GAIL, obs: Tensor) -> Tensor:
     """With --rnn, each observation counts as an episode's first."""
-    policy, first = agent.policy, torch.ones(len(obs), dtype=torch.bool)
+    policy = agent.policy
+    first = torch.ones(len(obs), dtype=torch.bool)
     obs = policy.moments.standardise(obs)
     outputs = policy.net.unroll(obs, first, torch.zeros(len(obs), policy.net.state_size))
     return agent.rewards({"obs": obs, "action": policy.distribution(outputs).mode})[0]
@@ -51,17 +54,21 @@ def reward(agent: gail.GAIL, obs: Tensor) -> Tensor:
 @torch.no_grad()
 def draw(axes: Axes, checkpoint: Path, entries: tuple[int, int]) -> None:
     args = common.resolve(gail.Args(evaluate=checkpoint))
-    common.require(args.algo == "gail", f"{checkpoint} was trained with --algo rl, so it has no learned reward.")
-    with gail.make_env(args) as env, common.own_random_state(0):
-        agent, demos = gail.GAIL(env, args), gail.Demonstrations(args, env)
+    common.require(
+        args.algo == "gail", f"{checkpoint} was trained with --algo {args.algo}, so it has no learned reward."
+    )
+    with common.make_env(args) as env, common.own_random_state(0):
+        agent = gail.GAIL(env.observation_space, env.action_space, args)
+        demos = Demonstrations(env, args)
         step = common.load_weights(agent, checkpoint)["step"]
         while demos.missing():
             demos.play_episode()
         player = gail.make_player(agent)
-        seen = [common.flat(env.obs).numpy() for seed in range(1000, 1010) for _ in common.play(player, env, seed)]
+        seen = [common.flat(env.obs) for seed in range(1000, 1010) for _ in common.play(player, env, seed)]
 
     plane = Plane(args.env, entries, demos.rows["obs"].mean(0))
-    expert, learner = plane.project(demos.rows["obs"][:4000]), plane.project(torch.from_numpy(np.stack(seen)))
+    expert = plane.project(demos.rows["obs"][:4000])
+    learner = plane.project(torch.stack(seen))
     x, y = (torch.linspace(column.min(), column.max(), 80) for column in torch.cat([expert, learner]).T)
     rewards = reward(agent, plane.lift(torch.cartesian_prod(x, y))).view(80, 80)
 

@@ -27,9 +27,10 @@ from folio_envs import two_routes as task
 def draw_policy(axes: Axes, checkpoint: Path, samples: int) -> None:
     args = common.resolve(dp.Args(evaluate=checkpoint))
     common.require(args.env == "folio_envs:TwoRoutes-v0", f"{checkpoint} was not trained on folio_envs:TwoRoutes-v0.")
-    with dp.make_env(args) as env:
-        agent, collisions = dp.DiffusionPolicy(env, args), 0
+    with common.make_env(args) as env:
+        agent = dp.DiffusionPolicy(env.observation_space, env.action_space, args)
         common.load_weights(agent, checkpoint)
+        collisions = 0
         for episode in range(samples):
             path = np.array([env.obs for _ in common.play(dp.make_player(agent), env, common.FIRST_SEED + episode)])
             (played,) = axes.plot(*path.T, color="gray", alpha=0.4, linewidth=0.8)
@@ -41,7 +42,8 @@ def draw_policy(axes: Axes, checkpoint: Path, samples: int) -> None:
     with common.own_random_state(0):
         chunks = agent.average.predict(start.expand(samples, args.obs_horizon, 2))
     for chunk in chunks:
-        (sampled,) = axes.plot(*torch.cat([start[None], task.SPEED * chunk]).cumsum(0).T, color="tab:blue", alpha=0.5)
+        positions = torch.cat([start[None], task.SPEED * chunk]).cumsum(0)
+        (sampled,) = axes.plot(*positions.T, color="tab:blue", alpha=0.5)
     axes.legend([sampled, played], ["first chunks", "episodes"], loc="upper left")
     axes.set_title(f"{args.method}: {collisions} of {samples} collide")
 

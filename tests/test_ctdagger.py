@@ -7,6 +7,7 @@ from scripts import CTDAGGER, checkpoint, metrics
 from swarms import flock, small_swarm
 from torch.testing import assert_close
 
+import common
 import ctdagger
 
 
@@ -117,11 +118,12 @@ def test_a_links_weight_follows_its_own_two_robots():
 
 def test_the_online_player_takes_that_step_with_the_environments_links_gain_and_dt():
     agent, env = swarm("--no-half-convex --online-lr 0.7", dt=0.02)
-    player = ctdagger.OnlinePlayer(agent, env)
-    player.reset(seed=0)
-    links = torch.tensor(env.obs.edge_links)
-    actions, copies = ctdagger.online_step(agent.policy, player.copies, player.inputs, links, 0.2, agent.args)
-    assert_close((player.decide(), player.copies), (actions.clamp(-1, 1), copies))
+    episode = common.play(ctdagger.make_online_player(agent), env, seed=0)
+    start = next(episode)
+    links, inputs = torch.tensor(env.obs.edge_links), ctdagger.aggregate(torch.zeros(12, 3, 6), env.obs).flatten(1)
+    actions, copies = ctdagger.online_step(agent.policy, start["copies"], inputs, links, 0.2, agent.args)
+    after = next(episode)
+    assert_close((env.action, after["copies"]), (actions.clamp(-1, 1), copies))
 
 
 def test_a_robot_is_moved_by_its_neighbours_only():
@@ -136,12 +138,12 @@ def test_a_robot_is_moved_by_its_neighbours_only():
 @pytest.mark.parametrize("rate, failure", [(0, 0), (0.01, 0), (0.01, 1)])
 def test_copies_stay_in_the_ball_start_afresh_and_never_touch_the_trained_matrix(rate, failure):
     agent, env = swarm(f"--no-half-convex --online-lr {rate}", max_episode_steps=10, link_failure=failure)
-    trained, player = agent.policy.matrix.clone(), ctdagger.OnlinePlayer(agent, env)
-    for _ in player.play(seed=0):
-        assert nuclear(player.copies).max() <= 5 * (1 + 1e-5)
+    trained, player = agent.policy.matrix.clone(), ctdagger.make_online_player(agent)
+    for state in common.play(player, env, seed=0):
+        assert nuclear(state["copies"]).max() <= 5 * (1 + 1e-5)
 
-    online, frozen = ctdagger.score(player, 1), ctdagger.score(ctdagger.Player(agent, env), 1)
-    assert online == ctdagger.score(player, 1) and torch.equal(agent.policy.matrix, trained)
+    online, frozen = common.evaluate(player, agent.args), common.evaluate(ctdagger.make_player(agent), agent.args)
+    assert online == common.evaluate(player, agent.args) and torch.equal(agent.policy.matrix, trained)
     assert (online == pytest.approx(frozen, rel=1e-4)) == (rate == 0 or failure == 1)
 
 

@@ -21,16 +21,19 @@ from scripts import (
     metrics,
     only,
     refused,
+    same_weights,
     shared_file,
 )
 from swarms import placed, small_swarm
 
 import common
 import dagger
+from folio_envs import experts
 
 
-def stored(column):
-    return torch.cat([checkpoint(f"run/replay/{start}-{stop}.pt")[column] for start, stop in checkpoint()["chunks"]])
+def stored(column, folder="run"):
+    chunks = checkpoint(f"{folder}/last.pt")["chunks"]
+    return torch.cat([checkpoint(f"{folder}/replay/{start}-{stop}.pt")[column] for start, stop in chunks])
 
 
 @pytest.fixture
@@ -77,11 +80,11 @@ def test_news_travels_one_hop_a_step_and_no_further_than_the_taps(taps):
     assert first_heard == {hops: 1 + hops for hops in range(taps)}
 
 
-def test_taps_start_empty_in_every_episode():
-    player = dagger.Player(*small_swarm(DAGGER, max_episode_steps=3))
-    for seed in (0, 1):
-        filled = [player.inputs.view(12, 3, 6).any((0, 2)).tolist() for _ in player.play(seed)]
-        assert filled == [[k <= t for k in range(3)] for t in range(4)]
+@only([DAGGER, CTDAGGER])
+def test_taps_start_empty_in_every_episode(script):
+    script.train("--env probe_envs:GraphProbe-v0 --total-timesteps 8", length=4)
+    filled = stored("inputs").view(8, 3, 3, 2).any((1, 3))
+    assert filled.tolist() == 2 * [[k <= t for k in range(3)] for t in range(4)]
 
 
 @only([DAGGER, CTDAGGER])
@@ -92,18 +95,20 @@ def test_relabelling_the_robots_relabels_their_actions(script):
     start, order, outputs = env.unwrapped, torch.randperm(12).numpy(), []
     for index, offset in [(np.arange(12), 0), (order, 3)]:
         swarm, obs, _ = placed(start.positions[index] + offset, start.velocities[index] - offset)
-        player = script.module.Player(agent, env)
+        taps = torch.zeros(12, 3, 6)
         for _ in range(4):
-            player.observe(obs, {})
-            obs = swarm.step(player.decide().numpy())[0]
-        outputs.append(player.decide())
+            taps = script.module.aggregate(taps, obs)
+            actions = agent.act({"inputs": taps.flatten(1)})
+            obs = swarm.step(actions.numpy())[0]
+        outputs.append(actions)
     torch.testing.assert_close(outputs[1], outputs[0][order], atol=1e-4, rtol=0)
     assert outputs[0].std() > 0.01
 
 
 def test_the_default_gnn_has_the_papers_size():
     args = dagger.Args()
-    assert sum(map(torch.numel, dagger.DAgger(dagger.make_env(args), args).parameters())) == 1730
+    env = common.make_env(args)
+    assert sum(map(torch.numel, dagger.DAgger(env.observation_space, env.action_space, args).parameters())) == 1730
 
 
 # ---- The loop ----
@@ -129,12 +134,12 @@ def test_whoever_acts_the_label_is_the_experts_for_the_stored_state(script, spy,
 
 
 def test_the_loss_is_unclipped_and_the_action_is_clipped():
-    agent, env = small_swarm(DAGGER, "--layers 0")
+    agent, _ = small_swarm(DAGGER, "--layers 0")
     agent.policy.net[0].weight.data.zero_()
     agent.policy.net[0].bias.data = torch.tensor([3.0, 0.5])
     batch = {"inputs": torch.randn(4, 12, 18), "label": torch.ones(4, 12, 2)}
     assert dagger.imitation_loss(agent.policy, batch).item() == pytest.approx((4 + 0.25) / 2)
-    assert dagger.Player(agent, env).decide().tolist() == [[1, 0.5]] * 12
+    assert agent.act(batch)[0].tolist() == [[1, 0.5]] * 12
 
 
 def test_the_budget_does_not_depend_on_episodes_and_a_last_short_round_is_fitted():
@@ -152,9 +157,9 @@ def test_flocks_log_their_spread_and_a_policy_runs_on_more_robots(script):
 
 
 def test_the_smallest_distance_is_the_episodes():
-    player = dagger.Player(*small_swarm(DAGGER, max_episode_steps=60))
-    distances = [player.env.info["min_distance"] for _ in player.play(seed=0)]
-    assert player.flock["min_distance"] == min(distances) < distances[-1]
+    agent, env = small_swarm(DAGGER, max_episode_steps=60)
+    distances = [env.info["min_distance"] for _ in common.play(dagger.make_player(agent), env, seed=0)]
+    assert env.scores["min_distance"] == min(distances) < distances[-1]
 
 
 @only([DAGGER, CTDAGGER])
@@ -162,10 +167,83 @@ def test_the_export_is_one_robots_controller(script):
     script.train("--env folio_envs:Flocking-v0 --export", n_agents=12, max_episode_steps=4)
     agent, env = small_swarm(script, max_episode_steps=4)
     common.load_weights(agent, Path("run/last.pt"))
-    player, program = script.module.Player(agent, env), torch.export.load("run/policy.pt2").module()
-    list(player.play(seed=0))
-    actions = [program(taps.view(3, 6), torch.zeros(0))[0] for taps in player.inputs]
-    torch.testing.assert_close(torch.stack(actions), player.decide())
+    program = torch.export.load("run/policy.pt2").module()
+    *_, inputs = common.play(script.module.make_player(agent), env, seed=0)
+    actions = [program(taps.view(3, 6), torch.zeros(0))[0] for taps in inputs]
+    torch.testing.assert_close(torch.stack(actions), env.action.float())
+
+
+def test_the_agent_learns_from_a_plain_gymnasium_loop():
+    env, args = gym.make("Pendulum-v1"), dagger.Args(units=8, batch_size=4)
+    agent = dagger.DAgger(env.observation_space, env.action_space, args)
+    replay, before = dagger.make_replay(agent, args), agent.policy.net[0].weight.clone()
+
+    obs, _ = env.reset(seed=0)
+    for _ in range(10):
+        row = agent.policy.prepare(torch.from_numpy(obs))
+        replay.add(row | {"label": agent.policy.actions.from_env(torch.tensor([experts.pendulum(obs)]))})
+        agent.policy.fit_statistics(replay)
+        agent.update(replay.sample(args.batch_size))
+        action = agent.act(row).numpy()
+        assert action in env.action_space
+        obs = env.step(action)[0]
+    assert not agent.policy.net[0].weight.equal(before)
+
+
+@only([DAGGER, CTDAGGER])
+def test_a_swarms_agent_learns_from_a_plain_gymnasium_loop(script):
+    env, args = gym.make("folio_envs:Flocking-v0", n_agents=10), script.module.Args()
+    agent = script.module.DAgger(env.observation_space, env.action_space, args)
+    replay, before = script.module.make_replay(agent, args), next(agent.parameters()).clone()
+
+    (graph, info), taps = env.reset(seed=0), torch.zeros(10, args.taps, 6)
+    for _ in range(5):
+        taps = script.module.aggregate(taps, graph)
+        row = {"inputs": taps.flatten(1)}
+        replay.add(row | {"label": agent.policy.actions.from_env(torch.tensor(info["expert_action"]))})
+        agent.update(replay.sample(4))
+        action = agent.act(row).numpy()
+        assert action in env.action_space
+        graph, _, _, _, info = env.step(action)
+    assert not next(agent.parameters()).equal(before)
+
+
+@only([DAGGER, CTDAGGER])
+def test_an_absurd_size_is_refused_before_it_is_built(script):
+    with refused("parameters"):
+        script.train("--units 60000")
+
+
+@only([DAGGER, CTDAGGER])
+def test_a_run_that_makes_no_update_says_so(script, capsys):
+    script.train("--total-timesteps 4 --run-dir source")
+    assert "No update" not in capsys.readouterr().err
+    script.train("--total-timesteps 4 --init source/last.pt")
+    assert "No update was made" in capsys.readouterr().err and same_weights("run/last.pt", "source/last.pt")
+
+
+@only([DAGGER, CTDAGGER])
+def test_a_shared_simulator_is_evaluated_between_episodes_and_trains_as_if_it_were_not(script):
+    flags = "--env swarms:Shared-v0 --total-timesteps 40"
+    kwargs = {"observations": "graph", "actions": "nodes"} if script is CTDAGGER else {}
+    script.train(f"{flags} --eval-every 10", **kwargs)
+    script.train(f"{flags} --eval-every 0 --run-dir unwatched", **kwargs)
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [14, 21, 35, 40]
+    assert same_weights("run/last.pt", "unwatched/last.pt")
+
+
+@only([DAGGER, CTDAGGER])
+def test_an_episode_that_does_not_repeat_leaves_no_taps_and_the_others_go_on(script, spy):
+    flags = "--env probe_envs:GraphProbe-v0 --num-envs 2 --eval-every 0"
+    script.train(f"{flags} --total-timesteps 8 --run-dir whole")
+    script.train(f"{flags} --total-timesteps 6")
+    stranger = GraphInstance(np.ones((3, 2)), np.ones((1, 1), np.float32), np.array([[0, 1]]))
+    spy.at_step[len(spy.actions) + 1] = lambda: {"obs": stranger}  # the first environment's first repeated step
+    script.train(f"{flags} --total-timesteps 8")
+
+    restarted, resumed = stored("inputs")[6:].view(2, 3, 3, 2)
+    assert restarted[:, 0, 0].tolist() == [0, 0, 0] and not restarted[:, 1:].any()
+    assert resumed.flatten(1).equal(stored("inputs", "whole")[7])
 
 
 # ---- Experts ----
@@ -229,6 +307,55 @@ def test_a_missing_expert_is_named(flags, phrases):
         DAGGER.train(flags)
 
 
+PENDULUM = "--env Pendulum-v1 --expert folio_envs.experts:pendulum --total-timesteps 10 --expert-decay 1"
+RESCALED = "'gymnasium.wrappers:RescaleObservation(min_obs=-1.0, max_obs=1.0)'"
+STACKED = "'gymnasium.wrappers:FrameStackObservation(stack_size=2)'"
+OTHER_ACTIONS = "'gymnasium.wrappers:RescaleAction(min_action=0.0, max_action=1.0)'"
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("wrappers", [RESCALED, STACKED, f"{RESCALED} --stack-frames 2"])
+def test_a_scripted_controller_reads_the_observation_before_any_wrappers(wrappers):
+    DAGGER.train(f"{PENDULUM} --run-dir bare", max_episode_steps=5)
+    DAGGER.train(f"{PENDULUM} --wrappers {wrappers}", max_episode_steps=5)
+    assert stored("label").equal(stored("label", "bare")) and stored("label").std() > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_users_function_reads_the_observation_after_them(write_expert):
+    DAGGER.train(f"{PENDULUM} {write_expert('return 2 * obs[2]')} --wrappers {RESCALED}", max_episode_steps=5)
+    torch.testing.assert_close(stored("label")[:, 0], stored("inputs")[:, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("flags", [PENDULUM, "--stack-frames 2"])
+def test_an_expert_that_knows_other_actions_than_a_wrappers_is_refused(flags):
+    with refused("RescaleAction", "Drop that wrapper"):
+        DAGGER.train(f"{flags} --wrappers {OTHER_ACTIONS}")
+    assert not Path("run").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_later_wrapper_may_give_labels_in_the_new_action_space():
+    Path("relabel.py").write_text(
+        "import gymnasium as gym\n"
+        "class Relabel(gym.Wrapper):\n"
+        "    def reset(self, **kwargs): return self.env.reset(**kwargs)[0], {'expert_action': [0.75, 0]}\n"
+        "    def step(self, action): return *self.env.step(action)[:4], {'expert_action': [0.75, 0]}\n"
+    )
+    DAGGER.train(f"--total-timesteps 5 --wrappers {OTHER_ACTIONS} relabel:Relabel")
+    assert stored("label").tolist() == [[0.5, -1]] * 5
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_a_run_that_began_before_that_refusal_goes_on():
+    DAGGER.train(f"{PENDULUM} --total-timesteps 5", max_episode_steps=5)
+    saved = checkpoint()
+    saved["args"] |= {"wrappers": [OTHER_ACTIONS.strip("'")], "keeps_normalizers": True}  # as it is once migrated
+    torch.save(saved, "run/last.pt")
+    assert DAGGER.train(PENDULUM, max_episode_steps=5)["steps"] == 10
+
+
 def test_a_bug_in_the_expert_keeps_its_traceback(write_expert):
     with pytest.raises(ValueError, match="mine"):
         DAGGER.train(write_expert("raise ValueError('mine')"))
@@ -275,8 +402,8 @@ def test_an_export_that_does_not_fit_or_is_damaged_is_named():
 
 
 def test_it_learns_in_odd_units_from_short_episodes():
-    expert = "--expert awkward_envs:lopsided_expert"
-    assert DAGGER.cli(f"--env awkward_envs:Lopsided-v0 {expert} --total-timesteps 600")["return_mean"] > 5.5  # of 5.85
+    expert = "--expert folio_envs.awkward:lopsided_expert"
+    assert DAGGER.cli(f"--env folio_envs.awkward:Lopsided-v0 {expert} --total-timesteps 600")["return_mean"] > 5.5  # of 5.85
 
 
 def test_it_learns_discrete_actions(write_expert):
@@ -293,7 +420,7 @@ def test_three_taps_flock_better_than_one_and_both_lie_between_the_controllers()
 @only([DAGGER])
 def test_it_learns_from_an_image_and_a_vector_together(script):
     """Signpost's right action needs both. At random it scores 2.7, and at best 8."""
-    flags = "--env awkward_envs:Signpost-v0 --expert awkward_envs:signpost_expert --total-timesteps 400 --device cpu"
+    flags = "--env folio_envs.awkward:Signpost-v0 --expert folio_envs.awkward:signpost_expert --total-timesteps 400 --device cpu"
     assert script.cli(f"{flags} --eval-episodes 5 --batch-size 32 --cnn-depth 4 --lr 3e-3")["return_mean"] >= 7.5
 
 
@@ -321,11 +448,15 @@ def test_a_graph_cannot_be_stacked():
 
 @only([DAGGER, CTDAGGER])
 def test_a_released_checkpoint_of_a_swarm_continues(script):
-    """Its player kept the flock's scores too."""
+    """It has no checksums, no axis for its one environment, and the flock's scores in its player."""
     flags = "--env probe_envs:GraphProbe-v0 --expert-decay 0 --min-expert-share 0"
     script.train(f"{flags} --total-timesteps 25")
-    saved = checkpoint()
-    saved["parts"]["player"]["flock"] = {}
+    saved = checkpoint() | {"format": 1}
+    saved["args"]["rules"] = 2
+    parts = saved["parts"]
+    parts["env"] = parts["env"]["episodes"][0] | {"actions": parts["env"]["episodes"][0]["actions"].tolist()}
+    parts["player"] = {"inputs": parts["player"]["inputs"][0], "flock": {}}
+    parts["expert"] = {}
     torch.save(saved, "run/last.pt")
     script.train(flags), script.train(f"{flags} --run-dir whole")
     assert_same_run("run", "whole")

@@ -3,20 +3,29 @@
 import math
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from maths import close, make_constant
-from scripts import SFBC, Killed, assert_same_run, checkpoint, die, metrics, refused, weights
+from probe_envs import Probe
+from scripts import SFBC, Killed, assert_same_run, checkpoint, die, metrics, refused, same_weights, weights
 
+import common
 import diffusion_critic as sfbc
+from folio_envs.data import Episodes, read_offline
 
 
 def build(flags="", **env_kwargs):
     args = SFBC.args(flags, **env_kwargs)
-    return sfbc.SfBC(sfbc.make_env(args), args)
+    with common.make_env(args) as env:
+        return sfbc.SfBC(env.observation_space, env.action_space, args)
+
+
+def own_data(env_id):
+    return sfbc.Transitions(read_offline("", gym.make(env_id)))
 
 
 def before_call(monkeypatch, owner, name, actions):
@@ -156,8 +165,9 @@ def test_the_critics_loss_by_hand():
 def test_a_rounds_targets_come_from_the_last_critic_and_the_cached_candidates(recursion):
     flags = f"--gamma 0.5 --alpha 3 --critic-lr 0.05 --recursion {recursion}"
     SFBC.train(f"{flags} --total-timesteps 50")
-    agent, data = build(), sfbc.read_dataset("", gym.make("probe_envs:Probe-v0"))
-    sfbc.common.load_weights(agent, Path("run/last.pt"))
+    agent = build()
+    data = own_data("probe_envs:Probe-v0")
+    common.load_weights(agent, Path("run/last.pt"))
     SFBC.train(flags)
 
     (cache,) = Path("run/candidates").iterdir()
@@ -178,7 +188,8 @@ def test_each_round_starts_afresh_and_leaves_the_behaviour_model(monkeypatch, re
 
     monkeypatch.setattr(sfbc, "begin_round", watched)
     passes = before_call(monkeypatch, sfbc, "state_values", {})
-    result = SFBC.train("--rounds 7 --critic-updates 3 --total-timesteps 0" + " --no-reset-critic" * (not reset))
+    flag = "--reset-critic" if reset else "--no-reset-critic"
+    result = SFBC.train(f"--rounds 7 --critic-updates 3 --total-timesteps 0 {flag}")
 
     critics, behaviors, optimizer_sizes = zip(*starts, strict=True)
     assert (len(starts), len(passes), result["steps"]) == (7, 6, 25 + 21)
@@ -195,16 +206,30 @@ def test_the_critic_is_given_each_state_with_its_own_action_and_target(monkeypat
 
 
 def test_the_cache_is_missed_when_anything_behind_it_changes():
+    run = SimpleNamespace(dir=Path(), file=Path)
+
     def files_after(flags="", state=0.0, nudge=0.0):
         torch.manual_seed(0)
         agent = build(flags).requires_grad_(False)
         agent.behavior.embed.bias += nudge
-        assert sfbc.cached_candidates(agent, torch.full((3, 1, 2), state), Path()).abs().max() <= 1
+        assert sfbc.cached_candidates(agent, torch.full((3, 1, 2), state), run).abs().max() <= 1
         return len(list(Path("candidates").iterdir()))
 
     assert [files_after(), files_after("--gamma 0.5"), files_after(state=1.0), files_after(nudge=1)] == [1, 1, 2, 3]
     changes = ["--planning-candidates 2", "--solver-calls 3", "--grid lambda", "--seed 2"]
     assert list(map(files_after, changes)) == [4, 5, 6, 7]
+
+
+def test_the_cache_is_the_runs_own_and_moves_with_it():
+    SFBC.train()
+    (cached,) = Path("run/candidates").iterdir()
+    assert f"candidates/{cached.name}" in Path("run/.written").read_text().split()
+
+    SFBC.train("--overwrite --total-timesteps 1")
+    assert not cached.exists() and Path("run/.replaced/candidates", cached.name).exists()
+    cached.with_name("mine.pt").write_text("mine")
+    with refused("candidates/mine.pt"):
+        SFBC.train("--overwrite")
 
 
 # ---- Acting ----
@@ -232,6 +257,87 @@ def test_candidates_depend_on_their_own_state_alone(network):
 def test_only_d4rls_locomotion_averages_four_picks():
     names = ("hopper-medium-v2", "antmaze-umaze-v2", "hopper.hdf5", "hopper-medium-v2 --picks 2")
     assert [build(f"--dataset {name}").picks for name in names] == [4, 1, 1, 2]
+
+
+# ---- With no Run ----
+
+
+def test_the_agent_learns_from_plain_arrays():
+    env = gym.make("probe_envs:Probe-v0")
+    arrays = env.unwrapped.get_dataset()
+    obs, action = (np.float32(arrays[name]) for name in ("observations", "actions"))
+    data = sfbc.Transitions(Episodes(obs, action, arrays["rewards"], arrays["terminals"], arrays["timeouts"]))
+    args = sfbc.Args(units=8, critic_units=(8,), solver_calls=2)
+    agent = sfbc.SfBC(env.observation_space, env.action_space, args)
+    before = {name: weight.clone() for name, weight in agent.named_parameters()}
+
+    agent.units.fit(data.obs)
+    state = agent.units.standardise(data.obs)
+    action = agent.units.from_env(data.action)
+    agent.update_behavior(state, action)
+    assert agent.candidate_count() == 1
+
+    value = torch.full_like(data.reward, -math.inf)
+    for number in (1, 2):
+        target = agent.new_critic(number, sfbc.planned_returns(data.reward, data.end, value, 0.9, "code"))
+        agent.update_critic(state, action, target)
+        with torch.no_grad():
+            q = agent.critic(state[:, None], agent.propose(state[:, None], 4))
+            value = agent.critic.soft_value(q, args.alpha)
+
+    moved = {name.split(".")[0] for name, weight in agent.named_parameters() if not weight.equal(before[name])}
+    assert moved == {"behavior", "critic"} and agent.candidate_count() == 32
+    assert agent.act(common.flat(env.reset(seed=0)[0])).numpy() in env.action_space
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("flags", ["--units 60000", "--critic-units 60000 60000 --grid lambda"])
+def test_absurd_sizes_are_refused_before_they_are_allocated(flags):
+    with refused("parameters", "Lower the sizes"):
+        SFBC.train(flags)
+
+
+# ---- Scores ----
+
+
+def test_stage_scores_are_on_the_final_episodes_and_the_best_is_chosen_on_others(spy):
+    result = SFBC.train("--total-timesteps 0 --eval-every 0")
+    reported, others = [1000, 1001], [1_000_000, 1_000_001]
+    assert spy.seeds == [*reported, *others, *reported, *others, *others, *reported]
+
+    logged = {step: value for step, tag, value in metrics() if tag == "eval/return"}
+    assert list(logged) == [25, 50, 75] and checkpoint("run/best.pt")["step"] == max(logged, key=logged.get)
+    assert not set(logged.values()) & set(result.values())
+    one_round = SFBC.train("--total-timesteps 0 --rounds 1 --run-dir one")
+    assert result["round_1_return_mean"] == one_round["return_mean"] and "round_1_return_mean" not in one_round
+
+
+def test_a_budget_that_ends_with_a_stage_gives_that_policy_one_score(spy):
+    spy.at_step[1] = lambda: {"reward": 100.0}  # an environment that does not repeat itself
+    result = SFBC.train("--total-timesteps 25")
+    assert result["behavior_return_mean"] == result["return_mean"] == SFBC.train()["behavior_return_mean"]
+
+
+def test_copies_that_may_share_a_simulator_are_evaluated_one_at_a_time(monkeypatch, spy):
+    monkeypatch.setitem(Probe.metadata, "independent", False)
+    SFBC.train("--eval-every 10")
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [10, 20, 25, 30, 40, 50, 60]
+    SFBC.train("--eval-every 0 --run-dir quiet")
+    assert spy.most_open == 1 and same_weights("run/last.pt", "quiet/last.pt")
+
+
+def test_init_keeps_its_statistics_but_not_its_bounds(capsys):
+    data = gym.make("probe_envs:Probe-v0").unwrapped.get_dataset()
+    data["observations"][:, 1] = 1e-13  # constant but for rounding errors
+    data["observations"][0, 1] = 2e-13
+    np.savez("first.npz", **data)
+    SFBC.cli(f"{SFBC.tiny} --dataset first.npz --run-dir first --device cpu")
+    SFBC.train("--init first/last.pt --total-timesteps 1")
+
+    then, now = (checkpoint(path)["networks"]["units"] for path in ("first/last.pt", "run/last.pt"))
+    assert now["mean"].equal(then["mean"]) and now["std"].tolist() == [2, then["mean"][1]]
+    assert then["high"].tolist() == [2, 4.25] and now["high"].tolist() == [3, 5]
+    assert "after 0 of the critic's 2 rounds" in capsys.readouterr().err
 
 
 # ---- Stages ----
@@ -328,6 +434,6 @@ def test_the_cars_data_tell_timeouts_from_arrivals():
 
 
 def test_no_episode_of_the_stitching_data_goes_from_start_to_goal():
-    data = sfbc.read_dataset("", gym.make("folio_envs:Stitch-v0"))
+    data = own_data("folio_envs:Stitch-v0")
     starts, goals = data.obs[data.end.roll(1), 0], data.reward[data.end] == 1
     assert goals.sum() == 300 and starts[goals].min() >= 0.4

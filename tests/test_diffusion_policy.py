@@ -11,23 +11,20 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from maths import close
-from scripts import DIFFUSION_POLICY, TINY_CHUNKS, assert_same_run, checkpoint, metrics, refused
+from probe_envs import OBSERVATIONS, Probe
+from scripts import DIFFUSION_POLICY, TINY_CHUNKS, assert_same_run, checkpoint, metrics, refused, same_weights
 from torch import nn
 
 import common
 import diffusion_policy as dp
-from folio_envs.data import read
+from folio_envs.data import Episodes, read
 
 ARM = Dict({"hand": Box(-99, 99, (2,)), "marks": Box(-99, 99, (2, 2))})
 
 
-class Spaces(gym.Env):
-    def __init__(self, observations, actions=2):
-        self.observation_space, self.action_space = observations, Box(-99, 99, (actions,))
-
-
 def make_agent(observations=ARM, actions=2, **settings):
-    return dp.DiffusionPolicy(Spaces(observations, actions), dp.Args(**{"units": 8, "layers": 1} | settings))
+    args = dp.Args(**{"units": 8, "layers": 1} | settings)
+    return dp.DiffusionPolicy(observations, Box(-99, 99, (actions,)), args)
 
 
 def unit_clip(x):
@@ -106,8 +103,7 @@ def test_samples_cover_both_modes_where_regression_takes_their_mean(method):
     chunks = {"obs_horizon": 1, "horizon": 1, "action_horizon": 1}
     agent = make_agent(Box(-1, 1, (1,)), 1, method=method, units=32, lr=1e-2, warmup=10, total_timesteps=400, **chunks)
     obs, actions = torch.zeros(128, 1, 1), torch.tensor([-0.8, 0.8]).repeat(64).view(128, 1, 1)
-    for policy in (agent.policy, agent.average):
-        policy.fit_scalers(obs, actions)
+    agent.fit_scalers(obs, actions)
     for step in range(400):
         agent.update([obs], actions, step)
 
@@ -132,9 +128,9 @@ def count(*modules):
 )
 def test_the_papers_parameter_counts(preset, block, expected):
     args = common.resolve(dp.Args(preset=preset), **dp.PRESETS)
-    env = Spaces(Dict({"agent_pos": Box(0, 1, (2,)), "block": block}))
+    observations = Dict({"agent_pos": Box(0, 1, (2,)), "block": block})
     with torch.device("meta"):
-        policy = dp.Policy(env, args)
+        policy = dp.Policy(observations, Box(-99, 99, (2,)), args)
     assert count(policy.denoiser, policy.step_embedding) == expected
     for encoder in policy.encoders:
         assert count(encoder.maps[:-1]) == 11_176_512  # ResNet-18's 11,689,512, less its head of 513,000
@@ -182,6 +178,22 @@ def test_crops_are_random_in_training_and_central_when_acting():
     )
     spreads = [policy.encoders[0](frames).std(0).max() for policy in (agent.policy, agent.average)]
     assert spreads[0] > 1e-3 and spreads[1] < 1e-6
+
+
+def test_an_image_takes_its_scale_from_its_bounds():
+    planes = torch.randint(2, (12, 12, 2), dtype=torch.uint8)
+
+    def prepared(high, image, **settings):
+        return make_agent(Box(0, high, planes.shape, np.uint8), image_size=8, **settings).policy.prepare(image)[1]
+
+    assert prepared(1, planes).equal(prepared(255, 255 * planes))
+    assert prepared(1, planes, scale_by_bounds=False).equal(prepared(255, planes))
+
+
+def test_a_benchmarks_images_are_not_shrunk_unasked():
+    flags = ["--env", "folio_envs:crafter-v0", "--env-kwargs", '{"size": 128}']
+    assert DIFFUSION_POLICY.parse(flags).image_size == 128
+    assert DIFFUSION_POLICY.parse([*flags, "--image-size", "96"]).image_size == 96
 
 
 # ---- Scaling and relative actions ----
@@ -277,6 +289,30 @@ def test_the_average_follows_the_weights_and_is_what_acts():
     assert len(list(common.play(dp.make_player(agent), env, seed=0))) > 1
 
 
+def test_the_agent_learns_from_plain_arrays():
+    env = gym.make("probe_envs:Probe-v0")
+    arrays = env.unwrapped.get_dataset()
+    obs, action = (np.float32(arrays[name]) for name in ("observations", "actions"))
+    episodes = Episodes(obs, action, arrays["rewards"], arrays["terminals"], arrays["timeouts"])
+    args = dp.Args(units=8, layers=1, batch_size=4, total_timesteps=3)
+    agent = dp.DiffusionPolicy(env.observation_space, env.action_space, args)
+    before = agent.average.denoiser.first.weight.clone()
+
+    data = dp.Windows(episodes, agent.policy, args)
+    agent.fit_scalers(*data.vectors_and_actions())
+    for step in range(args.total_timesteps):
+        agent.update(*data.sample(agent.batch_size), step)
+    assert not agent.average.denoiser.first.weight.equal(before)
+
+    obs, _ = env.reset(seed=0)
+    state = agent.average.initial_state()
+    for _ in range(7):
+        action, state = agent.average(torch.as_tensor(obs), state)
+        assert action.numpy() in env.action_space
+        obs, *_ = env.step(action.numpy())
+    assert not list(Path().iterdir())
+
+
 # ---- Whole runs ----
 
 
@@ -291,7 +327,7 @@ def save_robot(**changes):
 
 def test_with_no_environment_it_scores_held_out_episodes_and_exports():
     result = DIFFUSION_POLICY.cli(f"{save_robot()} --relative-to joints --relative-obs joints --image-size 8")
-    assert "return_mean" not in result and [row[0] for row in metrics() if row[1] == "eval/held_out_error"] == [3]
+    assert "return_mean" not in result and [row[0] for row in metrics() if row[1] == "eval/held_out_error"] == [3, 6]
     assert DIFFUSION_POLICY.cli("--evaluate run/last.pt --device cpu --export") == pytest.approx(result, abs=0.2)
 
     policy, facts = torch.export.load("run/policy.pt2").module(), json.loads(Path("run/policy.json").read_text())
@@ -302,6 +338,27 @@ def test_with_no_environment_it_scores_held_out_episodes_and_exports():
     random_state = torch.get_rng_state()
     assert policy(obs, state)[0].equal(state[-6:-4])
     assert torch.get_rng_state().equal(random_state)  # within a chunk, nothing is sampled
+
+
+def test_weights_keep_the_image_scale_that_they_were_trained_with(monkeypatch):
+    monkeypatch.setitem(OBSERVATIONS, "image", Box(0, 99, (9, 40, 3), np.uint8))
+    DIFFUSION_POLICY.train("--total-timesteps 2 --run-dir stretched --export", observations="image")
+    assert checkpoint("stretched/last.pt")["args"]["scale_by_bounds"]
+
+    np.savez("data.npz", **Probe(observations="image").get_dataset())
+    DIFFUSION_POLICY.cli(f"{TINY_CHUNKS} --dataset data.npz --total-timesteps 2 --run-dir alone --device cpu")
+    DIFFUSION_POLICY.train("--total-timesteps 2 --init alone/last.pt", observations="image")
+    assert not DIFFUSION_POLICY.parse(["--evaluate", "alone/last.pt", "--env", "probe_envs:Probe-v0"]).scale_by_bounds
+    assert not checkpoint()["args"]["scale_by_bounds"]
+
+
+def test_copies_that_may_share_a_simulator_are_evaluated_one_at_a_time(monkeypatch, spy):
+    monkeypatch.setitem(Probe.metadata, "independent", False)
+    DIFFUSION_POLICY.train()
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [25, 50, 60]
+    assert spy.seeds == [1_000_000, 1_000_001] * 3 + [1000, 1001]
+    DIFFUSION_POLICY.train("--eval-every 0 --run-dir quiet")
+    assert spy.most_open == 1 and same_weights("run/last.pt", "quiet/last.pt")
 
 
 def test_the_held_out_error_is_that_of_the_executed_actions(monkeypatch):
@@ -352,6 +409,8 @@ def test_units_of_observations_and_actions_do_not_matter():
         ("--network unet --layers 4", ["--horizon", "8"]),
         ("--network unet --units 12", ["--units", "8"]),
         ("--method ddim --sampling-steps 101", ["--sampling-steps", "100"]),
+        ("--units 60000", ["parameters", "Lower the sizes"]),
+        ("--network unet --layers 2 --units 60000", ["parameters", "Lower the sizes"]),
         ("--crop 0", ["--crop"]),
         ("--num-demos 6", ["--num-demos", "5 episodes"]),
         ("--relative-to hand", ["hand", "index below 2"]),

@@ -1,15 +1,19 @@
 """What the reference files do not cover: initialisation, replay, the schedule, the loop and the presets."""
 
+import itertools
 import math
+import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import parallel_envs
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 from maths import close
-from scripts import NATURE, Killed, assert_same_run, checkpoint, die, refused
+from probe_envs import Probe
+from scripts import NATURE, ROOT, Killed, assert_same_run, checkpoint, die, metrics, refused, same_weights
 
 import common
 import dreamer_v3_nature as nature
@@ -17,10 +21,21 @@ import dreamer_v3_nature as nature
 both_kinds_of_space = pytest.mark.parametrize("env_kwargs", [{}, {"actions": "discrete", "observations": "dict"}])
 
 
+class Unrepeatable(Probe):
+    """Its observation is [a number that no other episode has, t], whatever the seed."""
+
+    episodes = itertools.count()
+
+    def observe(self, space):
+        if self.steps == 0:
+            self.number = next(self.episodes)
+        return np.array([self.number, self.steps], float)
+
+
 def build(flags="", **env_kwargs):
     args = NATURE.args(flags, **env_kwargs)
-    with nature.make_env(args) as env:
-        agent = nature.Dreamer(env, args)
+    with common.make_env(args) as env:
+        agent = nature.Dreamer(env.observation_space, env.action_space, args)
         return agent, nature.Replay(agent, env.observation_space)
 
 
@@ -186,6 +201,71 @@ def test_resets_earn_updates_too():
     assert checkpoint()["parts"]["optimizer"]["param_groups"][0]["step"] == 1 + (69 - 9) // 4
 
 
+@pytest.mark.parametrize(
+    "flags, windows",
+    [
+        ("", None),
+        ("--preset paper", None),
+        ("--total-timesteps 100", 52),
+        ("--total-timesteps 400 --action-repeat 4", 52),
+        ("--preset paper --total-timesteps 1000 --num-envs 2", 472),
+        ("--total-timesteps 10", 1),
+        ("--total-timesteps 100 --start-windows None", None),
+    ],
+)
+def test_the_wait_for_windows_fits_the_budget(flags, windows):
+    assert NATURE.parse(flags.split()).start_windows == windows
+
+
+def test_a_short_run_makes_updates_and_keeps_its_wait_when_extended(capsys):
+    for budget, stored in [(20, 23), (40, 46)]:  # a batch has 48 steps, and training starts at 12 stored ones
+        NATURE.train(f"--batch-size 16 --train-ratio 12 --eval-every 0 --total-timesteps {budget}")
+        assert checkpoint()["parts"]["optimizer"]["param_groups"][0]["step"] == 1 + (stored - 12) // 4
+    assert "No update" not in capsys.readouterr().err
+
+
+def test_a_run_with_no_update_says_so(capsys):
+    NATURE.train("--total-timesteps 11 --start-windows 20")
+    assert "No update was made in 11 steps" in capsys.readouterr().err
+
+
+def test_evaluations_in_the_training_environment_leave_training_as_it_was(monkeypatch):
+    monkeypatch.setattr(Probe, "metadata", {})  # so it is not known to be independent
+    NATURE.train("--total-timesteps 30 --eval-every 10")
+    NATURE.train("--total-timesteps 30 --eval-every 0 --run-dir plain")
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [14, 21, 30]
+    assert same_weights("run/last.pt", "plain/last.pt")
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
+def test_the_classes_learn_from_a_plain_gymnasium_loop(name):
+    env = gym.make(name, max_episode_steps=6)
+    args = nature.Args(deter_size=8, units=8, batch_size=2, batch_length=3, horizon=2, warmup=0, buffer_size=50)
+    agent = nature.Dreamer(env.observation_space, env.action_space, args)
+    policy, replay = nature.Policy(agent), nature.Replay(agent, env.observation_space)
+    before = agent.rssm.gates.weight.clone()
+
+    for seed in range(2):
+        obs, _ = env.reset(seed=seed)
+        state, action = torch.zeros(1, sum(policy.sizes)), torch.tensor(env.action_space.sample())[None]
+        reward, terminated, truncated = 0.0, False, False
+        for t in range(7):
+            flags = {"reward": float(reward), "first": t == 0, "last": terminated or truncated, "terminal": terminated}
+            rows = agent.encoder.prepare_batch(torch.tensor(obs)[None])
+            rows |= {key: torch.tensor([value]) for key, value in flags.items()}
+            rows["action"] = agent.actor.actions.from_env(action)
+            action, state = policy.act(rows, state, sample=True)
+            replay.add(rows, state[:, : policy.sizes[0]])
+            assert env.action_space.contains(action[0].numpy())
+            if t < 6:
+                obs, reward, terminated, truncated, _ = env.step(action[0].numpy())
+
+        context, batch, index = replay.sample()
+        states, _ = agent.update(context, batch)
+        replay.refresh(index, states)
+    assert agent.rssm.gates.weight.isfinite().all() and not agent.rssm.gates.weight.equal(before)
+
+
 def watched_run(monkeypatch, flags, **env_kwargs):
     """The agent, context, batch and resulting states of each update."""
     updates, update = [], nature.Dreamer.update
@@ -214,6 +294,19 @@ def test_a_window_is_one_environments_steps_in_order(monkeypatch, ending):
     assert batch["first"].equal(step == 0) and batch["last"].equal(last)
     assert batch["terminal"].equal(last & (ending == "terminated"))
     close(batch["reward"], batch["action"][..., 0] * (step > 0))  # the action is the one that earned the reward
+
+
+def test_an_episode_that_a_resume_cannot_repeat_is_truncated_also_after_later_resumes(monkeypatch):
+    monkeypatch.setattr(Unrepeatable, "episodes", itertools.count())
+    flags = f"--env {__name__}:Unrepeatable --batch-size 20 --train-ratio 60 --eval-every 0 --total-timesteps"
+    NATURE.train(f"{flags} 12"), NATURE.train(f"{flags} 19")  # stopped 5 steps into an episode, and then between two
+    updates = watched_run(monkeypatch, f"{flags} 30")
+
+    batch = {name: torch.cat([update[2][name] for update in updates], 1) for name in updates[0][2]}
+    number, t = batch["observation"].unbind(-1)
+    boundary = number[1:] != number[:-1]
+    assert batch["first"][1:].equal(boundary) and batch["last"][:-1].equal(boundary) and not batch["terminal"].any()
+    assert t[:-1][boundary].unique().tolist() == [5, 7]
 
 
 @both_kinds_of_space
@@ -248,13 +341,26 @@ def test_images_are_joined_at_one_size_and_an_unbounded_array_is_a_vector():
     assert encoder({name: x[None] for name, x in row.items()}).shape == (1, 8 + 2 * 4 * 4) == (1, encoder.size)
 
 
+@pytest.mark.parametrize(
+    "flags, dtype, top", [("", np.uint8, 255), ("", np.float32, 255), ("--no-scale-by-bounds", np.uint8, 1)]
+)
+def test_an_image_takes_its_scale_from_its_declared_bounds(flags, dtype, top):
+    encoder = nature.Encoder(Box(0, 1, (8, 8, 2), dtype), NATURE.args(flags))
+    board = np.random.default_rng(0).integers(2, size=(8, 8, 2)).astype(dtype)
+    assert encoder.prepare(torch.from_numpy(board))["observation"].unique().tolist() == [0, top]
+
+
+def test_weights_of_version_0_2_0_keep_the_image_scale_that_they_expect():
+    shutil.unpack_archive(ROOT / "tests/stored_runs/format-1-v0.2.0/dreamer_v3_nature.zip")
+    for flags in ("--run-dir run", "--evaluate run/last.pt", "--init run/best.pt"):
+        assert not NATURE.parse(flags.split()).scale_by_bounds
+
+
 @pytest.mark.parametrize("size, low, high", [("1m", 0.6, 1), ("12m", 9, 12), ("200m", 150, 200), ("400m", 340, 400)])
-def test_a_size_has_about_that_many_weights(monkeypatch, size, low, high):
-    monkeypatch.setattr(nature.Dreamer, "to", lambda *_: None)  # the weights stay on the meta device, with no memory
+def test_a_size_has_about_that_many_weights(size, low, high):
     args = NATURE.parse(f"--preset crafter --size {size} --env probe_envs:Probe-v0 --pixels".split())
-    with nature.make_env(args) as env, torch.device("meta"):
-        env.action_space = nature.Discrete(17)
-        weights = nature.Dreamer(env, args).optimizer.param_groups[0]["params"]
+    with common.make_env(args) as env, torch.device("meta"):
+        weights = nature.Dreamer(env.observation_space, Discrete(17), args, "meta").optimizer.param_groups[0]["params"]
     assert low < sum(weight.numel() for weight in weights) / 1e6 < high
 
 
@@ -286,6 +392,7 @@ def test_presets(preset, expected):
     [
         ("--blocks 3", "--deter-size"),
         ("--blocks 8 --pixels", "--cnn-depth"),
+        ("--units 60000", "parameters"),
         ("--bins 10", "odd"),
         ("--batch-length 1", "--batch-length"),
         ("--num-envs 11", "--buffer-size"),
@@ -328,6 +435,6 @@ def test_bf16_rounds_the_losses_but_keeps_them_the_states_and_the_weights_in_flo
 @pytest.mark.slow
 def test_it_learns():
     """The cue is found suddenly, at a step that varies with the seed and the processor, so the run is extended."""
-    flags = "--env awkward_envs:Recall-v0 --horizon 4 --eval-every 0 --device cpu --run-dir run --total-timesteps"
+    flags = "--env folio_envs.awkward:Recall-v0 --horizon 4 --eval-every 0 --device cpu --run-dir run --total-timesteps"
     returns = (NATURE.cli(f"{flags} {steps}")["return_mean"] for steps in range(2000, 6001, 1000))
     assert any(mean >= 0.9 for mean in returns)  # without memory 0.5; at best 1

@@ -6,13 +6,15 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from maths import close, make_constant, moved
-from scripts import GAIL, assert_same_run, checkpoint, metrics, refused, same_weights
+from scripts import GAIL, Killed, assert_same_run, checkpoint, die, metrics, refused, same_weights
 from torch.distributions import Independent, Normal
 
+import common
 import gail
 
 KINDS = [("", "box"), ("", "discrete"), ("--rnn", "box"), ("--rnn", "discrete")]
@@ -21,11 +23,12 @@ KINDS = [("", "box"), ("", "discrete"), ("--rnn", "box"), ("--rnn", "discrete")]
 def build(flags="", **env_kwargs):
     """A tiny agent, and a function that collects its next rollout."""
     args = GAIL.args(flags, **env_kwargs)
-    env = gail.make_env(args)
-    agent = gail.GAIL(env, args)
+    envs = common.Envs(common.make_env(args), args)
+    agent = gail.GAIL(envs[0].observation_space, envs[0].action_space, args)
     agent.policy.moments.track(3 * torch.randn(50, 2) + 1)
-    player = gail.Player(agent, env)
-    return agent, lambda steps: player.collect(steps, SimpleNamespace(step=0, log=dict))
+    memory = common.Memory(state=torch.zeros(1, agent.policy.net.state_size))
+    run = SimpleNamespace(step=0, log_episodes=lambda envs: None)
+    return agent, lambda steps: gail.collect(agent, envs, memory, steps, run)
 
 
 # ---- The discriminator ----
@@ -191,7 +194,7 @@ def test_a_shift_of_all_rewards_matters_only_without_absorbing():
 @pytest.mark.parametrize("flags", ["", "--rnn"])
 def test_values_follow_whole_episodes_across_rollouts_and_look_ahead_at_their_ends(flags):
     (agent, collect), parts = build(flags), []
-    state = torch.zeros(agent.critic.state_size)
+    state = torch.zeros(1, agent.critic.state_size)
     for steps in (10, 11):
         rollout = collect(steps)
         values, state = gail.estimate_values(agent.critic, rollout, state)
@@ -201,7 +204,7 @@ def test_values_follow_whole_episodes_across_rollouts_and_look_ahead_at_their_en
     names = ("obs", "next_obs", "value", "next_value")
     episodes = zip(*(torch.cat([part[name] for part in parts]).split(7) for name in names), strict=True)
     for obs, next_obs, value, next_value in episodes:
-        whole = agent.critic(torch.cat([obs, next_obs[-1:]]), torch.zeros_like(state))[0][:, 0]
+        whole = agent.critic(torch.cat([obs, next_obs[-1:]]), torch.zeros_like(state[0]))[0][:, 0]
         close((value, next_value), (whole[:-1], whole[1:]))
 
 
@@ -277,7 +280,7 @@ def test_both_objectives_by_hand():
 def test_a_first_update_has_a_ratio_of_1_and_the_critics_error_is_the_advantage():
     agent, collect = build("--epochs 1 --batch-size 9 --entropy-bonus 0 --generator ppo_kl")
     rollout, advantage, objective = collect(9), torch.randn(9), agent.policy_loss
-    rollout |= gail.estimate_values(agent.critic, rollout, torch.zeros(0))[0]
+    rollout |= gail.estimate_values(agent.critic, rollout, torch.zeros(1, 0))[0]
 
     def checked(new, old, batch, *rest):
         close(new.log_prob(batch["action"]), batch["log_prob"])
@@ -322,10 +325,98 @@ def test_every_stage_resumes_exactly(spy, flags, stop_at):
 
 
 def test_the_surrogate_return_sums_whole_episodes():
-    progress, rewards = gail.Progress(), torch.tensor([1.0, 2, 4])
-    assert gail.surrogate_return(rewards, torch.tensor([False] * 3), progress) == {}
-    ends = torch.tensor([True, True, False])
-    assert gail.surrogate_return(rewards, ends, progress) == {"charts/surrogate_return": (8 + 2) / 2}
+    def returns(start, ended):
+        rollout = {"start": torch.tensor(start), "ended": torch.tensor(ended)}
+        return gail.surrogate_return(torch.tensor([1.0, 2, 4]), rollout, sums)
+
+    sums = [0.0]
+    assert returns([1, 0, 0], [0, 0, 0]) == {}
+    assert returns([0, 1, 1], [1, 1, 0]) == {"charts/surrogate_return": (8 + 2) / 2}
+    assert returns([1, 0, 0], [0, 1, 0]) == {"charts/surrogate_return": 3}  # a resumed run left the last one unfinished
+
+
+def test_an_episode_that_does_not_repeat_is_never_joined_to_the_next(monkeypatch, spy):
+    rollouts, advantages = [], gail.advantages
+    monkeypatch.setattr(gail, "advantages", lambda *args: rollouts.append(args[0]) or advantages(*args))
+    GAIL.train("--rnn --total-timesteps 5")
+    spy.at_step[len(spy.actions) + 2] = lambda: {"obs": np.array([50.0, 50])}
+    GAIL.train("--rnn --total-timesteps 10")
+
+    before, after = rollouts
+    assert before["end"][-1] and not before["terminal"].any()
+    assert after["start"][0] and after["raw_obs"][:, 0].tolist() == [0, 1, 2, 3, 4]
+    assert not after["state"][0].any() and not after["critic_state"][0].any()
+
+
+def test_a_shared_simulator_is_evaluated_between_episodes_and_trains_as_if_it_were_not(spy):
+    flags = "--env swarms:Shared-v0 --rnn --bc-epochs 1 --warmup-iterations 1 --total-timesteps 40"
+    GAIL.train(f"{flags} --eval-every 10")
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [0, 14, 21, 35, 40]
+    GAIL.train(f"{flags} --eval-every 0 --run-dir unwatched")
+    assert same_weights("run/last.pt", "unwatched/last.pt") and spy.most_open == 1
+
+    flags += " --eval-every 10 --checkpoint-every 0 --run-dir killed"
+    spy.at_step[len(spy.actions) + GAIL.prelude + 14 + 14 + 14 + 8] = die  # in the evaluation at step 21
+    with pytest.raises(Killed):
+        GAIL.train(flags)
+    assert checkpoint("killed/last.pt")["step"] == 20
+    GAIL.train(flags)
+    assert_same_run("run", "killed")
+
+
+def test_the_clones_score_is_that_of_one_environment_and_chooses_nothing(spy):
+    result = GAIL.train("--env swarms:Shared-v0 --bc-epochs 2 --num-envs 2 --total-timesteps 4 --warmup-iterations 0")
+    assert result["bc_return_mean"] == GAIL.cli("--evaluate run/bc.pt")["return_mean"] != result["return_mean"]
+    (step, validated), _ = [(step, value) for step, tag, value in metrics() if tag == "eval/return"]
+    assert step == 0 and validated != pytest.approx(result["bc_return_mean"])
+    assert checkpoint()["best"] != result["bc_return_mean"]
+
+
+def test_cloning_alone_ends_with_one_policy_and_one_score(capsys):
+    result = GAIL.train("--algo bc --bc-epochs 2 --first-log-std -3 --eval-sampled")
+    assert "bc_return_mean" not in result and capsys.readouterr().err.count("evaluation") == 1
+    assert [value for _, tag, value in metrics() if tag == "eval/return"] == [pytest.approx(result["return_mean"])]
+    assert same_weights("run/bc.pt", "run/last.pt") and same_weights("run/best.pt", "run/last.pt")
+
+
+def test_a_run_whose_policy_never_leaves_the_warm_up_says_so(capsys):
+    GAIL.train("--bc-epochs 1 --warmup-iterations 1 --total-timesteps 5")
+    assert "PPO made no update" in capsys.readouterr().err
+    GAIL.train("--total-timesteps 10")
+    assert "PPO made no update" not in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("wrapper", ["RescaleObservation(min_obs=-1.0, max_obs=1.0)", "FrameStackObservation(2)"])
+def test_the_default_expert_scores_the_same_under_a_wrapper(wrapper):
+    flags = "--env Pendulum-v1 --total-timesteps 5 --eval-episodes 1"
+    bare = GAIL.train(f"{flags} --run-dir bare")
+    assert (
+        GAIL.train(f"{flags} --wrappers 'gymnasium.wrappers:{wrapper}'")["demo_return_mean"] == bare["demo_return_mean"]
+    )
+    assert bare["demo_return_mean"] > -400
+
+
+@pytest.mark.parametrize("rnn", [False, True])
+def test_the_agent_learns_from_a_plain_gymnasium_loop(rnn):
+    env = gym.make("Pendulum-v1")
+    agent = gail.GAIL(env.observation_space, env.action_space, gail.Args(units=8, epochs=1, rnn=rnn))
+    before = copy.deepcopy(agent.state_dict())
+    expert = gail.discriminator_inputs({"obs": torch.randn(20, 3), "action": torch.zeros(20, 1)})
+
+    (obs, _), steps = env.reset(seed=0), []
+    state = critic_state = torch.zeros(1, agent.critic.state_size)
+    for t in range(10):
+        step, state = agent.explore(torch.from_numpy(obs)[None], state, agent.policy.noise(1))
+        action = agent.policy.actions.to_env(step["action"])[0].numpy()
+        assert action in env.action_space
+        obs, reward, terminated, truncated, _ = env.step(action)
+        outcome = {"reward": np.float32(reward), "next_obs": obs, "terminal": terminated}
+        outcome |= {"start": t == 0, "ended": terminated or truncated}
+        steps.append(step | {name: torch.tensor(value)[None] for name, value in outcome.items()})
+
+    agent.update(gail.make_rollout(steps, agent.policy), expert, critic_state)
+    assert moved(agent, before) >= {"policy", "critic", "discriminator"}
 
 
 def test_the_tags():
@@ -340,8 +431,9 @@ def test_the_tags():
     [
         ("--rnn --subsample 2", ["--rnn", "--subsample"]),
         ("--bc-epochs -1", ["--bc-epochs"]),
-        ("--demos a.npz --expert b:c", ["not both"]),
-        ("--env MountainCar-v0", ["no expert", "--demos"]),
+        ("--units 60000", ["parameters"]),
+        ("--dataset a.npz --expert b:c", ["not both"]),
+        ("--env MountainCar-v0", ["no expert", "--dataset"]),
     ],
 )
 def test_impossible_settings_are_refused(flags, phrases):
@@ -369,11 +461,11 @@ def test_plain_ppo_trains_an_expert_for_gail():
     ],
 )
 def test_it_learns_in_odd_units_from_short_episodes(flags, goal):
-    task = "--env awkward_envs:Lopsided-v0 --expert awkward_envs:lopsided_expert --rollout-steps 256"
+    task = "--env folio_envs.awkward:Lopsided-v0 --expert folio_envs.awkward:lopsided_expert --rollout-steps 256"
     assert GAIL.cli(f"{task} {flags}")["return_mean"] > goal
 
 
 @pytest.mark.slow
 def test_a_recurrent_policy_learns_to_recall():
-    flags = "--env awkward_envs:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 4000"
+    flags = "--env folio_envs.awkward:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 4000"
     assert GAIL.cli(flags)["return_mean"] > 0.9  # without memory 0.5

@@ -19,5 +19,5 @@ def test_it_learns(script, env, steps, goal):
     quick = script.quick
     if (script, env) == (DREAMER_V3, "Recall"):  # its memory comes late: a third of the seeds have it at 3,000 steps
         steps, quick = 6000, ""
-    flags = f"--env awkward_envs:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu {quick}"
+    flags = f"--env folio_envs.awkward:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu {quick}"
     assert script.cli(flags)["return_mean"] >= goal

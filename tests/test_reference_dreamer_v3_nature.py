@@ -90,8 +90,7 @@ class Case:
             "groups": config.stoch, "classes": config.classes, "cnn_depth": config.depth, "image_size": 256,
             "lr": config.lr, "warmup": config.warmup, "entropy_bonus": config.actent,
         }  # fmt: skip
-        env = SimpleNamespace(observation_space=Dict(spaces), action_space=actions)
-        self.agent = script.Dreamer(env, script.Args(**settings))
+        self.agent = script.Dreamer(Dict(spaces), actions, script.Args(**settings))
 
         self.layers = layers_by_their_names(self.agent)
         self.weights = {
@@ -131,7 +130,7 @@ class Case:
         theirs = {key: swapped(value) for key, value in self.under("batch").items()}
         obs = {key: theirs[key] for key in ("vector", "image") if key in theirs}
         action = theirs["action"].roll(1, 0)
-        action = self.agent.actor.from_env(action[..., None]) if self.config.discrete else action
+        action = self.agent.actor.actions.from_env(action) if self.config.discrete else action
         flags = {name: theirs[f"is_{name}"] for name in ("first", "last", "terminal")}
         prepare = torch.vmap(torch.vmap(self.agent.encoder.prepare))
         return prepare(obs) | flags | {"action": action, "reward": theirs["reward"]}

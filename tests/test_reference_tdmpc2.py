@@ -3,7 +3,6 @@
 from collections import defaultdict
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -39,10 +38,8 @@ def build(file):
     layers = max(cfg["num_enc_layers"] - 1, 1)
     args = tdmpc2.Args(**flags, encoder_layers=layers, normalize=False, hard_termination=True)
 
-    env = gym.Env()
-    env.observation_space, env.action_space = Box(-np.inf, np.inf, (cfg["obs_dim"],)), Box(-1, 1, (cfg["action_dim"],))
-    env.spec = gym.envs.registration.EnvSpec("Reference-v0", max_episode_steps=cfg["episode_length"])
-    agent = tdmpc2.TDMPC2(env, args)
+    spaces = Box(-np.inf, np.inf, (cfg["obs_dim"],)), Box(-1, 1, (cfg["action_dim"],))
+    agent = tdmpc2.TDMPC2(*spaces, args, time_limit=cfg["episode_length"])
     agent.model.episodic = bool(cfg["episodic"])
     assert agent.model.gamma == pytest.approx(cfg["discount"])
 
@@ -126,7 +123,7 @@ def test_the_planner(path, monkeypatch):
     file = read(path)
     agent, args = build(file)
     policy = tdmpc2.Policy(agent)
-    state = policy.player().state  # a reset's, so init/prev_mean plays no part
+    state = tdmpc2.make_player(agent).state  # a reset's, so init/prev_mean plays no part
 
     for prefix in sorted({key[: key.index("/") + 1] for key in file if key.startswith("plan")}):
         draw = {key.rpartition("/")[2]: value for key, value in file.items() if key.startswith(f"{prefix}draw/")}

@@ -366,7 +366,7 @@ def test_the_cue_is_shown_once_and_paid_at_the_end():
     "env, goal",
     [
         ("folio_envs:CueRecall-v0", 0.8),  # without memory 0; at best 1
-        ("awkward_envs:Lopsided-v0", 4.5),  # at random about 2; at best 5.85
+        ("folio_envs.awkward:Lopsided-v0", 4.5),  # at random about 2; at best 5.85
     ],
 )
 def test_it_learns(env, goal):

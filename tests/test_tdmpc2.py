@@ -1,16 +1,21 @@
 """What the reference files leave out: initialisation, dropout, replay, the loop, pixels, and the additions."""
 
+import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import parallel_envs
 import pytest
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Box
 from maths import close, make_constant
-from scripts import Killed, Script, assert_same_run, checkpoint, die, refused
+from probe_envs import Probe
+from scripts import ROOT, Killed, Script, assert_same_run, changed, checkpoint, die, metrics, refused, same_weights
 from torch import nn
 
 import common
@@ -22,14 +27,28 @@ TINY = Script("tdmpc2", f"{SIZES} {SEARCH} --prefill 12 --update-every 4")
 NUMBERED = "--env parallel_envs:Numbered-v0 --num-envs 3 --eval-every 0 --eval-episodes 1"
 
 
+class Unrepeatable(Probe):
+    """Its observation is [a number that no other episode has, t], whatever the seed."""
+
+    episodes = itertools.count()
+
+    def observe(self, space):
+        if self.steps == 0:
+            self.number = next(self.episodes)
+        return np.array([self.number, self.steps], float)
+
+
+def agent_for(args):
+    with common.make_env(args) as env:
+        return tdmpc2.TDMPC2(env.observation_space, env.action_space, args, time_limit=tdmpc2.time_limit_of(env))
+
+
 def build(flags="", **env_kwargs):
-    args = TINY.args(flags, **env_kwargs)
-    return tdmpc2.TDMPC2(common.make_env(args), args)
+    return agent_for(TINY.args(flags, **env_kwargs))
 
 
 def preset(name, env="Pendulum-v1", **flags):
-    args = common.resolve(tdmpc2.Args(preset=name, env=env, **flags), **tdmpc2.PRESETS)
-    return tdmpc2.TDMPC2(common.make_env(args), args)
+    return agent_for(common.resolve(tdmpc2.Args(preset=name, env=env, **flags), **tdmpc2.PRESETS))
 
 
 def randomise(module):
@@ -221,7 +240,7 @@ def test_the_deviation_is_held_within_its_range():
 @pytest.mark.parametrize("size, iterations", [(19, 1), (20, 3)])
 def test_many_action_dimensions_get_two_more_iterations(size, iterations, monkeypatch):
     args, refits = TINY.args("--policy-candidates 0"), record(monkeypatch, tdmpc2, "refit")
-    model = tdmpc2.WorldModel(gym.spaces.Box(0, 1, (2,)), size, 0.9, args)
+    model = tdmpc2.WorldModel(Box(0, 1, (2,)), Box(-1, 1, (size,)), 0.9, args)
     action, _ = tdmpc2.plan(model, torch.rand(1, 16), torch.zeros(1, 3, size), True, args)
     assert len(refits) == iterations and action.abs().max() == 1
 
@@ -231,7 +250,7 @@ def test_a_batch_is_planned_as_each_of_its_rows_would_be_alone(monkeypatch):
     randomise(agent.model)
 
     def planned(rows):
-        monkeypatch.setattr(common.evaluation, "GENERATORS", [torch.Generator().manual_seed(row) for row in rows])
+        monkeypatch.setattr(common.env.evaluation, "GENERATORS", [torch.Generator().manual_seed(row) for row in rows])
         return tdmpc2.plan(agent.model, z[rows], means[rows], True, agent.args)
 
     alone = [planned([row]) for row in range(3)]
@@ -306,6 +325,139 @@ def test_a_killed_run_resumes_exactly_with_its_warm_start(flags, observations, s
     assert_same_run("run", "whole")
 
 
+def test_every_checkpoint_of_a_run_with_ragged_episodes_resumes_exactly(monkeypatch):
+    flags = "--num-envs 3 --total-timesteps 30 --buffer-size 60 --eval-every 0 --eval-episodes 1"
+    env_kwargs = {"length": 0, "ending": "terminated"}
+    open_episodes, save = [], common.Run.save
+
+    def save_and_copy(run):
+        save(run)
+        if not run.result:
+            shutil.copytree("whole", f"stopped-{len(open_episodes)}")
+            open_episodes.append(sum(not env.ended for env in run.env) if run.step >= 12 else None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(common.Run, "save", save_and_copy)
+        samples = record(patch, tdmpc2.Replay, "sample")
+        TINY.train(f"{flags} --checkpoint-every 0 --run-dir whole", **env_kwargs)
+    assert {1, 2} & set(open_episodes)  # the planner meets environments that are about to be reset
+
+    def rows(replay):
+        return {name: column[: replay.count] for name, column in replay.columns.items()}
+
+    whole = rows(samples[-1][0][0])
+    for number in range(len(open_episodes)):
+        with monkeypatch.context() as patch:
+            samples = record(patch, tdmpc2.Replay, "sample")
+            TINY.train(f"{flags} --checkpoint-every 60 --run-dir stopped-{number}", **env_kwargs)
+        assert_same_run(f"stopped-{number}", "whole")
+        if samples:
+            close(rows(samples[-1][0][0]), whole, rtol=0, atol=0)
+
+
+def test_a_run_that_version_0_2_0_saved_between_ragged_episodes_resumes(monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/stored_runs/format-1-v0.2.0-ragged/tdmpc2.zip")
+    shutil.copy("run/last.pt", "start.pt")
+    saved, rows = common.read_checkpoint(Path("start.pt")), metrics()
+    were_open = ["seed" in episode for episode in saved["parts"]["env"]["episodes"]]
+    assert any(were_open) and not all(were_open) and saved["step"] > saved["args"]["prefill"]
+
+    samples = record(monkeypatch, tdmpc2.Replay, "sample")
+    assert TINY.cli(" ".join(map(repr, json.loads(Path("argv.json").read_text()))))["steps"] >= 60
+    assert changed() and metrics()[: len(rows)] == rows and not checkpoint()["args"]["scale_by_bounds"]
+
+    replay = samples[-1][0][0]  # every episode went on from where it was, or began after one that had ended
+    t, ended = (replay.columns[name][: replay.count].view(-1, 3) for name in ("t", "ended"))
+    assert t[1:].equal(torch.where(ended[:-1], 0, t[:-1] + 1))
+
+
+@pytest.mark.parametrize("flags", ["", "--whole-windows"])
+def test_an_episode_that_a_resume_cannot_repeat_is_truncated_also_after_later_resumes(flags, monkeypatch):
+    monkeypatch.setattr(Unrepeatable, "episodes", itertools.count())
+    flags += f" --env {__name__}:Unrepeatable --batch-size 100 --eval-every 0 --eval-episodes 1 --total-timesteps"
+    TINY.train(f"{flags} 12"), TINY.train(f"{flags} 19")  # stopped 5 steps into an episode, and then between two
+    samples = record(monkeypatch, tdmpc2.Replay, "sample")
+    TINY.train(f"{flags} 24")
+
+    batch = {name: torch.cat([each[name] for _, each in samples], 1) for name in samples[0][1]}
+    number, t = batch["vector"].unbind(-1)
+    assert (number == number[0]).all() and (t[1:] == t[:-1] + batch["mask"]).all() and batch["mask"][0].all()
+    assert t[number == number.unique()[1]].unique().tolist() == [0, 1, 2, 3, 4, 5] and not batch["terminal"].any()
+
+
+def test_evaluations_in_the_training_environment_leave_training_as_it_was(monkeypatch):
+    monkeypatch.setattr(Probe, "metadata", {})  # so it is not known to be independent
+    (
+        TINY.train("--total-timesteps 30 --eval-every 10"),
+        TINY.train("--total-timesteps 30 --eval-every 0 --run-dir plain"),
+    )
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [14, 21, 30]
+    assert same_weights("run/last.pt", "plain/last.pt")
+
+
+@pytest.mark.parametrize(
+    "flags, prefill",
+    [
+        ("", 2400),
+        ("--total-timesteps 2000", 1200),
+        ("--total-timesteps 2000 --prefill 2400", 2400),
+        ("--preset 1M", 2000),
+        ("--preset 1M --total-timesteps 2000", 1200),
+        ("""--preset 1M --total-timesteps 8000 --env-kwargs {"max_episode_steps":1000}""", 4800),
+    ],
+)
+def test_the_default_prefill_fits_the_budget(flags, prefill):
+    assert agent_for(TINY.parse(flags.split())).prefill == prefill
+
+
+@pytest.mark.parametrize("preset_flag", ["", "--preset 1M --action-repeat 1"])
+def test_a_short_run_makes_updates_and_keeps_its_prefill_when_extended(preset_flag, monkeypatch, capsys):
+    flags = f"{SIZES} {SEARCH} {preset_flag} --env probe_envs:Probe-v0 --eval-episodes 1 --device cpu --run-dir run"
+    updates = record(monkeypatch, tdmpc2.TDMPC2, "update")
+    for budget in (10, 15):
+        TINY.cli(f"{flags} --total-timesteps {budget}")
+        assert len(updates) == budget and checkpoint()["args"]["prefill"] == 6
+    assert "No update" not in capsys.readouterr().err
+
+
+def test_a_run_with_no_update_says_so(capsys):
+    TINY.train("--total-timesteps 11 --eval-episodes 1")
+    assert "No update was made in 11 steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags, repeat", [("", 1), ("--action-repeat 2", 2)])
+def test_a_preset_repeats_no_action_on_an_id_that_skips_frames(flags, repeat, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Skipping-v0", lambda frameskip: Probe(), kwargs={"frameskip": 4})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert TINY.parse(f"--preset 1M --env Skipping-v0 {flags}".split()).action_repeat == repeat
+
+
+def test_the_classes_learn_from_a_plain_gymnasium_loop():
+    env = gym.make("Pendulum-v1", max_episode_steps=6)
+    args = tdmpc2.Args(latent_size=16, units=8, batch_size=4, buffer_size=50, candidates=16, iterations=1)
+    agent = tdmpc2.TDMPC2(env.observation_space, env.action_space, args)
+    model, policy, replay = agent.model, tdmpc2.Policy(agent), tdmpc2.Replay(agent.model, args)
+    before = model.dynamics[0].weight.clone()
+
+    def store(obs, action, reward, terminal, ended, t):
+        row = model.encoder.prepare(torch.tensor(obs)) | {"action": action, "reward": torch.tensor(reward)}
+        row |= {"terminal": terminal, "ended": ended, "t": t}
+        replay.add(row)
+        model.track(row)
+
+    for seed in range(2):
+        obs, _ = env.reset(seed=seed)
+        state = torch.zeros(sum(policy.sizes))
+        store(obs, 0, 0.0, False, False, 0)
+        for t in range(1, 7):
+            action, state = policy(torch.tensor(obs), state)
+            assert env.action_space.contains(action.numpy())
+            obs, reward, terminated, truncated, _ = env.step(action.numpy())
+            store(obs, model.actions.from_env(action), reward, terminated, terminated or truncated, t)
+            agent.update(replay.sample(args.batch_size))
+    assert model.dynamics[0].weight.isfinite().all() and not model.dynamics[0].weight.equal(before)
+
+
 def test_the_policy_network_alone_is_exported_with_no_state_and_no_noise(spy):
     TINY.train("--total-timesteps 16 --eval-episodes 1 --action-low 0.5 2.3 --action-high 1.5 2.3")
     assert all(0.5 <= action[0] <= 1.5 and action[1] == pytest.approx(2.3) for action in spy.actions)
@@ -328,6 +480,7 @@ def test_the_policy_network_alone_is_exported_with_no_state_and_no_noise(spy):
         ("", {"observations": "graph"}, ["Graph", "dagger.py"]),
         ("--latent-size 24", {"observations": "image"}, ["--latent-size", "16"]),
         ("--latent-size 12", {}, ["--latent-size", "--simnorm-size"]),
+        ("--units 60000", {}, ["limit", "parameters"]),
         ("--num-q 1", {}, ["--num-q"]),
         ("--elites 9", {}, ["--elites", "--candidates"]),
         ("--policy-candidates 9", {}, ["--policy-candidates"]),
@@ -368,6 +521,36 @@ def test_the_presets_image_encoder_by_hand(monkeypatch):
     close(encoder({"observation": frames}), expected)
 
 
+@pytest.mark.parametrize(
+    "flags, low, high, dtype, stored",
+    [
+        ("", 0, 1, np.uint8, [0, 255]),
+        ("--no-normalize", 0, 1, np.uint8, [0, 255]),
+        ("--no-normalize", -1, 1, np.float32, [0, 255]),
+        ("", -1, 1, np.float32, [-1, 1]),  # it will be standardised
+        ("--no-scale-by-bounds", 0, 1, np.uint8, [0, 1]),
+        ("--no-scale-by-bounds --no-normalize", -1, 1, np.float32, [-1, 1]),
+    ],
+)
+def test_an_image_takes_its_scale_from_its_declared_bounds(flags, low, high, dtype, stored):
+    encoder = tdmpc2.Encoder(Box(low, high, (8, 8, 2), dtype), TINY.args(flags))
+    board = np.random.default_rng(0).choice([low, high], (8, 8, 2)).astype(dtype)
+    assert encoder.prepare(torch.from_numpy(board))["observation"].unique().tolist() == stored
+
+
+def test_an_unbounded_image_must_be_standardised():
+    field = Box(-np.inf, np.inf, (8, 8, 2))
+    tdmpc2.Encoder(field, TINY.args()), tdmpc2.Encoder(field, TINY.args("--no-normalize --no-scale-by-bounds"))
+    with refused("bounds", "--normalize"):
+        tdmpc2.Encoder(field, TINY.args("--no-normalize"))
+
+
+def test_weights_of_version_0_2_0_keep_the_image_scale_that_they_expect():
+    shutil.unpack_archive(ROOT / "tests/stored_runs/format-1-v0.2.0/tdmpc2.zip")
+    for flags in ("--run-dir run", "--evaluate run/last.pt", "--init run/best.pt"):
+        assert not TINY.parse(flags.split()).scale_by_bounds
+
+
 def test_acting_and_replay_stack_the_same_frames(monkeypatch):
     encoded, samples = record(monkeypatch, tdmpc2.Encoder, "forward"), record(monkeypatch, tdmpc2.Replay, "sample")
     TINY.train("--pixels --prefill 0 --total-timesteps 32 --buffer-size 14 --num-envs 2 --eval-episodes 1")
@@ -388,5 +571,5 @@ def test_acting_and_replay_stack_the_same_frames(monkeypatch):
 @pytest.mark.parametrize("flags", ["", "--no-mpc"])
 def test_it_learns_from_short_episodes_in_odd_units(flags):
     """At random Lopsided gives about 2, and at best 5.85."""
-    run = "--env awkward_envs:Lopsided-v0 --prefill 1000 --total-timesteps 1100 --batch-size 32 --device cpu"
+    run = "--env folio_envs.awkward:Lopsided-v0 --prefill 1000 --total-timesteps 1100 --batch-size 32 --device cpu"
     assert TINY.cli(f"{run} {flags}")["return_mean"] >= 4.5

@@ -6,30 +6,21 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from .loader import PACKAGE, ROOT, SCRIPTS, find, load, parse
+from .loader import PACKAGE, ROOT, SCRIPTS, run
 
-COMMANDS = {
-    "copy": "Write a script and all that it needs into your project",
-    "data": "Summarise a dataset, and say whether it fits an environment",
-    "record": "Roll out an expert, and save its demonstrations as a dataset",
-    "sweep": "Run a script over seeds and settings, here or on a cluster",
-    "tune": "Tune hyperparameters, and evaluate the best on fresh seeds",
-    "report": "Make tables and learning curves from finished runs, and compare methods across tasks",
-}
-FOLDERS = {
-    "copy": "copying",
-    "data": "datasets",
-    "record": "datasets",
-    "sweep": "sweeps",
-    "tune": "sweeps",
-    "report": "reports",
+COMMANDS = {  # the folder of each one's module, and what it does
+    "copy": ("copying", "Write a script and all that it needs into your project"),
+    "data": ("datasets", "Summarise a dataset, and say whether it fits an environment"),
+    "record": ("datasets", "Roll out an expert, and save its demonstrations as a dataset"),
+    "sweep": ("sweeps", "Run a script over seeds and settings, here or on a cluster"),
+    "tune": ("sweeps", "Tune hyperparameters, and evaluate the best on fresh seeds"),
+    "report": ("reports", "Make tables and learning curves from finished runs, and compare methods across tasks"),
 }
 
 
 def overview() -> str:
-    scripts, commands = (
-        "\n".join(f"  {name:18}{line}" for name, line in table.items()) for table in (SCRIPTS, COMMANDS)
-    )
+    scripts = "\n".join(f"  {name:18}{line}" for name, line in SCRIPTS.items())
+    commands = "\n".join(f"  {name:18}{line}" for name, (_, line) in COMMANDS.items())
     return f"folio-rl SCRIPT [flags]\n{scripts}\n\nfolio-rl COMMAND ...\n{commands}\n\nEach takes --help."
 
 
@@ -67,8 +58,7 @@ def main() -> None:
     elif first == "tune" and not all(map(importlib.util.find_spec, ("optuna", "dask_jobqueue"))):
         sys.exit('Tuning needs the extra `tune`: pip install optuna "dask[distributed]" dask-jobqueue cryptography')
     elif first in COMMANDS:
-        importlib.import_module(f"{PACKAGE}.{FOLDERS[first]}.{first}").main(rest)
+        folder, _ = COMMANDS[first]
+        importlib.import_module(f"{PACKAGE}.{folder}.{first}").main(rest)
     else:
-        name = find(script_or_file(first))
-        sys.argv[0] = f"folio-rl {name}"  # for --help
-        load(name).train(parse(name, rest))
+        run(script_or_file(first), rest)

@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import runpy
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -9,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-PACKAGE, HERE = __name__.rpartition(".")[0], Path(__file__).resolve().parent
+PACKAGE = __name__.rpartition(".")[0]
+HERE = Path(__file__).resolve().parent
 ROOT = HERE / "scripts" if (HERE / "scripts").is_dir() else HERE.parent  # in a wheel, or in a clone
 
 SCRIPTS = {
@@ -30,21 +32,11 @@ SCRIPTS = {
     "pvn_bidomain": "Then transfer it to another visual domain",
     "pvn_sureal": "Then improve its flying by reinforcement learning",
 }
-OWN: set[str] = set()  # the modules that this process takes from a copy
 
 
 def load(name: str) -> Any:
-    """A script, `common`, or one of its modules."""
-    return importlib.import_module(name if name.partition(".")[0] in OWN else f"{PACKAGE}.{name}")
-
-
-def find(script: str) -> str:
-    """The name to `load`, of one of SCRIPTS or of the user's own file, which then imports as under `python FILE`."""
-    if script in SCRIPTS:
-        return script
-    sys.path.insert(0, str(Path(script).parent))
-    OWN.update({Path(script).stem, "common"})
-    return Path(script).stem
+    """One of SCRIPTS, this package's `common`, or one of its modules."""
+    return importlib.import_module(f"{PACKAGE}.{name}")
 
 
 def import_beside(name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
@@ -72,8 +64,29 @@ class ScriptFinder:
         return spec_from_file_location(fullname, loader=ScriptLoader(fullname, str(ROOT / f"{name}.py")))
 
 
-def parse(name: str, argv: list[str]) -> Any:
-    """A script's Args, as its own last line reads them."""
-    script = load(name)
-    presets = getattr(script, "PRESETS", {"paper": getattr(script, "PAPER", {})})
-    return load("common").parse_args(script.Args, argv, **presets)
+def with_its_common(script: str) -> tuple[Any, Any]:
+    """The module of one of SCRIPTS, or of the copy at that path, and the `common` that it imports."""
+    if script in SCRIPTS:
+        return load(script), load("common")
+    path = Path(script)
+    if str(path.parent) not in sys.path[:1]:
+        sys.path.insert(0, str(path.parent))  # as under `python FILE`
+    return importlib.import_module(path.stem), importlib.import_module("common")
+
+
+def parse(script: str, argv: list[str]) -> Any:
+    """A script's checked Args, as its own last line reads them. Every version of `common` has these two functions."""
+    module, common = with_its_common(script)
+    presets = getattr(module, "PRESETS", {"paper": getattr(module, "PAPER", {})})
+    return common.resolve(common.parse_args(module.Args, argv, **presets))
+
+
+def run(script: str, argv: list[str]) -> None:
+    """As `python SCRIPT.py ARGV` would."""
+    if script in SCRIPTS:
+        sys.argv = [f"folio-rl {script}", *argv]  # for --help
+        load(script).train(parse(script, argv))
+    else:
+        sys.argv = [script, *argv]
+        sys.path.insert(0, str(Path(script).parent))
+        runpy.run_path(script, run_name="__main__")

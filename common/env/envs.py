@@ -63,7 +63,7 @@ class Envs(Batch):
         self.modules = env.modules
         self.notices = env.notices
         self.independent = env.independent
-        self.exclusive = count == 1 and not (self.independent or args.eval_envs)  # a second copy might disturb it
+        self.exclusive = count == 1 and not self.independent and args.eval_envs < 2  # a copy might disturb it
 
         if args.env_processes and env.render_mode != "human":
             self.start_processes(args, make, count)

@@ -33,11 +33,13 @@ def meaning(comment: str, hint: Any) -> str:
 
 def table(cls: type) -> str:
     """A row for each flag that the class itself declares."""
-    hints, defaults = get_type_hints(cls), vars(cls())
-    declared = re.findall(r"^    (\w+): (?!tyro.conf.Suppress).*?  # (.*)", inspect.getsource(cls), re.MULTILINE)
+    hints = get_type_hints(cls)
+    defaults = vars(cls())
+    commented = re.findall(r"^    (\w+): (?!tyro.conf.Suppress).*?  # (.*)", inspect.getsource(cls), re.MULTILINE)
     rows = [
         f"| `{common.flags.flag(name)}` | {code(defaults[name])} | {meaning(comment, hints[name])} |"
-        for name, comment in declared
+        for name, comment in commented
+        if name in defaults  # which a ClassVar is not
     ]
     return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows])
 

@@ -65,7 +65,8 @@ def as_page(path: Path, linked: list[Path]) -> str:
 
 
 def on_files(files: Files, config: Any) -> Files:
-    waiting, done = [ROOT / "README.md", *DOCS.glob("*.md")], set()
+    waiting = [ROOT / "README.md", *DOCS.glob("*.md")]
+    done = set()
     while waiting:
         path = waiting.pop()
         if path in done or not address(path).endswith(".md"):

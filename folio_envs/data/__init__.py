@@ -2,7 +2,7 @@
 
 from .d4rl import is_locomotion
 from .demonstrations import Demonstrations
-from .episodes import Episodes, as_vector
+from .episodes import Episodes
 from .reader import read, read_offline
 from .sequences import entry_indices, open_demonstrations
 from .tasks import NoEnv, choose_env, make_env, normalised
@@ -11,7 +11,6 @@ __all__ = [
     "Demonstrations",
     "Episodes",
     "NoEnv",
-    "as_vector",
     "choose_env",
     "entry_indices",
     "is_locomotion",

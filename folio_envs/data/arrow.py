@@ -11,7 +11,8 @@ from .column import Column
 def as_array(values: Any, name: str) -> np.ndarray:
     """Nested lists of equal lengths become axes. A missing number becomes NaN."""
     values = values.combine_chunks() if hasattr(values, "combine_chunks") else values
-    values, shape = getattr(values, "storage", values), [len(values)]  # an extension type is never asked to convert
+    shape = [len(values)]
+    values = getattr(values, "storage", values)  # an extension type is never asked to convert
     while hasattr(values, "value_lengths"):
         sizes = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
         require(len(sizes) == 1 and not values.null_count, f"{name} has rows that are missing or differ in length.")

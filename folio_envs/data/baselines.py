@@ -9,7 +9,8 @@ from .source import Recording, Source, rows_of
 def read_baselines(source: Source) -> Recording:
     obs = source.entries("obs")
     rows = rows_of(obs)
-    action, reward = source.entries("actions", rows), source.optional("rewards", rows, np.nan)
+    action = source.entries("actions", rows)
+    reward = source.optional("rewards", rows, np.nan)
     end = np.append(source.take("episode_starts", rows)[1:] != 0, True)
     discrete = source.looks_discrete(action)
     return Recording("Stable-Baselines 2", obs, action, reward, fell_short(source, end), end, discrete)

@@ -77,7 +77,8 @@ class Column:
     def load(self, dtype: Any = np.float32) -> np.ndarray:
         require(self.is_numeric, f"{self.name} {NOT_NUMBERS}")
         common.require_memory(math.prod(self.shape) * np.dtype(dtype).itemsize, self.name, LESS_DATA)
-        array, row = np.empty(self.shape, dtype), 0
+        array = np.empty(self.shape, dtype)
+        row = 0
         for block in self.blocks():
             place = array[row : row + len(block)]
             require(block.shape == place.shape, f"{self.name} should have shape {self.shape}, but part {block.shape}.")

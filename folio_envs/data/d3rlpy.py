@@ -21,7 +21,8 @@ def read_d3rlpy(source: Source) -> Recording:
     reward = np.concatenate([source.take(f"rewards_{number}", sizes[number]) for number in numbers])
     terminated = np.concatenate([source.take(f"terminated_{number}", 1) for number in numbers]) != 0
 
-    end, discrete = from_lengths(sizes), action[""].dtype.kind in "iu"
+    end = from_lengths(sizes)
+    discrete = action[""].dtype.kind in "iu"
     return Recording("d3rlpy 2", obs, action, reward, end & np.repeat(terminated, sizes), end, discrete)
 
 

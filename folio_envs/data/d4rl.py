@@ -72,7 +72,8 @@ def d4rl_file(dataset: str) -> str | None:
     if found := re.fullmatch(r"maze2d-(umaze|medium|large)(-dense)?-v1", dataset):
         return f"maze2d/maze2d-{found[1]}{found[2] or '-sparse'}-v1.hdf5"
     if re.fullmatch(r"antmaze-(umaze(-diverse)?|(medium|large)-(play|diverse))-v[02]", dataset):
-        maze, (folder, mark) = dataset.split("-")[1], ("v2", "_fixed") if dataset.endswith("v2") else ("new", "")
+        maze = dataset.split("-")[1]
+        folder, mark = ("v2", "_fixed") if dataset.endswith("v2") else ("new", "")
         goals = f"multistart_{dataset.count('-') > 2}_multigoal_{'diverse' in dataset}"
         return f"ant_maze_{folder}/Ant_maze_{ANT_MAZES[maze]}_noisy_{goals}_sparse{mark}.hdf5"
     if re.fullmatch(r"(pen|door|hammer|relocate)-(human|cloned|expert)-v1", dataset):
@@ -113,21 +114,12 @@ def fetch(url: str, path: Path) -> None:
             raise OSError("what came is cut short, or not HDF5")
 
 
-def d4rl_imports() -> bool:
-    try:
-        importlib.import_module("d4rl")
-    except Exception:  # without its MuJoCo it raises a bare Exception
-        return False
-    return True
-
-
 def d4rl_registers(dataset: str) -> bool:
     """The package hides its own import errors, so it may import and yet have no environment."""
-    if not d4rl_imports():
-        return False
     try:
+        importlib.import_module("d4rl")
         importlib.import_module("gym").spec(dataset)
-    except Exception:  # the old gym's own Error
+    except Exception:  # without its MuJoCo, d4rl raises a bare Exception; the old gym has its own Error
         return False
     return True
 
@@ -136,7 +128,7 @@ def is_locomotion(dataset: str) -> bool:
     return bool(re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", dataset))
 
 
-def read_task(source: Source, dataset: str, task: Task) -> Recording:
+def read_task(source: Source, task: Task) -> Recording:
     """With the repairs that its family needs."""
     source.limit = task.limit
     recording = replace(read_plain(source), format="D4RL")
@@ -146,15 +138,14 @@ def read_task(source: Source, dataset: str, task: Task) -> Recording:
         wide = recording.obs[""]  # the environment lacks the contact forces, which are all 0 here
         blocks = wide.reshaped((wide.width,)).blocks
         recording.obs = {"": replace(wide, shape=(rows, 27), blocks=lambda: (block[:, :27] for block in blocks()))}
-    if dataset.startswith("maze2d"):
+    if source.name.startswith("maze2d"):
         source.note("It is one unbroken path, whose timeouts only mark waypoints.")
-        kept, end = np.arange(rows) < rows - 1, np.arange(rows - 1) == rows - 2
+        kept = np.arange(rows) < rows - 1
+        end = np.arange(rows - 1) == rows - 2
         return with_rows(recording, kept, recording.reward[kept], recording.terminal[kept], end)
-    if dataset.startswith("antmaze"):
+    if source.name.startswith("antmaze"):
         source.note("The rows that repeat a goal are left out.")
-        columns = recording.obs[""].load(), np.arange(rows), recording.reward, recording.terminal
-        _, numbers, reward, end = prepare_antmaze(dataset, *columns, timeouts(source, recording.terminal))
-        return with_rows(recording, np.isin(np.arange(rows), numbers), reward, end & (reward > 0), end)
+        return without_repeated_goals(source, recording)
     return recording
 
 
@@ -163,17 +154,25 @@ def with_rows(old: Recording, kept: np.ndarray, reward: np.ndarray, terminal: np
     return replace(old, obs=obs, action=action, reward=reward, terminal=terminal, end=end)
 
 
-def prepare_antmaze(dataset: str, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+def without_repeated_goals(source: Source, recording: Recording) -> Recording:
     """The ant stays at the goal, where every row is terminal. Dropping pieces under 5 rows removes those repeats."""
-    obs, action, reward, terminal, timeout = columns
-    if dataset == "antmaze-medium-play-v2":  # it also pays in a wrong place
-        false_goal = (reward > 0) & ~(obs[:, :2] > 19).all(1)
-        reward, terminal = reward * ~false_goal, terminal & ~false_goal
+    reward = recording.reward
+    terminal = recording.terminal
+    timeout = timeouts(source, terminal)
+    if source.name == "antmaze-medium-play-v2":  # it also pays in a wrong place
+        position = recording.obs[""].load()[:, :2]
+        false_goal = (reward > 0) & ~(position > 19).all(1)
+        reward = np.where(false_goal, 0.0, reward)
+        terminal = terminal & ~false_goal
 
-    kept, end = np.zeros_like(terminal), np.zeros_like(terminal)
+    kept = np.zeros_like(terminal)
+    end = np.zeros_like(terminal)
     for before, last in pairwise([-1, *(terminal | timeout).nonzero()[0]]):
         if last - before >= 5:
-            last -= not terminal[last]
-            kept[before + 1 : last + 1] = end[last] = True
-    require(kept.any(), f"{dataset} has no episode of 5 rows or more.")
-    return obs[kept], action[kept], reward[kept], end[kept]
+            if not terminal[last]:  # a timeout's own row is left out
+                last -= 1
+            kept[before + 1 : last + 1] = True
+            end[last] = True
+    require(kept.any(), f"{source.name} has no episode of 5 rows or more.")
+    at_goal = end & (reward > 0)
+    return with_rows(recording, kept, reward[kept], at_goal[kept], end[kept])

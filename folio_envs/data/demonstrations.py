@@ -27,21 +27,22 @@ class Demonstrations:
     """
 
     def __init__(self, env: common.Recorder, args: Any, needed: bool = True) -> None:
-        dataset, expert, count = args.dataset, args.expert, args.num_demos
-        require(not (dataset and expert), "Pass --dataset or --expert, not both.")
-        self.env, self.count = env, count
+        require(not (args.dataset and args.expert), "Pass --dataset or --expert, not both.")
+        self.env = env
+        self.count = args.num_demos
         self.rows: Tensors = {}
         self.files: list[Path] = []
         self.expert: Expert | None = None
 
-        if dataset:
-            episodes = read(dataset, env, keys=args.obs_keys)
-            self.rows, self.files = as_rows(episodes.columns(), env), list(episodes.files)
-            if count:
-                kept = self.rows["end"].cumsum(0) - self.rows["end"].long() < count
-                self.rows = {name: column[kept] for name, column in self.rows.items()}
-        elif expert or needed:
-            self.expert = Expert(expert or scripted(args.env), env, f"--dataset, {EXPERT_FLAGS}")
+        if args.dataset:
+            episodes = read(args.dataset, env, keys=args.obs_keys)
+            self.rows = as_rows(episodes.columns(), env)
+            self.files = list(episodes.files)
+            if self.count:
+                episode = self.rows["end"].cumsum(0) - self.rows["end"].long()  # each row's, from 0
+                self.rows = {name: column[episode < self.count] for name, column in self.rows.items()}
+        elif args.expert or needed:
+            self.expert = Expert(args.expert or scripted(args.env), env, f"--dataset, {EXPERT_FLAGS}")
             self.files = self.expert.files
 
     def missing(self) -> bool:
@@ -65,12 +66,14 @@ class Demonstrations:
 
     def play_episode(self) -> None:
         assert self.expert is not None
-        env, steps = self.env, []
+        env = self.env
+        steps = []
         seed = int(torch.randint(2**31, ()))
         common.seed_globals(seed)
         env.reset(seed=seed)
         while not self.is_over():
-            obs, action = common.flat(env.obs).numpy(), self.expert.label()
+            obs = common.flat(env.obs).numpy()
+            action = self.expert.label()
             _, reward, terminated, _, _ = env.step(action.tolist())
             steps.append((obs, action.numpy(), reward, terminated, self.is_over()))
         env.ended = True
@@ -80,15 +83,19 @@ class Demonstrations:
         self.rows = {name: torch.cat([self.rows[name], new[name]]) for name in new} if self.rows else new
 
     def summary(self) -> dict[str, float]:
-        episodes = int(self.rows["end"].sum())
-        scores = {"demo_episodes": episodes, "demo_return_mean": float(self.rows["reward"].double().sum() / episodes)}
-        known = math.isfinite(scores["demo_return_mean"])
-        common.say(f"Demonstrations: {summary(*(self.rows[name].numpy() for name in ('reward', 'terminal', 'end')))}")
+        """Print what they are, and return their number and, if they have rewards, their mean return."""
+        rows = {name: column.numpy() for name, column in self.rows.items()}
+        common.say(f"Demonstrations: {summary(rows['reward'], rows['terminal'], rows['end'])}")
 
-        space, actions = self.env.action_space, self.rows["action"].numpy()
-        if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):
+        space = self.env.action_space
+        if isinstance(space, Box) and (beyond := np.mean((rows["action"] < space.low) | (rows["action"] > space.high))):
             common.say(f"{beyond:.1%} of their action values lie beyond the bounds, and are clipped.")
-        return scores if known else {"demo_episodes": episodes}
+
+        episodes = int(rows["end"].sum())
+        mean_return = float(self.rows["reward"].double().sum() / episodes)
+        if not math.isfinite(mean_return):
+            return {"demo_episodes": episodes}
+        return {"demo_episodes": episodes, "demo_return_mean": mean_return}
 
     def state_dict(self) -> Tensors:
         return self.rows if self.expert else {}  # a file is read again

@@ -32,7 +32,8 @@ def read_replay_buffer(source: Source) -> Recording:
 
 def agent_position(source: Source, obs: Entries) -> Entries:
     """For an environment that shows `agent_pos`. Push-T's `state` begins with it, and goes on with the block's pose."""
-    space, state = source.env.observation_space if source.env else None, obs.get("state")
+    space = source.env.observation_space if source.env else None
+    state = obs.get("state")
     if not (isinstance(space, Dict) and "agent_pos" in space.spaces and state and state.shape[1:] == (5,)):
         return {}
     if "agent_pos" not in obs:

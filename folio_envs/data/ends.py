@@ -61,9 +61,8 @@ def timeouts(source: Source, terminal: np.ndarray) -> np.ndarray:
             source.note("next_observations is incomplete, so it is not used to find the episodes' ends.")
             unmarked = np.zeros_like(terminal)
         if unmarked.any():
-            source.note(
-                f"An episode also ends where next_observations is not the next row: {unmarked.sum():,} of them."
-            )
+            count = unmarked.sum()
+            source.note(f"An episode also ends where next_observations is not the next row: {count:,} of them.")
             timeout |= unmarked
 
     known = bool(timeout.any())
@@ -80,11 +79,14 @@ def timeouts(source: Source, terminal: np.ndarray) -> np.ndarray:
 def jumps(source: Source, end: np.ndarray) -> np.ndarray:
     """The rows inside an episode whose next observation is not the next row's. Images count only if they are all."""
     rows = len(end)
-    obs, after = source.entries("observations", rows), source.entries("next_observations", rows)
+    obs = source.entries("observations", rows)
+    after = source.entries("next_observations", rows)
     require(obs.keys() == after.keys(), f"{source.name}: next_observations has other entries than observations.")
 
     jumped = np.zeros(rows, bool)
-    for name in [name for name, column in obs.items() if not column.is_image] or obs:
+    vectors = [name for name, column in obs.items() if not column.is_image]
+    compared = vectors or list(obs)
+    for name in compared:
         jumped[:-1] |= differ(obs[name], require_shape(after[name], obs[name].shape))
     jumped &= ~end
     if jumped.sum() > np.sum(~end[:-1]) / 2:
@@ -95,7 +97,8 @@ def jumps(source: Source, end: np.ndarray) -> np.ndarray:
 
 def differ(obs: Column, after: Column) -> np.ndarray:
     dtype = obs.natural_dtype()
-    arrived, expected = obs.load(dtype).reshape(obs.rows, -1)[1:], after.load(dtype).reshape(obs.rows, -1)[:-1]
+    arrived = obs.load(dtype).reshape(obs.rows, -1)[1:]
+    expected = after.load(dtype).reshape(obs.rows, -1)[:-1]
     parts = 1 + arrived.size // BLOCK
     pairs = zip(np.array_split(expected, parts), np.array_split(arrived, parts), strict=True)
     return ~np.concatenate([np.isclose(*pair, rtol=1e-3, atol=1e-7).all(1) for pair in pairs])  # for half precision

@@ -1,7 +1,7 @@
 """What every format is read into."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -71,7 +71,8 @@ def returns(reward: np.ndarray, end: np.ndarray) -> np.ndarray:
 
 def summary(reward: np.ndarray, terminal: np.ndarray, end: np.ndarray) -> str:
     mean = returns(reward, end).mean()
-    earned = f"mean return {mean:{'.1f' if abs(mean) >= 10 else '.3g'}}" if math.isfinite(mean) else "no rewards"
+    digits = ".1f" if abs(mean) >= 10 else ".3g"
+    earned = f"mean return {mean:{digits}}" if math.isfinite(mean) else "no rewards"
     return f"{end.sum():,} episodes ({terminal.sum():,} terminated), {len(end):,} rows, {earned}"
 
 
@@ -83,11 +84,3 @@ def as_rows(arrays: Arrays, env: gym.Env) -> dict[str, Tensor]:
         name: torch.from_numpy(np.array(array, dtypes.get(name, np.float32)).reshape(len(array), *shapes.get(name, ())))
         for name, array in arrays.items()
     }
-
-
-def as_vector(obs: Any, leading: int = 0) -> Tensor:
-    """Flattened after the leading axes, with a Dict's entries in the order of their names."""
-    if isinstance(obs, Mapping):
-        return torch.cat([as_vector(obs[key], leading) for key in sorted(obs)], -1)
-    tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs, dtype=np.float32))
-    return tensor.reshape(*tensor.shape[:leading], -1)

@@ -102,7 +102,9 @@ def by_name(source: Source, entries: Entries, parts: Parts, kind: str) -> Parts:
     names = {path: spellings.get(entry_name(path)) or spellings.get(entry_name(path).lower()) for path in parts}
     if missing := ", ".join(entry_name(path) for path, name in names.items() if not name):
         problem = f"{source.name} lacks the {kind} entries {missing}. It has {listed(entries)}."
-        raise common.UserError(problem + "\nRename them with --obs-keys NEW=OLD ..." * (kind == "observation"))
+        if kind == "observation":
+            problem += "\nRename them with --obs-keys NEW=OLD ..."
+        raise common.UserError(problem)
     leave_out(source, entries, list(names.values()), "as the environment lacks them")
     return {path: entries[name] for path, name in names.items() if name}
 
@@ -113,11 +115,13 @@ def as_one(source: Source, entries: Entries, part: Any, kind: str) -> Column:
         return next(iter(entries.values()))
     wants_image = isinstance(part, Box) and common.is_image(part)
     kept = {name: column for name, column in entries.items() if column.is_image == wants_image}
-    width, wanted = sum(column.width for column in kept.values()), math.prod(shape_of(part))
+    width = sum(column.width for column in kept.values())
+    wanted = math.prod(shape_of(part))
 
     problem = f"{source.name} has {listed(entries)}, but the environment's {kind} has shape {shape_of(part)}."
-    remedy = "\nChoose among them with --obs-keys." * (kind == "observation")
-    require(width == wanted and (len(kept) == 1 or not wants_image), problem + remedy)
+    if kind == "observation":
+        problem += "\nChoose among them with --obs-keys."
+    require(width == wanted and (len(kept) == 1 or not wants_image), problem)
     leave_out(source, entries, kept, "as the environment lacks them")
     if len(kept) == 1:
         return next(iter(kept.values()))

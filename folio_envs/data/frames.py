@@ -40,7 +40,8 @@ def decode_clips(av: Any, clips: Sequence[Clip], fps: float) -> Iterator[np.ndar
 
 
 def decode_clip(video: Any, clip: Clip, fps: float) -> Iterator[np.ndarray]:
-    stream, found = video.streams.video[0], 0
+    stream = video.streams.video[0]
+    found = 0
     video.seek(int(clip.start / stream.time_base), stream=stream)  # to the key frame before
     frames = dropwhile(lambda frame: frame.time < clip.start - 0.5 / fps, video.decode(stream))
     for frame in islice(frames, clip.frames):

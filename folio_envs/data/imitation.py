@@ -17,7 +17,8 @@ from .source import Recording, Source, rows_of
 
 def read_imitation(source: Source) -> Recording:
     """`indices` are the rows at which to split the actions."""
-    action, over = source.entries("acts"), source.take("terminal") != 0
+    action = source.entries("acts")
+    over = source.take("terminal") != 0
     rows = rows_of(action)
     sizes = np.diff(source.take("indices", len(over) - 1), prepend=0, append=rows).astype(int)
     require((sizes > 0).all(), f"{source.name}: indices must rise, and stay below {rows}.")

@@ -22,7 +22,9 @@ from .source import Recording, Source, one_per_row
 
 def read_lerobot(source: Source, folder: Path) -> Recording:
     dataset = Dataset(source, folder)
-    obs, action, end = dataset.entries("observation"), dataset.entries("action"), dataset.end
+    obs = dataset.entries("observation")
+    action = dataset.entries("action")
+    end = dataset.end
 
     key = next((key for key in ("next.reward", "reward") if key in dataset.features), "")
     reward = dataset.numbers(key) if key else np.full(len(end), np.nan)
@@ -34,20 +36,23 @@ def read_lerobot(source: Source, folder: Path) -> Recording:
 
 class Dataset:
     def __init__(self, source: Source, folder: Path) -> None:
-        self.source, self.folder = source, folder
+        self.source = source
+        self.folder = folder
         self.info = json.loads((folder / "meta/info.json").read_bytes())
         self.version = str(self.info.get("codebase_version"))
         remedy = "Versions 2 and 3 are read; LeRobot has scripts that convert to them."
         require(self.version.startswith(("v2.", "v3.")), f"{source.name} is of LeRobot {self.version}. {remedy}")
 
-        self.parquet, self.features = source.library("pyarrow.parquet", "lerobot"), self.info["features"]
+        self.parquet = source.library("pyarrow.parquet", "lerobot")
+        self.features = self.info["features"]
         self.tables = sorted(folder.glob("data/*/[!.]*.parquet"), key=lambda path: (path.parent, len(path.name), path))
         self.listings = sorted(folder.glob("meta/episodes/*/[!.]*.parquet"))
         require(self.tables, f"{source.name} has no Parquet files in data/. Fetch the whole data set.")
         source.files = [folder / "meta/info.json", *self.listings, *self.tables]
         self.rows = sum(self.parquet.read_metadata(path).num_rows for path in self.tables)
 
-        episode, frame = self.numbers("episode_index"), self.numbers("frame_index")
+        episode = self.numbers("episode_index")
+        frame = self.numbers("frame_index")
         self.end = np.append(np.diff(episode) != 0, True)
         self.episodes = episode[self.end].astype(int).tolist()
         whole = (frame == np.concatenate([np.arange(size) for size in lengths(self.end)])).all()
@@ -72,7 +77,9 @@ class Dataset:
         return entries
 
     def column(self, key: str) -> Column:
-        name, kind, shape = f"{self.source.name}: {key}", self.features[key]["dtype"], (*self.features[key]["shape"],)
+        name = f"{self.source.name}: {key}"
+        kind = self.features[key]["dtype"]
+        shape = (*self.features[key]["shape"],)
         if kind not in ("video", "image"):
 
             def numbers() -> Iterator[np.ndarray]:
@@ -106,7 +113,8 @@ class Dataset:
 
         for episode, size in zip(self.episodes, lengths(self.end).tolist(), strict=True):
             if self.version.startswith("v2."):
-                start, place = 0.0, {"episode_chunk": episode // self.info["chunks_size"], "episode_index": episode}
+                start = 0.0
+                place = {"episode_chunk": episode // self.info["chunks_size"], "episode_index": episode}
             else:
                 require(episode in places, f"{self.source.name}: meta/episodes does not list episode {episode}.")
                 chunk, number, start = places[episode]

@@ -47,7 +47,8 @@ def wanted_columns(source: Source, headings: Sequence[str]) -> dict[str, int]:
 def read_parquet(source: Source, path: Path) -> Recording:
     """A column may also hold a list in each row."""
     with source.library("pyarrow.parquet", "parquet").ParquetFile(path) as file:
-        headings, metadata = file.schema_arrow.names, file.metadata
+        headings = file.schema_arrow.names
+        metadata = file.metadata
         wanted = {name: headings[place] for name, place in wanted_columns(source, headings).items()}
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
@@ -76,8 +77,9 @@ def as_recording(source: Source, kind: str, table: dict[str, np.ndarray], where:
             source.note("So is the reward in that row. A reward belongs in the row of the action that earned it.")
         end = (end | np.roll(final, -1))[~final]
         flags = {name: (flag | np.roll(flag & final, -1))[~final] for name, flag in flags.items()}
-    for name in (name for name in table if name not in flags):
-        if (gaps := empty[name] & ~final).any():
+    for name in table:
+        gaps = empty[name] & ~final
+        if name not in flags and gaps.any():
             raise common.UserError(f"{source.name}, {where(rows[gaps][0])}: {name} is empty or not finite.")
 
     kept = {name: Column.of(values[rows[~final]], f"{source.name}: {name}") for name, values in table.items()}

@@ -57,7 +57,8 @@ def read_minari(source: Source, folder: Path) -> Recording:
     require(episodes, f"{folder} is empty.")
 
     sizes = [len(episode["rewards"]) for episode in episodes]
-    obs, action = [], []
+    obs = []
+    action = []
     for episode, rows in zip(episodes, sizes, strict=True):
         arrays = {name: decoded(array, shapes[name]) for name, array in leaves(episode["observations"])}
         obs.append({name: column.head(rows) for name, column in source.entries_in(arrays, "observations").items()})

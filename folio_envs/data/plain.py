@@ -13,7 +13,8 @@ NEAR_MISS = re.compile(r"reward|rews?|terminal|termination|is_terminal|timeout|t
 
 
 def read_plain(source: Source) -> Recording:
-    obs, action = source.entries("observations"), source.entries("actions")
+    obs = source.entries("observations")
+    action = source.entries("actions")
     rows = rows_of(action)
     if unread := ", ".join(filter(NEAR_MISS.fullmatch, source.file)):
         source.note(f"Not used: {unread}. The names that are read are rewards, terminals and timeouts.")

@@ -53,15 +53,15 @@ def read(name: str, env: gym.Env | None = None, *, keys: Sequence[str] = (), ima
 
 def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), join_entries: bool = False) -> Episodes:
     """Vectors in time order, with rewards. With no name, the data that the environment itself gives, as D4RL's do."""
-    source = Source(
-        name or "get_dataset()", {} if name else own_data(env), env, offline=True, join_entries=join_entries
-    )
+    arrays = {} if name else own_data(env)
+    source = Source(name or "get_dataset()", arrays, env, offline=True, join_entries=join_entries)
     return episodes_in(source, keys, images=False)
 
 
 def read_demonstrations(name: str, env: gym.Env | None, keys: Sequence[str] = ()) -> Episodes:
     """Continuous actions in time order, with any images. Rewards are not needed. With no name, as `read_offline`."""
-    episodes = episodes_in(Source(name or "get_dataset()", {} if name else own_data(env), env), keys)
+    arrays = {} if name else own_data(env)
+    episodes = episodes_in(Source(name or "get_dataset()", arrays, env), keys)
     require_continuous(episodes.name, episodes.action.dtype.kind == "i")
     problem = f"{episodes.name}: most rows do not lead to the next, so they hold no sequences of actions."
     require(episodes.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
@@ -76,9 +76,8 @@ def own_data(env: gym.Env | None) -> Mapping[str, np.ndarray]:
     return arrays
 
 
-def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True, dataset: str = "") -> Episodes:
-    """`dataset` is the D4RL id of a source that is already open."""
-    with opened(source, dataset) as recording:
+def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True) -> Episodes:
+    with opened(source) as recording:
         if source.offline:
             require_returns(source, recording)
         episodes = episodes_of(source, recording, keys, images)
@@ -90,13 +89,9 @@ def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True, d
 def require_returns(source: Source, recording: Recording) -> None:
     remedy = "gail.py learns from demonstrations alone."
     require(not np.isnan(recording.reward).any(), f"{source.name} has no rewards, which offline RL needs. {remedy}")
-    require_order(source)
-    require_continuous(source.name, recording.discrete)
-
-
-def require_order(source: Source) -> None:
     problem = f"{source.name}: most rows do not lead to the next, so returns cannot be summed."
     require(source.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
+    require_continuous(source.name, recording.discrete)
 
 
 def require_continuous(name: str, discrete: bool) -> None:
@@ -104,11 +99,11 @@ def require_continuous(name: str, discrete: bool) -> None:
 
 
 @contextmanager
-def opened(source: Source, dataset: str = "") -> Iterator[Recording]:
+def opened(source: Source) -> Iterator[Recording]:
     """The recording's columns can be read inside."""
     try:
         with source.closing:
-            yield in_arrays(source, dataset) if source.file else by_name(source)
+            yield in_arrays(source) if source.file else by_name(source)
     except DAMAGE as error:
         reason = " ".join(str(error).split()) or type(error).__name__
         reason = f"it lacks {reason}" if isinstance(error, KeyError) and " " not in reason else reason
@@ -122,7 +117,9 @@ def by_name(source: Source) -> Recording:
     path = download(task.file) if task else Path(source.name).expanduser()
     ids = "a D4RL id such as hopper-medium-v2, or a Minari id"
     require(source.name and path.exists(), f"{source.name} is missing: it is not a file, a folder, {ids}.")
-    return in_folder(source, path) if path.is_dir() else in_file(source, path, source.name if task else "")
+    if path.is_dir():
+        return in_folder(source, path)
+    return in_file(source, path)
 
 
 def in_folder(source: Source, folder: Path) -> Recording:
@@ -137,7 +134,7 @@ def in_folder(source: Source, folder: Path) -> Recording:
     raise common.UserError(f"{problem}\nName the recording itself.")
 
 
-def in_file(source: Source, path: Path, dataset: str) -> Recording:
+def in_file(source: Source, path: Path) -> Recording:
     """Its contents say which format it has. Only a text file is known by its suffix."""
     source.files = [path]
     with path.open("rb") as file:
@@ -145,7 +142,7 @@ def in_file(source: Source, path: Path, dataset: str) -> Recording:
             return read_parquet(source, path)
     if h5py.is_hdf5(path):
         source.file = source.closing.enter_context(h5py.File(path))
-        return in_arrays(source, dataset)
+        return in_arrays(source)
 
     if zipfile.is_zipfile(path):
         archive = source.closing.enter_context(zipfile.ZipFile(path))
@@ -156,7 +153,7 @@ def in_file(source: Source, path: Path, dataset: str) -> Recording:
         is_workbook = "xl/workbook.xml" in names or "content.xml" in names
         require(not is_workbook, f"{source.name} is a spreadsheet's workbook. Save the sheet as CSV.")
         source.file = columns_in(archive)
-        return in_arrays(source, dataset)
+        return in_arrays(source)
 
     problem = f"{path} is damaged, or not HDF5 or .npz, Parquet or .csv."
     remedy = "Pickles are never opened. Save observations, actions, rewards, terminals and timeouts with numpy.savez."
@@ -164,10 +161,10 @@ def in_file(source: Source, path: Path, dataset: str) -> Recording:
     return read_csv(source, path)
 
 
-def in_arrays(source: Source, dataset: str) -> Recording:
-    """The layout is known by its keys."""
-    if task := d4rl_task(dataset):
-        return read_task(source, dataset, task)
+def in_arrays(source: Source) -> Recording:
+    """The layout is known by D4RL's id, or else by its keys."""
+    if task := d4rl_task(source.name):
+        return read_task(source, task)
     if "acts" in source.file:
         return read_imitation(source)
     if "episode_starts" in source.file:
@@ -178,4 +175,6 @@ def in_arrays(source: Source, dataset: str) -> Recording:
         return read_d3rlpy(source)
     if "episode_ends" in source.file:
         return read_replay_buffer(source)
-    return read_robomimic(source) if isinstance(source.file.get("data"), Mapping) else read_plain(source)
+    if isinstance(source.file.get("data"), Mapping):
+        return read_robomimic(source)
+    return read_plain(source)

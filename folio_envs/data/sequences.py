@@ -45,7 +45,8 @@ def entry_indices(space: gym.Space, words: Sequence[str]) -> Tensor:
     Each word is the name of one of a Dict's entries, or an index.
     """
     entries = sorted(space.items()) if isinstance(space, Dict) else [("observation", space)]
-    places, size = dict[str, range](), 0
+    places = dict[str, range]()
+    size = 0
     for name, entry in entries:
         if isinstance(entry, Box) and not common.is_image(entry):
             places[name] = range(size, size + math.prod(entry.shape))

@@ -40,11 +40,13 @@ class Source:
         name: str,
         file: Mapping[str, Any],
         env: gym.Env | None,
-        files: Sequence[Path] = (),
         offline: bool = False,
         join_entries: bool = False,
     ) -> None:
-        self.name, self.file, self.env, self.files = name, file, env, files
+        self.name = name
+        self.file = file
+        self.env = env
+        self.files: Sequence[Path] = ()  # those that it is read from
         self.offline = offline
         self.join_entries = join_entries
         self.limit = env.spec.max_episode_steps if env and env.spec else None
@@ -111,12 +113,11 @@ class Source:
         self.require_room(whole, key)
         return whole
 
-    def take(self, key: str, rows: int | None = None, shape: tuple[int, ...] | None = ()) -> np.ndarray:
-        """A finite float array of `rows` rows of `shape`, where None is any."""
+    def take(self, key: str, rows: int | None = None) -> np.ndarray:
+        """One finite float for each of `rows` rows, where None is any number of them."""
         column = Column.of(self.stored(key), f"{self.name}: {key}")
         require(math.prod(column.shape) or rows == 0, f"{column.name} is empty: it has shape {column.shape}.")
-        wanted = (column.rows if rows is None else rows, *(column.shape[1:] if shape is None else shape))
-        return require_shape(column, wanted).load(float if shape == () else np.float32)
+        return one_per_row(column, column.rows if rows is None else rows)
 
     def looks_discrete(self, action: Entries) -> bool:
         """For a format that does not say. Whole numbers may be continuous actions too, if the environment's are."""

@@ -21,8 +21,12 @@ Args = Any  # a script's settings, with `dataset` among them
 
 
 def choose_env(args: Args, default: str = "folio_envs:Car-v0") -> Args:
-    """Fill in --env from the dataset, or with no dataset the default. It stays empty where there is none."""
-    if args.env or args.evaluate:
+    """Fill in --env from the dataset, or with no dataset the default. It stays empty where there is none.
+
+    A run that has begun keeps its choice, even of none, whatever has been installed since.
+    """
+    resumes = args.run_dir and (args.run_dir / "last.pt").exists() and not args.overwrite
+    if args.env or args.evaluate or resumes:
         return args
 
     env = "" if args.dataset else default
@@ -32,7 +36,8 @@ def choose_env(args: Args, default: str = "folio_envs:Car-v0") -> Args:
         kwargs = {"max_episode_steps": task.limit} if env else {}
         if d4rl_registers(args.dataset):
             require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")
-            env, kwargs = D4RL_SHIM, {"env_id": args.dataset}
+            env = D4RL_SHIM
+            kwargs = {"env_id": args.dataset}
     elif folder := minari_folder(args.dataset):
         spec = minari_metadata(folder)["spec"]  # its entry point is never imported, as a file must not name code
         if str(spec.get("entry_point")).startswith("gymnasium_robotics."):
@@ -72,7 +77,8 @@ def worth(env: str) -> str:
 
 def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
     """On the dataset's own scale of 0 to 100, if it has one."""
-    task, name = d4rl_task(args.dataset), "normalised_score"
+    task = d4rl_task(args.dataset)
+    name = "normalised_score"
     if task:
         low, high = task.scores
         if args.env != D4RL_SHIM:
@@ -90,7 +96,8 @@ class NoEnv(gym.Env):
     """Spaces alone, for data that have no environment."""
 
     def __init__(self, obs_size: int, low: Tensor, high: Tensor) -> None:
-        self.observation_space, self.action_space = Box(-np.inf, np.inf, (obs_size,)), Box(low.numpy(), high.numpy())
+        self.observation_space = Box(-np.inf, np.inf, (obs_size,))
+        self.action_space = Box(low.numpy(), high.numpy())
 
     @classmethod
     def around(cls, episodes: Episodes) -> "NoEnv":
@@ -107,7 +114,8 @@ class NoEnv(gym.Env):
             shape = rows.shape[1:]
             return Box(0, 255, shape, np.uint8) if rows.dtype == np.uint8 else Box(-np.inf, np.inf, shape)
 
-        env, obs = cls.around(episodes), episodes.obs
+        env = cls.around(episodes)
+        obs = episodes.obs
         env.observation_space = Dict({name: box(obs[name]) for name in obs}) if isinstance(obs, dict) else box(obs)
         return env
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,15 +11,26 @@ from data_files import ACTIONS, BAD_FILES, D4RL, END, LAYOUTS, OBS, REWARDS, TER
 from gymnasium.spaces import Box
 from scripts import GAIL, refused, same_weights, shared_file
 
+import common
 import gail
+from folio_envs import data
+from folio_envs.data.episodes import COLUMNS
 
 
 def read(name, **env_kwargs):
-    return gail.read_demos(str(name), gym.make("probe_envs:Probe-v0", max_episode_steps=4, **env_kwargs))[0]
+    args = GAIL.args(f"--dataset {name} --num-demos 0", max_episode_steps=4, **env_kwargs)
+    return data.Demonstrations(common.make_env(args), args).rows
+
+
+def for_training(flags):
+    args = GAIL.args(flags)
+    env = common.make_env(args)
+    policy = gail.GAIL(env.observation_space, env.action_space, args).policy
+    return gail.expert_rows(data.Demonstrations(env, args), policy, args, "cpu")
 
 
 def assert_the_three_episodes(rows):
-    for name, expected in zip(gail.COLUMNS, (OBS, ACTIONS, REWARDS, TERMINAL, END), strict=True):
+    for name, expected in zip(COLUMNS, (OBS, ACTIONS, REWARDS, TERMINAL, END), strict=True):
         np.testing.assert_allclose(rows[name], expected, rtol=1e-6)
         assert rows[name].shape == expected.shape
 
@@ -37,7 +47,6 @@ def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder, monkeypatch):
         assert_the_three_episodes(read(name))
     monkeypatch.chdir(minari_folder)
     assert_the_three_episodes(read("probe/mine-v0"))
-    assert gail.open_minari("probe/mine-v0", Path("nowhere"))[0]["timeouts"].tolist() == END.tolist()
     with refused("minari download probe/other-v0"):
         read("probe/other-v0")
 
@@ -75,30 +84,25 @@ def test_other_peoples_files(name, env_id, episodes, rows, mean_return):
     env = gym.make(env_id if isinstance(env_id, str) else "Pendulum-v1")
     if not isinstance(env_id, str):  # MuJoCo's widths, without MuJoCo
         env.observation_space, env.action_space = (Box(-1, 1, (width,)) for width in env_id)
-    demos = gail.Demonstrations(gail.Args(demos=str(shared_file(f"demos/{name}"))), env)
+    demos = data.Demonstrations(common.Recorder(env), gail.Args(dataset=str(shared_file(f"demos/{name}"))))
     assert demos.summary() == pytest.approx({"demo_episodes": episodes, "demo_return_mean": mean_return}, abs=0.06)
     assert len(demos.rows["obs"]) == rows
 
 
 def test_actions_beyond_the_bounds_are_clipped_and_rewards_are_optional(capsys):
     np.savez("demos.npz", observations=OBS, actions=np.tile([9, 2.75], (10, 1)))
-    result = GAIL.train("--demos demos.npz --total-timesteps 5")
+    result = GAIL.train("--dataset demos.npz --total-timesteps 5")
     assert "50.0% of their action values" in capsys.readouterr().err and "demo_return_mean" not in result
 
-    args = GAIL.args("--demos demos.npz")
-    env = gail.make_env(args)
-    rows = gail.Demonstrations(args, env).for_training(gail.GAIL(env, args).policy, "cpu")
-    assert rows["action"].tolist() == [[1, -0.5]] * 10
+    assert for_training("--dataset demos.npz")["action"].tolist() == [[1, -0.5]] * 10
 
 
 def test_the_first_episodes_are_kept_and_each_is_subsampled():
     np.savez("demos.npz", **D4RL)
     kept = set()
     for seed in range(20):
-        args = GAIL.args(f"--demos demos.npz --num-demos 2 --subsample 2 --seed {seed}")
-        env = gail.make_env(args)
-        policy = gail.GAIL(env, args).policy
-        kept.add(tuple((gail.Demonstrations(args, env).for_training(policy, "cpu")["obs"][:, 0] / 2).tolist()))
+        rows = for_training(f"--dataset demos.npz --num-demos 2 --subsample 2 --seed {seed}")
+        kept.add(tuple((rows["obs"][:, 0] / 2).tolist()))
     assert kept == {(0, 2, 4), (0, 2, 5), (1, 3, 4), (1, 3, 5)}
 
 
@@ -118,7 +122,7 @@ def test_the_first_episodes_are_kept_and_each_is_subsampled():
 def test_a_bad_array_is_named_before_a_run_begins(changes, phrases):
     np.savez("demos.npz", **D4RL | changes)
     with refused("demos.npz", *phrases):
-        GAIL.train("--demos demos.npz")
+        GAIL.train("--dataset demos.npz")
     assert not Path("run").exists()
 
 
@@ -146,32 +150,16 @@ def test_a_bad_file_is_named(write, phrase):
 def test_editing_the_file_starts_a_new_run():
     for scale in (1, 1, 2):
         np.savez("demos.npz", **D4RL | {"observations": scale * OBS})
-        gail.train(GAIL.args("--demos demos.npz --total-timesteps 5"))
+        gail.train(GAIL.args("--dataset demos.npz --total-timesteps 5"))
     assert len(list(Path("runs").rglob("last.pt"))) == 2
 
 
 def test_cloning_alone_takes_no_training_step_and_counts_its_epochs(spy):
     np.savez("demos.npz", **D4RL)
     result = GAIL.train("--dataset demos.npz --algo bc --bc-epochs 3")
-    assert result["steps"] == 3 and result["return_mean"] == result["bc_return_mean"]
-    assert len(spy.actions) == 7 + 2 * 2 * 7  # the random steps, and two evaluations
-    assert (
-        same_weights("run/bc.pt", "run/last.pt") and GAIL.train("--dataset demos.npz --algo bc --bc-epochs 3") == result
-    )
-    with refused("--bc-epochs"):
-        GAIL.train("--algo bc --bc-epochs 0")
-
-
-def test_a_released_run_keeps_its_rule_for_episode_ends():
-    np.savez("demos.npz", **LAYOUTS["d3rlpy with two terminals"])
-    args = GAIL.args("--dataset demos.npz --num-demos 0")
-    ends = [gail.Demonstrations(replace(args, rules=rules), gail.make_env(args)).rows["end"] for rules in (1, 2)]
-    assert [end.nonzero().flatten().tolist() for end in ends] == [[3, 4, 5, 9], [3, 5, 9]]
-
-
-@pytest.mark.parametrize("layout", ["d4rl", "baselines", "imitation"])
-def test_the_released_readers(layout):
-    source = gail.Source("demos", LAYOUTS[layout], gym.make("probe_envs:Probe-v0", max_episode_steps=4))
-    assert_the_three_episodes(getattr(gail, f"read_{layout}")(source))
-    np.testing.assert_allclose(source.actions("acts" if layout == "imitation" else "actions", 10), ACTIONS, rtol=1e-6)
-    assert source.fell_short(END).tolist() == TERMINAL.tolist()
+    assert result["steps"] == 3
+    assert len(spy.actions) == 7 + 2 * 7  # the random steps, and the final evaluation
+    assert same_weights("run/bc.pt", "run/last.pt")
+    assert GAIL.train("--dataset demos.npz --algo bc --bc-epochs 3") == result
+    with refused("--bc-epochs of at least 1"):
+        GAIL.train("--algo bc --bc-epochs 0 --run-dir none")

@@ -12,7 +12,6 @@ import pytest
 from data_files import (
     ACTIONS,
     D4RL,
-    END,
     EPISODES,
     FRAMES,
     LAYOUTS,
@@ -202,17 +201,6 @@ def test_shuffled_rows_serve_imitation_but_not_offline_rl(capsys):
     assert "not in time order" in capsys.readouterr().err
     with refused("time order"):
         read_offline("data.npz", None)
-
-
-def test_under_the_released_rules_a_jump_counts_only_offline_and_where_no_timeout_is_marked():
-    def ends(episodes):
-        return episodes.end.nonzero()[0].tolist()
-
-    write_both("data", LAYOUTS["jumps"])
-    assert ends(read("data.npz", rules=1)) == ends(read_offline("data.npz", None, rules=1)) == [5, 9]
-    write_both("data", LAYOUTS["jumps"] | {"timeouts": END & False})
-    assert ends(read("data.npz", env_with(), rules=1)) == [5, 9]
-    assert ends(read_offline("data.npz", None, rules=1)) == [3, 5, 9]
 
 
 @pytest.mark.parametrize(

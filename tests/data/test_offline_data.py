@@ -1,27 +1,36 @@
 """The data that diffusion_critic.py reads: files, D4RL's ids and Minari's."""
 
 import json
+import shutil
 import sys
 import threading
+import warnings
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
 import torch
 from data_files import ACTIONS, BAD_FILES, BARE, D4RL, END, LAYOUTS, OBS, REWARDS, TERMINAL, write_both, write_minari
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict
-from scripts import SFBC, checkpoint, refused, shared_file
+from scripts import ROOT, SFBC, checkpoint, refused, same_weights, shared_file
 
 import diffusion_critic as sfbc
-from folio_envs.data import d4rl
+from folio_envs.data import NoEnv, choose_env, d4rl, normalised, read_offline
+
+
+def transitions(name, env=None):
+    return sfbc.Transitions(read_offline(str(name), env))
 
 
 def read(name, limit=4):
-    return sfbc.read_dataset(str(name), gym.make("probe_envs:Probe-v0", max_episode_steps=limit))
+    return transitions(name, gym.make("probe_envs:Probe-v0", max_episode_steps=limit))
 
 
 def train(flags):
@@ -85,7 +94,7 @@ def test_a_behaviour_model_must_suit_the_data_and_lie_elsewhere(capsys):
 
 @pytest.mark.parametrize("name, mean", [("pendulum_replay_d3rlpy.h5", -180.5), ("pendulum_random_d3rlpy.h5", -1223.6)])
 def test_d3rlpys_files(name, mean):
-    data = sfbc.read_dataset(str(shared_file(f"demos/{name}")), gym.make("Pendulum-v1"))
+    data = transitions(shared_file(f"demos/{name}"), gym.make("Pendulum-v1"))
     assert data.end.nonzero().flatten().tolist() == list(range(198, 99_500, 199))
     assert data.scores["data_return_mean"] == pytest.approx(mean, abs=0.06)
 
@@ -144,13 +153,6 @@ def test_a_run_is_not_continued_on_other_data():
         train("--dataset data.npz")
 
 
-def test_the_released_source():
-    source = sfbc.Source("mine", LAYOUTS["no timeouts"], gym.make("probe_envs:Probe-v0"))
-    obs, terminal = source.observations(None), source.take("terminals", 10) != 0
-    assert obs.tolist() == OBS.tolist() and source.actions(10).shape == (10, 2)
-    assert source.ends(obs, terminal, 4).tolist() == END.tolist()
-
-
 def test_the_papers_stages_grow_with_the_data():
     paper = sfbc.Args(**sfbc.PAPER)
     for rows, expected in {1_000_000: (585_938, 24_415), 10_000: (5860, 245)}.items():
@@ -159,16 +161,55 @@ def test_the_papers_stages_grow_with_the_data():
     assert sfbc.count_updates(replace(paper, critic_updates=7), 10_000).critic_updates == 7
 
 
-def test_a_released_run_keeps_its_presets_stages_and_its_episodes(capsys):
-    write_both("data", LAYOUTS["d3rlpy with two terminals"])
-    flags = "--dataset data.npz --preset paper --units 2 --batch-size 2 --device cpu"
-    released = SFBC.parse(f"{flags} --behavior-updates 586000 --critic-updates 24400 --run-dir run".split())
-    sfbc.train(replace(released, rules=1, scale_updates=False, total_timesteps=1))
+# ---- Runs of version 0.1.0 ----
 
-    assert SFBC.cli(f"{flags} --run-dir run --total-timesteps 2")["data_episodes"] == 4
-    assert "Continuing from step 1" in capsys.readouterr().err and checkpoint()["args"]["critic_updates"] == 24_400
-    assert SFBC.cli(f"{flags} --run-dir new --total-timesteps 1")["data_episodes"] == 3
-    assert checkpoint("new/last.pt")["args"]["critic_updates"] == 500
+
+def unpack_first_release(**settings):
+    """Its stored run of 60 updates on the probe's own data, as ./run, with these settings in place of its own."""
+    shutil.unpack_archive(ROOT / "tests/stored_runs/format-1/diffusion_critic.zip")
+    saved = checkpoint()
+    saved["args"] |= settings
+    torch.save(saved, "run/last.pt")
+    return gym.make("probe_envs:Probe-v0").unwrapped.get_dataset()
+
+
+def test_a_released_run_goes_on_joining_its_entries_whatever_their_names():
+    arrays = unpack_first_release()
+    SFBC.cli("--run-dir run --total-timesteps 70 --device cpu")
+    Path("run").rename("unnamed")
+
+    obs = arrays.pop("observations")
+    write_both("data", arrays | {"observations/b": obs[:, 1:, None, None], "observations/a": obs[:, :1]})
+    unpack_first_release(dataset="data.npz")
+    assert SFBC.cli("--dataset data.npz --run-dir run --total-timesteps 70 --device cpu")["steps"] == 70
+    assert checkpoint()["args"]["join_entries"] and same_weights("run/last.pt", "unnamed/last.pt")
+
+    with refused("--obs-keys"):  # a new run takes b for an image
+        SFBC.train("--dataset data.npz --run-dir new")
+    with refused("--obs-keys or --join-entries"):
+        SFBC.train("--dataset data.npz --run-dir new --join-entries --obs-keys a")
+
+
+def test_a_released_run_keeps_its_presets_stages(capsys):
+    unpack_first_release(preset="paper", behavior_updates=586_000, critic_updates=24_400)
+    SFBC.cli("--preset paper --run-dir run --total-timesteps 62 --device cpu")
+    stored = checkpoint()["args"]
+    assert "Continuing from step 60" in capsys.readouterr().err
+    assert (stored["behavior_updates"], stored["critic_updates"]) == (586_000, 24_400)
+
+    SFBC.cli("--env probe_envs:Probe-v0 --preset paper --units 2 --batch-size 4 --run-dir new --total-timesteps 1")
+    assert checkpoint("new/last.pt")["args"]["critic_updates"] == 875
+
+
+def test_a_released_run_resumes_where_episodes_end_elsewhere_but_not_on_other_rows():
+    arrays = unpack_first_release(dataset="data.npz")
+    write_both("data", D4RL)
+    with refused("data.npz has changed"):
+        SFBC.cli("--run-dir run --total-timesteps 62 --device cpu")
+
+    write_both("data", arrays | {"timeouts": np.arange(35) == 20})
+    assert SFBC.cli("--run-dir run --total-timesteps 62 --device cpu")["steps"] == 62
+    assert checkpoint()["parts"]["data"]["fingerprint"] == read("data.npz", limit=None).fingerprint
 
 
 # ---- D4RL ----
@@ -193,12 +234,17 @@ def test_a_released_run_keeps_its_presets_stages_and_its_episodes(capsys):
     ],
 )
 def test_d4rls_ids(dataset, file, limit):
-    task = sfbc.d4rl_task(dataset)
+    task = d4rl.d4rl_task(dataset)
     assert (task.file, task.limit) == (file, limit)
 
 
 def prepared(dataset, arrays, env=None):
-    return sfbc.Dataset(sfbc.Source(dataset, arrays, env), dataset)
+    """As if D4RL's file for that id held these arrays."""
+    path = Path("d4rl_cache", Path(d4rl.d4rl_file(dataset)).name)
+    path.parent.mkdir(exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.update(arrays)
+    return transitions(dataset, env)
 
 
 def test_a_maze_is_one_path():
@@ -220,7 +266,7 @@ def test_an_ant_maze_loses_its_repeated_goals_and_false_rewards():
 def test_the_ants_contact_forces_are_dropped_where_the_environment_lacks_them():
     arrays = D4RL | {"observations": np.ones((10, 111))}
     for width in (27, 111):
-        env = sfbc.NoEnv(width, -torch.ones(2), torch.ones(2))
+        env = NoEnv(width, -torch.ones(2), torch.ones(2))
         assert prepared("ant-medium-v2", arrays, env).obs.shape == (10, width)
 
 
@@ -249,7 +295,7 @@ def server(monkeypatch):
 
 def test_a_d4rl_file_is_downloaded_once_and_scored_approximately(server, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "d4rl", None)
-    monkeypatch.setitem(sfbc.D4RL_TASKS, "hopper", sfbc.D4RL_TASKS["hopper"]._replace(env="probe_envs:Probe-v0"))
+    monkeypatch.setitem(d4rl.D4RL_TASKS, "hopper", d4rl.D4RL_TASKS["hopper"]._replace(env="probe_envs:Probe-v0"))
     for _ in range(2):
         result = train("--dataset hopper-medium-v2 --overwrite")
     assert server.paths == ["/gym_mujoco_v2/hopper_medium-v2.hdf5"] and "100%" in capsys.readouterr().err
@@ -291,7 +337,7 @@ def test_where_d4rl_imports_its_own_environment_gives_the_score(server, monkeypa
 
 def test_a_d4rl_that_registers_nothing_is_passed_over(monkeypatch):
     monkeypatch.setitem(sys.modules, "d4rl", ModuleType("d4rl"))
-    assert sfbc.choose_env(sfbc.Args(dataset="walker2d-medium-v2")).env == "Walker2d-v4"
+    assert choose_env(sfbc.Args(dataset="walker2d-medium-v2")).env == "Walker2d-v4"
 
 
 @pytest.mark.parametrize("version, worth", [(1, "opposite sign"), (2, "is approximate")])
@@ -307,10 +353,56 @@ def test_adroit_is_scored_in_the_version_that_is_registered(version, worth, monk
         lambda: (sys.modules.pop("gymnasium_robotics"), gym.registry.pop(f"AdroitHandDoor-v{version}"))
     )
 
-    args = sfbc.choose_env(sfbc.Args(dataset="door-human-v1"))
+    args = choose_env(sfbc.Args(dataset="door-human-v1"))
     assert args.env == f"gymnasium_robotics:AdroitHandDoor-v{version}"
-    assert sfbc.normalised({"return_mean": 2880.569309}, args) == {"approximate_normalised_score": pytest.approx(100)}
+    assert normalised({"return_mean": 2880.569309}, args) == {"approximate_normalised_score": pytest.approx(100)}
     assert worth in capsys.readouterr().err
+
+
+def test_a_resumed_adroit_run_keeps_its_version(monkeypatch, capsys):
+    module = ModuleType("gymnasium_robotics")
+    module.__spec__ = ModuleSpec(module.__name__, None)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(sys.modules, "d4rl", None)
+    for name in [name for name in gym.registry if name.startswith("AdroitHandDoor-")]:
+        monkeypatch.delitem(gym.registry, name)
+    prepared("door-human-v1", D4RL)
+
+    for version in (1, 2):
+        name = f"AdroitHandDoor-v{version}"
+        monkeypatch.setitem(gym.registry, name, EnvSpec(name, "probe_envs:Probe"))
+        with warnings.catch_warnings(action="ignore"):  # that v1 is out of date
+            train(f"--dataset door-human-v1 --total-timesteps {version}")
+    assert "Continuing from step 1" in capsys.readouterr().err
+    assert checkpoint()["args"]["env"] == "gymnasium_robotics:AdroitHandDoor-v1"
+    assert choose_env(sfbc.Args(dataset="door-human-v1")).env == "gymnasium_robotics:AdroitHandDoor-v2"
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"bonus": 2}, {"max_episode_steps": 3}])
+def test_the_same_command_resumes_although_the_data_filled_in_its_settings(kwargs, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "d4rl", None)
+    monkeypatch.setitem(d4rl.D4RL_TASKS, "hopper", d4rl.D4RL_TASKS["hopper"]._replace(env="probe_envs:Probe-v0"))
+    prepared("hopper-medium-v2", D4RL)
+    command = "--dataset hopper-medium-v2 --preset paper --units 2 --batch-size 100 --solver-calls 1 --run-dir run"
+    command += " --device cpu --eval-episodes 1"
+    if kwargs:
+        command += f" --env-kwargs '{json.dumps(kwargs)}'"
+
+    results = [SFBC.cli(f"{command} --total-timesteps {steps}") for steps in (1, 2, 2)]
+    printed = capsys.readouterr().err
+    assert "Continuing from step 1" in printed and "Already finished at step 2" in printed and results[1] == results[2]
+    stored = checkpoint()["args"]
+    assert (stored["behavior_updates"], stored["critic_updates"]) == (240, 10)
+    assert json.loads(stored["env_kwargs"]) == {"max_episode_steps": 1000} | kwargs
+
+
+def test_a_run_that_began_with_no_environment_resumes_when_one_has_appeared(monkeypatch):
+    monkeypatch.setitem(sys.modules, "d4rl", None)
+    prepared("maze2d-umaze-v1", D4RL)
+    train("--dataset maze2d-umaze-v1 --total-timesteps 1")
+    monkeypatch.setitem(d4rl.D4RL_TASKS, "maze2d-umaze", d4rl.Task("probe_envs:Probe-v0", 300, (0, 1)))
+    assert "return_mean" not in train("--dataset maze2d-umaze-v1 --total-timesteps 2")
+    assert "return_mean" in train("--dataset maze2d-umaze-v1 --total-timesteps 2 --overwrite")
 
 
 # ---- Minari ----
@@ -326,7 +418,8 @@ def test_a_minari_dataset_is_read_by_id_or_folder(minari_folder):
 def test_a_minari_dataset_brings_its_environment_and_its_scale(spy):
     write_minari("probe/mine-v0", env=gym.make("probe_envs:Probe-v0", length=3), ref_min_score=-10, ref_max_score=40)
     result = train("--dataset probe/mine-v0")
-    assert len(spy.actions) == 3 * 3 and result["normalised_score"] == pytest.approx(2 * (result["return_mean"] + 10))
+    assert len(spy.actions) == 3 * len(spy.seeds) > 0  # every episode has the recorded length
+    assert result["normalised_score"] == pytest.approx(2 * (result["return_mean"] + 10))
     assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == result["normalised_score"]
 
 
@@ -342,4 +435,6 @@ def test_a_dicts_entries_lie_side_by_side_in_the_order_of_their_names():
     write_minari("probe/goals-v0", lambda obs: {"b": obs[:, 1:], "a": obs[:, :1]}, observation_space=space)
     assert_the_three_episodes(read("probe/goals-v0"))
     arrays = D4RL | {"observations": {"b": OBS[:, 1:], "a": OBS[:, :1]}}
-    assert_the_three_episodes(prepared("mine", arrays))
+    env = gym.make("probe_envs:Probe-v0")
+    env.unwrapped.get_dataset = lambda: arrays
+    assert_the_three_episodes(transitions("", env))

@@ -1,6 +1,7 @@
 """Opening an environment from flags, scoring in it, and the mistakes of home-made ones."""
 
 import random
+import shlex
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ import numpy as np
 import probe_envs
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from scripts import DREAMER, PLANET, PVN, SCRIPTS, TOY, assert_same_run, checkpoint, metrics, only, refused
+from scripts import DAGGER, DREAMER, PLANET, PVN, SCRIPTS, TOY, checkpoint, metrics, only, refused, same_weights
 
 import common
 
@@ -36,8 +37,9 @@ def test_wrappers_apply_in_order_and_are_stored():
         "--wrappers 'gymnasium.wrappers:ClipReward(0, max_reward=0)' 'space_envs:Pay(plus=1)' 'space_envs:Pay(times=3)'"
     )
     assert TOY.train(wrappers)["return_mean"] == 21 == TOY.cli("--evaluate run/last.pt")["return_mean"]
+    assert TOY.train("--total-timesteps 70")["return_mean"] == 21
     with refused("--wrappers"):
-        TOY.train()
+        TOY.train(f"--wrappers {PAY}".replace("times=0", "plus=2"))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,7 @@ def test_draws_from_the_global_generators_repeat_and_resume():
         == train("--run-dir quiet --eval-every 0")
         != train("--run-dir b --seed 2")
     )
-    assert_same_run("run", "whole")
+    assert same_weights("run/last.pt", "whole/last.pt") and same_weights("run/last.pt", "quiet/last.pt")
 
 
 def test_a_programs_own_draws_are_left_alone_outside_a_run():
@@ -183,10 +185,10 @@ def train_on(**members):
 )
 def test_a_home_made_environments_mistake_is_named_and_costs_no_run(members, phrases):
     train_on()
-    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    before = Path("run/last.pt").read_bytes()
     with refused(*phrases):
         train_on(**members)
-    assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    assert Path("run/.replaced/last.pt").read_bytes() == before
 
 
 def test_the_old_packages_classes_spaces_and_ids():
@@ -215,6 +217,52 @@ def test_an_action_mask_is_said_to_be_ignored(members, capsys):
 
 
 @pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_a_wrapper_with_hidden_statistics_is_named(name, capsys):
-    DREAMER.train(f"--wrappers gymnasium.wrappers:{name} --total-timesteps 3")
-    assert f"{name}'s statistics reach neither" in capsys.readouterr().err
+def test_a_wrapper_with_hidden_statistics_is_refused_but_strands_no_run(name):
+    with refused(name, "the scripts normalise"):
+        DREAMER.train(f"--wrappers gymnasium.wrappers:{name}")
+    assert not Path("run").exists()
+
+    args = TOY.args(f"--run-dir run --wrappers gymnasium.wrappers:{name} --total-timesteps 5")
+    args.keeps_normalizers = True  # as the migration records it
+    with pytest.warns(UserWarning, match="This run keeps it"):
+        TOY.module.train(args)
+        assert TOY.cli("--run-dir run --total-timesteps 9")["steps"] == 9
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
+@pytest.mark.parametrize("plus", [0, 10])
+def test_an_environment_that_resets_itself_gives_its_true_last_observation(key, plus):
+    TOY.train(f"--env space_envs:SelfResetting --wrappers 'space_envs:Shift({plus})' --total-timesteps 9", key=key)
+    assert checkpoint("run/replay/0-9.pt")["obs"][:, 0].tolist() == [plus + step for step in (1, 2, 3)] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize("declared", [(2,), (1, 2)])
+@pytest.mark.parametrize("script, flags", [(TOY, ""), (DREAMER, "--action-repeat 2"), (DAGGER, "")])
+def test_tensors_with_a_leading_axis_of_one_give_what_arrays_do(script, flags, declared):
+    flags += " --env space_envs:Tensors --log-info distance --total-timesteps 20"
+    tensors = script.train(flags, declared=declared)
+    arrays = script.train(f"{flags} --run-dir arrays", declared=(2,), as_tensors=False)
+    assert tensors | {"seconds": 0} == arrays | {"seconds": 0} and {"success_rate", "distance"} <= tensors.keys()
+    assert same_weights("run/last.pt", "arrays/last.pt")
+
+
+@pytest.mark.parametrize(
+    "flags, repeat, size",
+    [
+        ("--env Pendulum-v1", 1, 32),
+        ("--env Pendulum-v1 --preset paper", 2, 64),
+        ("--env folio_envs:crafter-v0", 1, 64),
+        ("--env folio_envs:atari100k/Pong-v0 --preset paper", 1, 64),
+        ("""--env folio_envs:atari100k/Pong-v0 --env-kwargs '{"size": 84}'""", 1, 84),
+        ("--env folio_envs:atari100k/Pong-v0 --action-repeat 2 --image-size 32", 2, 32),
+        ("--env folio_envs:dmc-pixels/walker-walk-v0 --preset paper", 2, 64),
+        ("--env folio_envs:dmc-pixels/walker-walk-v0", 1, 64),
+        ("--env ale_py:ALE/Pong-v5 --preset paper", 1, 64),
+    ],
+)
+def test_a_benchmarks_protocol_holds_unless_a_flag_overrides_it(flags, repeat, size):
+    if "ale_py" in flags:
+        pytest.importorskip("ale_py")
+    args = DREAMER.parse(shlex.split(flags))
+    assert (args.action_repeat, args.image_size) == (repeat, size)

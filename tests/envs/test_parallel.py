@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -112,7 +113,7 @@ def test_advantages_and_states_stay_with_their_environment(ending, flags, monkey
     monkeypatch.setattr(
         gail, "advantages", lambda rollout, *rest: rollouts.append(rollout) or advantages(rollout, *rest)
     )
-    GAIL.train(f"{NUMBERED} --algo rl --rollout-steps 15 --critic-lr 1e-30 --policy-lr 1e-30 {flags}", ending=ending)
+    GAIL.train(f"{NUMBERED} --algo rl --rollout-steps 15 --critic-lr 1e-30 --actor-lr 1e-30 {flags}", ending=ending)
     for rollout in rollouts:
         number, step = rollout["raw_obs"].unbind(-1)
         last = step + 1 == parallel_envs.length_of(number)
@@ -130,7 +131,7 @@ def test_a_killed_run_resumes_exactly_in_mid_episode(script, spy):
     with pytest.raises(Killed):
         script.train(flags, **script.awkward)
     saved = checkpoint()
-    assert 20 < saved["step"] < 60 and all(len(env["actions"]) for env in saved["parts"]["env"]["copies"])
+    assert 20 < saved["step"] < 60 and all(len(env["actions"]) for env in saved["parts"]["env"]["episodes"])
 
     script.train(flags, **script.awkward), script.train(f"{flags} --run-dir whole", **script.awkward)
     assert_same_run("run", "whole")
@@ -168,29 +169,54 @@ def test_a_score_does_not_depend_on_the_size_of_the_batch(script, flags, spy):
         )
 
 
-@pytest.mark.parametrize("flags, most", [("", 6), ("--eval-envs 2", 3), ("--eval-every 0 --num-envs 2", 2)])
+@pytest.mark.parametrize("flags, most", [("", 6), ("--eval-envs 2", 3), ("--eval-every 0 --num-envs 2", 5)])
 def test_how_many_are_open_at_once(flags, most, spy):
     TOY.train(f"--eval-episodes 5 {flags}")
     TOY.cli("--evaluate run/last.pt")
     assert (spy.most_open, spy.open_now) == (most, 0)
 
 
-def test_evaluation_makes_do_with_the_copies_that_a_simulator_allows(capsys):
-    flags = "--env parallel_envs:TwoLicences-v0 --eval-episodes 5"
-    assert TOY.train(flags)["return_mean"] == pytest.approx(
-        TOY.train(f"{flags} --eval-envs 1 --overwrite")["return_mean"]
-    )
-    assert "since one more did not open: RuntimeError('no licence')" in capsys.readouterr().err
-    with pytest.raises(RuntimeError, match="no licence"):
-        TOY.train(f"{flags} --num-envs 3 --overwrite")
+def plain_loop(env, episodes):
+    """The exported policy's mean return, as a user would measure it."""
+    policy, total = torch.export.load("run/policy.pt2").module(), 0
+    for episode in range(episodes):
+        obs, ended = env.reset(seed=1000 + episode)[0], False
+        while not ended:
+            action, _ = policy(torch.tensor(obs).float(), torch.zeros(0))
+            obs, reward, terminated, truncated, _ = env.step(action.numpy())
+            total, ended = total + reward, terminated or truncated
+    return total / episodes
 
 
-@pytest.mark.parametrize("noisy_start", [True, False])
-def test_an_environment_that_ignores_its_seed_plays_its_episodes_in_turn(noisy_start):
-    with pytest.warns(UserWarning, match="ignores reset's seed"):
-        result = TOY.train("--env parallel_envs:SelfSeeded-v0 --eval-episodes 5", noisy_start=noisy_start)
-    alone = TOY.cli("--evaluate run/last.pt --eval-envs 1")
-    assert result["return_std"] > 0.5 and alone["return_mean"] == pytest.approx(result["return_mean"])
+@pytest.mark.parametrize("name", ["OneWorld", "Levels", "SelfSeeded"])
+def test_a_score_is_that_of_a_plain_loop_over_one_environment(name, spy):
+    result = TOY.train(f"--env parallel_envs:{name}-v0 --eval-episodes 5 --export")
+    assert spy.most_open == 1
+    assert result["return_mean"] == pytest.approx(plain_loop(getattr(parallel_envs, name)(), 5), rel=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--eval-envs 1"])
+def test_an_evaluation_waits_for_a_shared_simulators_episode_to_end(flags):
+    TOY.train(f"--env parallel_envs:OneWorld-v0 {flags}")
+    assert [step for step, tag, _ in metrics() if tag == "eval/return"] == [28, 56, 60]
+    TOY.train("--env parallel_envs:OneWorld-v0 --eval-every 0 --run-dir quiet")
+    assert same_weights("run/last.pt", "quiet/last.pt")
+
+
+@pytest.mark.parametrize(
+    "flags, independent",
+    [
+        ("--env Pendulum-v1", True),
+        ("--env folio_envs:Point-v0 --wrappers gymnasium.wrappers:ClipAction", True),
+        ("--env Pendulum-v1 --wrappers space_envs:Pay", False),
+        ("--env folio_envs.awkward:RescaledPendulum-v0", False),
+        ("--env space_envs:Careless", False),
+        ("--env probe_envs:Probe-v0", True),  # its metadata says so
+    ],
+)
+def test_which_environments_are_known_to_be_independent(flags, independent):
+    with common.make_env(TOY.args(flags)) as env:
+        assert env.independent == independent
 
 
 def test_an_expert_that_draws_from_numpy_gets_new_numbers_and_resumes_exactly():
@@ -219,6 +245,51 @@ def test_a_non_finite_reward_is_named_with_the_step_of_the_whole_run(spy):
     spy.at_step[8] = lambda: {"reward": float("nan")}
     with refused("training step 8", "reward"):
         TOY.train("--num-envs 3")
+
+
+@pytest.mark.parametrize("differs_at, sent", [(0, 0), (2, 2), (5, 5), (None, 5)])
+def test_an_old_action_is_sent_again_only_while_the_observations_are_those_that_it_answered(differs_at, sent, capsys):
+    args = TOY.args()
+    with common.make_env(args) as env:
+        envs = common.Envs(env, args)
+        envs.reset()
+        for step in range(5):
+            envs.step(torch.tensor([[0.1 * step, 3]]))
+        saved, actions = envs.state_dict(), env.actions
+
+    with common.make_env(TOY.args(f"--wrappers 'parallel_envs:Nudge({differs_at})'")) as env:
+        common.Envs(env, args).load_state_dict(saved)
+        assert env.actions == actions[:sent] and env.total_steps == 5
+        assert (env.ended, env.terminated) == (differs_at is not None, False)
+    assert ("ends as truncated" in capsys.readouterr().err) == env.ended
+
+
+@pytest.mark.parametrize("name, sent", [("probe_envs:Probe-v0", 3), ("parallel_envs:OneWorld-v0", 0)])
+def test_with_no_record_of_the_observations_only_a_known_simulator_is_sent_actions(name, sent, spy):
+    old = {"seed": 5, "actions": [[0, 3]] * 3, "total_steps": 3}
+    args = TOY.args(f"--env {name}")
+    with common.make_env(args) as env:
+        common.Envs(env, args).load_state_dict(common.migrations.episodes_from_1(old))
+        assert len(spy.actions) == sent and env.ended == (sent == 0)
+
+
+@only(ONLINE)
+def test_every_checkpoint_of_a_run_with_ragged_episodes_resumes_exactly(script, monkeypatch):
+    flags, save = "--num-envs 3 --eval-every 0 --eval-episodes 1 --total-timesteps 45", common.Run.save
+
+    def save_and_copy(run):
+        save(run)
+        shutil.copytree(run.dir, f"at-{run.step}", dirs_exist_ok=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(common.Run, "save", save_and_copy)
+        script.train(f"{flags} --checkpoint-every 0", length=0)
+    monkeypatch.setattr(common.logger.Logger, "draw_curve", lambda *_: None)  # which would be most of the time
+    folders = [folder for folder in Path().glob("at-*") if not checkpoint(folder / "last.pt")["result"]]
+    for folder in folders:
+        script.train(f"{flags} --run-dir {folder}", length=0)
+        assert_same_run("run", folder)
+    assert len(folders) >= 8
 
 
 # ---- With processes ----
@@ -254,6 +325,37 @@ def test_a_dead_worker_gives_a_message_and_leaves_the_checkpoint():
     assert checkpoint()["step"] == 8 and not workers(psutil.Process())
     Path("mended").touch()
     assert TOY.train(flags, how="exit")["steps"] == 60
+
+
+@pytest.mark.slow
+def test_a_dead_worker_is_noticed_though_its_simulator_lives_on():
+    try:
+        with refused("died with exit status 7"):
+            TOY.train("--env parallel_envs:Failing-v0 --env-processes --eval-every 0", how="orphan")
+        assert psutil.Process(int(Path("simulator").read_text())).status() != psutil.STATUS_ZOMBIE
+    finally:
+        os.kill(int(Path("simulator").read_text()), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_run_whose_worker_hangs():
+    flags = "--env parallel_envs:Gated-v0 --eval-every 0 --checkpoint-every 0 --env-processes --run-dir run"
+    Path("gate").touch()
+    with subprocess.Popen(DREAMER.command(flags), stderr=subprocess.PIPE, text=True) as run:
+        wait_until(run, lambda: Path("waiting").exists())
+        run.terminate()
+        try:
+            assert "does not answer" in run.communicate(timeout=120)[1]
+        finally:
+            Path("gate").unlink()
+    assert run.returncode == 143 and checkpoint()["step"] == 8
+
+
+@pytest.mark.slow
+def test_a_shared_simulator_is_evaluated_in_its_own_worker():
+    TOY.train("--env parallel_envs:OneWorld-v0 --env-processes")
+    TOY.train("--env parallel_envs:OneWorld-v0 --run-dir here")
+    assert_same_run("run", "here")
 
 
 @pytest.mark.slow
@@ -304,7 +406,7 @@ def test_a_player_sees_only_the_episodes_that_go_on():
         assert state[:, 0].tolist() == envs.vectors()[:, 1].tolist()
         return torch.zeros(len(envs), 1), state + 1
 
-    args = TOY.args("--env parallel_envs:Numbered-v0 --eval-episodes 3")
+    args = TOY.args("--env parallel_envs:Numbered-v0 --eval-episodes 3 --eval-envs 3")
     assert common.evaluate(common.Player(act, torch.zeros(1)), args)["episodes_cut"] == 0
     assert sizes == [3, 3, 3, 2, 2, 1, 1]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from maths import close
-from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, ROOT, SAC_RNN, SCRIPTS, TOY, checkpoint, refused
+from scripts import CTDAGGER, DAGGER, DIAYN, DREAMER, GAIL, ROOT, SAC_RNN, SCRIPTS, TOY, refused
 from space_envs import ACTIONS, OBSERVATIONS, Any
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -169,25 +169,11 @@ def test_an_images_axes(shape, expected):
 
 
 def test_stacked_frames_are_channels_and_stay_apart_in_grey():
-    env = DREAMER.module.make_env(args := DREAMER.args(f"{ANY} --grayscale", observations="Stacked frames"))
+    env = common.make_env(args := DREAMER.args(f"{ANY} --grayscale", observations="Stacked frames"))
     frames = (10 * torch.arange(4)[:, None, None, None] + torch.arange(3)).expand(4, 5, 5, 3).byte()
-    row = DREAMER.module.Dreamer(env, args).model.observations.prepare(frames)["observation"]
+    agent = DREAMER.module.Dreamer(env.observation_space, env.action_space, args)
+    row = agent.model.observations.prepare(frames)["observation"]
     assert row.dtype == torch.uint8 and row.shape == (4, 5, 5) and row[:, 0, 0].tolist() == [1, 11, 21, 31]
-
-
-def test_a_run_that_took_stacked_frames_for_a_vector_goes_on_so(capsys):
-    """The first release did, and stored none of the flags that came after it."""
-    args = DREAMER.args(f"{ANY} --run-dir run --no-sparse-rewards", observations="Stacked frames")
-    args.rules = 1
-    result, saved = DREAMER.module.train(args), checkpoint()
-    assert saved["networks"]["model"]["observations.nets.0.moments.mean"].shape == (300,)
-    del saved["args"]["rules"], saved["args"]["sparse_rewards"], saved["networks"]["model"]["reward_moments.zeros"]
-    common.files.save(saved, Path("run/last.pt"))
-
-    assert DREAMER.cli("--evaluate run/last.pt --device cpu --export")["return_mean"] == result["return_mean"]
-    for budget in (25, 30):
-        assert DREAMER.train(f"{ANY} --total-timesteps {budget}", observations="Stacked frames")["steps"] == budget
-        assert "earlier release" in (said := capsys.readouterr().err) and "--sparse-rewards False" in said
 
 
 @pytest.mark.parametrize(
@@ -199,10 +185,27 @@ def test_real_suites(env_id):
     assert isinstance(common.make_env(DREAMER.args(f"--env {env_id}")).action_space, gym.spaces.Discrete)
 
 
-def test_under_the_released_rules_nested_boxes_are_joined_in_sorted_order():
+def test_nested_boxes_may_be_joined_in_sorted_order():
     one = gym.spaces.Box(0, 9, (1,))
     space = gym.spaces.Dict([("robot", gym.spaces.Dict([("pos", one), ("arm", one)])), ("goal", one)])
     obs = {"robot": {"pos": np.float32([3]), "arm": np.float32([2])}, "goal": np.float32([1])}
-    former = common.env.adapter.Observations(space, former=True)
-    assert former.convert(obs).tolist() == former.convert_tensors(list(torch.tensor([[3], [2], [1]]))).tolist()
-    assert former.convert(obs).tolist() == [1, 2, 3]
+    adapter = Observations(space, sort_entries=True)
+    assert adapter.convert(obs).tolist() == adapter.convert_tensors(list(torch.tensor([[3], [2], [1]]))).tolist()
+    assert adapter.convert(obs).tolist() == [1, 2, 3]
+
+
+def test_box_actions_are_scaled_to_their_bounds_and_back():
+    space = gym.spaces.Box(np.float32([[0, 5], [-4, 1]]), np.float32([[2, 5], [4, 3]]))
+    every, free = common.BoxActions(space), common.BoxActions(space, (), (), skip_fixed=True)
+    assert (every.size, free.size) == (4, 3)
+    assert every.to_env(torch.tensor([-1, 0.3, 0.5, 7])).tolist() == [[0, 5], [2, 3]]
+    assert free.to_env(torch.tensor([[0, 0.5, 1]])).tolist() == [[[1, 5], [2, 3]]]
+    assert free.from_env(torch.tensor([[1, 5], [2, 9]])).tolist() == [0, 0.5, 1]
+    narrow = common.BoxActions(space, (0, 5, 0, 1), (1, 5, 0, 3), skip_fixed=True)
+    assert narrow.to_env(torch.tensor([1.0, 0])).tolist() == [[1, 5], [0, 2]]
+
+
+def test_discrete_actions_are_one_hot_from_any_start():
+    actions = common.make_actions(gym.spaces.Discrete(3, start=-1))
+    assert actions.from_env(torch.tensor([1, -1])).tolist() == [[0, 0, 1], [1, 0, 0]]
+    assert actions.to_env(torch.tensor([[0.1, 0.7, 0.2]])).tolist() == [0]

@@ -6,16 +6,13 @@ import shlex
 import pytest
 from scripts import PHASES, PVN, ROOT, SCRIPTS
 
-import common
-
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 BY_NAME = {script.name: script for script in (*SCRIPTS, PVN, *PHASES)}
 pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def flags_of(script):
-    fields = set(vars(script.module.Args()))
-    names = [name.replace("_", "-") for name in fields.union(*filter(fields.intersection, common.flags.SYNONYMS))]
+    names = [name.replace("_", "-") for name in vars(script.module.Args())]
     return {f"--{prefix}{name}" for name in names for prefix in ("", "no-")} | {"--help"}
 
 
@@ -37,7 +34,9 @@ def test_commands(page):
 
 
 def test_flags_in_the_text(page):
+    if page.stem == "CHANGELOG":
+        pytest.skip("it names the flags that are gone")
     scripts = [BY_NAME[page.stem]] if page.stem in BY_NAME else BY_NAME.values()
-    programs = [*ROOT.glob("tools/*.py")] if page.stem in ("experiments", "data") else []
+    programs = [*ROOT.glob("tools/**/*.py")] if page.stem in ("experiments", "data") else []
     known = set().union(*map(flags_of, scripts), *(re.findall(r'"(--[\w-]+)"', path.read_text()) for path in programs))
     assert set(re.findall(r"(?<!\bno\s)`(--[a-z][\w-]*)", page.read_text())) <= known

@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import textwrap
+from dataclasses import is_dataclass
 
 import pytest
 from mkdocs.exceptions import PluginError
@@ -23,6 +24,19 @@ def test_a_page_shows_the_functions_as_they_are_in_the_source():
     assert "Source: [" not in page and "](repository/dreamer.py.md)" in page
 
 
+def test_the_changelog_is_a_page_whose_links_lead_into_the_site(tmp_path):
+    as_page = hook("repository")["as_page"]
+    as_page.__globals__.update(ROOT=tmp_path, DOCS=tmp_path / "docs")
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/runs.md").touch()
+    (tmp_path / "README.md").write_text("[changes](CHANGELOG.md)")
+    (tmp_path / "CHANGELOG.md").write_text("[resuming](docs/runs.md#resuming)")
+
+    linked = []
+    assert as_page(tmp_path / "README.md", linked) == "[changes](repository/CHANGELOG.md)"
+    assert as_page(linked[0], []) == "[resuming](../runs.md#resuming)"
+
+
 def test_a_function_that_is_gone_fails_the_build():
     with pytest.raises(PluginError, match="RSSM.forget"):
         hook("repository")["definition"](DREAMER.path, "RSSM.forget")
@@ -30,7 +44,8 @@ def test_a_function_that_is_gone_fails_the_build():
 
 @only([*SCRIPTS, PVN, *PHASES])
 def test_the_reference_has_every_flag(script):
-    cls, table = script.module.Args, hook("flag_tables")["table"]
-    rows = "\n".join(table(base) for base in cls.__mro__[:-1])
-    wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "rules"}}
+    cls = script.module.Args
+    table = hook("flag_tables")["table"]
+    rows = "\n".join(table(base) for base in cls.__mro__ if is_dataclass(base))
+    wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "keeps_normalizers"}}
     assert set(re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)) == wanted

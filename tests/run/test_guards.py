@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scripts import DAGGER, DREAMER, GAIL, PLANET, PVN_DAGGER, SAC_RNN, SFBC, TOY, Killed, checkpoint, die, refused
+from scripts import DAGGER, DREAMER, GAIL, PVN_DAGGER, SAC_RNN, SFBC, TOY, Killed, checkpoint, die, refused
 
 import common
 
@@ -49,7 +49,7 @@ def test_overwrite_leaves_the_users_file_under_a_runs_name():
     with nothing_lost("video.mp4"):
         TOY.train("--overwrite --video")
     assert TOY.train("--overwrite --total-timesteps 5")["steps"] == 5
-    assert Path("run/video.mp4").read_text() == "mine" and not Path("run/.replaced").exists()
+    assert Path("run/video.mp4").read_text() == "mine"
 
 
 @pytest.mark.parametrize("damaged", ["last.pt", "args.json"])
@@ -74,57 +74,42 @@ def test_overwrite_never_removes_the_weights_to_start_from(pvn_run):
         PVN_DAGGER.train("--overwrite --init run/last.pt")
 
 
-def test_a_mistake_that_shows_at_the_first_step_costs_no_run():
+def test_the_overwritten_run_is_a_backup_that_resumes():
+    result = TOY.train("--total-timesteps 25 --export")
+    before = {path.relative_to("run"): data for path, data in contents().items()}
+    TOY.train("--overwrite --lr 0.5")
+    assert {path.relative_to("run/.replaced"): data for path, data in contents("run/.replaced").items()} == before
+    assert TOY.cli("--run-dir run/.replaced --device cpu") == result
+
+    TOY.train("--overwrite --lr 0.1")
+    assert checkpoint("run/.replaced/last.pt")["args"]["lr"] == 0.5 and not Path("run/.replaced/policy.pt2").exists()
+
+
+def test_a_run_that_never_saved_progress_does_not_replace_the_backup(spy):
     TOY.train()
-    with nothing_lost("--collision-head"):
-        PLANET.train("--overwrite --env Pendulum-v1 --collision-head")
+    for _ in range(2):
+        spy.at_step[len(spy.actions) + 3] = die
+        with pytest.raises(Killed):
+            TOY.train("--overwrite --lr 0.5")
+    assert (checkpoint()["step"], checkpoint("run/.replaced/last.pt")["step"]) == (0, 60)
 
 
-def test_an_overwritten_run_is_put_back_until_the_new_one_has_saved_progress(spy):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    TOY.train()
-    with nothing_lost("out of memory"):  # at the first update, after the prefill
-        SAC_RNN.train("--overwrite --batch-size 1000000000000000")
-    before, spy.at_step[len(spy.actions) + 9] = contents(), interrupt
-    with pytest.raises(SystemExit):
-        TOY.train("--overwrite --lr 0.5")
-    assert contents() == before
-
-    spy.at_step[len(spy.actions) + 9] = die
-    with pytest.raises(Killed):
-        TOY.train("--overwrite --lr 0.5 --checkpoint-every 0")
-    assert checkpoint()["step"] == 8 and not Path("run/.replaced").exists()
-
-
-def test_a_kill_while_a_run_is_set_aside_does_not_lose_it():
+def test_a_kill_while_a_run_is_set_aside_loses_none_of_it():
     result = TOY.train()
     Path("run/.replaced").mkdir()
     Path("run/last.pt").rename("run/.replaced/last.pt")
-    assert TOY.train() == result and not Path("run/.replaced").exists()
+    with nothing_lost("no last.pt"):
+        TOY.train()
+    TOY.train("--overwrite --lr 0.5")
+    assert TOY.cli("--run-dir run/.replaced --device cpu") == result
 
 
-@pytest.mark.parametrize("listed", [True, False])
-@pytest.mark.parametrize("saved", [True, False])
-def test_a_killed_overwrite_that_had_no_progress_loses_nothing(listed, saved, spy):
-    result = TOY.train()
-    if not listed:
-        Path("run/.written").unlink()
-    shutil.move("run", "old")
-    spy.at_step[len(spy.actions) + 3] = die
-    with pytest.raises(Killed):
-        TOY.train("--lr 0.5")
-    if not saved:
-        shutil.rmtree("run")
-        Path("run").mkdir()
-        Path("run/.written").touch()
-    shutil.move("old", "run/.replaced")
-
-    if saved:
-        with refused("--lr 0.5"):
-            TOY.train()
-    assert TOY.train() == result and TOY.train("--overwrite --total-timesteps 5")["steps"] == 5
+def test_a_file_that_the_script_will_write_is_not_the_users_to_lose():
+    Path("run").mkdir()
+    Path("run/bc.pt").write_text("mine")
+    with nothing_lost("bc.pt", "Move it"):
+        GAIL.train("--algo bc --bc-epochs 1")
+    assert TOY.train()["steps"] == TOY.train("--overwrite")["steps"] == 60 and Path("run/bc.pt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("flag, name", [("--video", "video.mp4"), ("--export", "policy.json")])
@@ -197,9 +182,9 @@ def test_numpy_settings_become_plain_and_a_run_that_stored_them_opens():
     [
         (SAC_RNN, {"state_init": "zeros"}, ["--state-init", "stored, zero", "zeros"]),
         (DREAMER, {"preset": "papers"}, ["--preset", "paper"]),
-        (SAC_RNN, {"autotune": "False"}, ["--autotune", "True or False"]),
-        (SAC_RNN, {"window": 2.5}, ["--window", "whole number"]),
-        (SAC_RNN, {"window": float("inf")}, ["--window", "whole number"]),
+        (SAC_RNN, {"auto_temperature": "False"}, ["--auto-temperature", "True or False"]),
+        (SAC_RNN, {"batch_length": 2.5}, ["--batch-length", "whole number"]),
+        (SAC_RNN, {"batch_length": float("inf")}, ["--batch-length", "whole number"]),
         (SAC_RNN, {"gamma": "0.9"}, ["--gamma", "a number"]),
         (SAC_RNN, {"obs_keep": 1}, ["--obs-keep", "tuple"]),
         (SFBC, {"critic_units": [8, 0]}, ["--critic-units", "at least 1"]),
@@ -333,24 +318,26 @@ def test_memory_is_the_jobs_and_not_the_hosts(monkeypatch, listing, files, varia
 # ---- Limits ----
 
 
-@pytest.mark.parametrize(
-    "text", ['{"a": ' + "[" * 32 + "]" * 32 + "}", "[" * 100_000, json.dumps({"a": "x" * 10**6})], ids=len
-)
-def test_env_kwargs_have_a_size_and_a_depth(text):
-    with refused("1,000,000 characters and 32 levels"):
+@pytest.mark.parametrize("text", ["[" * 100_000, '{"a": ' + "[" * 700 + "]" * 700 + "}"], ids=len)
+def test_env_kwargs_that_are_nested_too_deeply_are_refused(text):
+    with refused("--env-kwargs must be JSON"):
         TOY.module.train(TOY.module.Args(env_kwargs=text))
-    assert common.resolve(TOY.module.Args(env_kwargs='{"a": ' + "[" * 31 + "]" * 31 + "}")).resolved
 
 
 @pytest.mark.parametrize(
     "flags, phrase",
-    [("--units 1000000000", "at most 65,536"), ("--actor-layers 60000", "10,000 tensors"), ("--units 9000", "memory")],
+    [
+        ("--units 1000000000", "at most 65,536"),
+        ("--actor-layers 60000", "at most 256"),
+        ("--units 60000", "2,000,000,000 parameters"),
+        ("--units 9000", "GB of memory"),
+    ],
 )
 def test_networks_past_the_limit_are_refused(monkeypatch, flags, phrase):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
     with refused(phrase):
         DREAMER.train(flags)
-    assert not Path("run").exists() and not torch.nn.modules.module._global_parameter_registration_hooks
+    assert not Path("run").exists()
 
 
 @pytest.mark.slow

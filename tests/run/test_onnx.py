@@ -57,6 +57,19 @@ def test_a_robots_policy_is_exported_from_a_checkpoint():
     assert np.allclose(action, torch.export.load("run/policy.pt2").module()(taps, state)[0], atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_new_export_never_leaves_an_older_onnx_file_beside_it():
+    TOY.train("--onnx --total-timesteps 5")
+    TOY.train("--export --lr 0.01")
+    obs, state = torch.ones(2), torch.zeros(0)
+    action, _ = onnxruntime.InferenceSession("run/policy.onnx").run(None, {"obs": obs.numpy(), "state": state.numpy()})
+    assert np.allclose(action, torch.export.load("run/policy.pt2").module()(obs, state)[0], atol=1e-6)
+
+    TOY.cli("--evaluate run/last.pt --onnx --run-dir shown")
+    with refused("policy.onnx would not match"):
+        TOY.cli("--evaluate run/best.pt --export --run-dir shown")
+
+
 def test_refusals(monkeypatch):
     Path("run").mkdir()
     Path("run/policy.onnx").write_text("mine")
@@ -67,6 +80,6 @@ def test_refusals(monkeypatch):
 
     with refused("PVN has no --export"):
         PVN.train("--onnx --run-dir other")
-    with monkeypatch.context() as patch, refused("--onnx", "pip install onnx onnxscript"):
+    with monkeypatch.context() as patch, refused("policy.onnx", "pip install onnx onnxscript"):
         patch.setitem(sys.modules, "onnxscript", None)
         TOY.train("--onnx --run-dir other")

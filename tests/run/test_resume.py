@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from scripts import (
+    DREAMER,
     ONLINE,
     SFBC,
     TOY,
@@ -15,6 +16,7 @@ from scripts import (
     die,
     metrics,
     only,
+    refused,
     same_weights,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -149,3 +151,27 @@ def test_a_crash_in_the_final_evaluation_loses_no_training(spy):
     TOY.train("--eval-every 0")
     TOY.train("--eval-every 0 --run-dir whole")
     assert_same_run("run", "whole")
+
+
+def test_the_stored_settings_are_a_resumed_runs_defaults(monkeypatch):
+    TOY.train("--total-timesteps 25 --seed 2 --lr 0.02", length=5)
+    monkeypatch.setattr(TOY.module.Args.__dataclass_fields__["buffer_size"], "default", 7)  # a later release's
+    assert TOY.cli("--run-dir run")["steps"] == 25
+    TOY.cli("--run-dir run --total-timesteps 50")
+    TOY.module.train(TOY.module.Args(run_dir=Path("run"), total_timesteps=60))  # named, though it is the default
+    TOY.train("--run-dir whole --seed 2 --lr 0.02 --buffer-size 40", length=5)
+    assert_same_run("run", "whole")
+
+    with refused("--seed 2 (now 1)"):
+        TOY.cli("--run-dir run --seed 1")
+    with refused("--lr 0.02 (now 0.01)"):
+        TOY.module.train(TOY.module.Args(run_dir=Path("run"), lr=0.01))
+
+
+def test_a_resumed_run_keeps_its_prefill_and_refuses_another_preset():
+    flags = "--run-dir run --env probe_envs:Probe-v0 --eval-episodes 1 --batch-size 2 --batch-length 2 --units 4"
+    DREAMER.cli(f"{flags} --total-timesteps 20")
+    DREAMER.cli(f"{flags} --total-timesteps 30")
+    assert checkpoint()["args"]["prefill"] == 12 and checkpoint()["parts"]["model"]["state"][0]["step"] == 4
+    with refused("--preset None (now paper)"):
+        DREAMER.cli(f"{flags} --preset paper")

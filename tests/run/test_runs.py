@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -58,24 +59,6 @@ def test_every_script_is_in_the_suite_and_imports_only_what_it_may():
         assert all(module.startswith(allowed) for module in imported if module.split(".")[0] in ours)
 
 
-@pytest.mark.parametrize(
-    "script, words, expected",
-    [
-        (GAIL, "--dataset=a --actor_lr 2 --env=--data", {"demos": "a", "policy_lr": 2, "env": "--data"}),
-        (SFBC, "--demos a", {"dataset": "a"}),
-        (PVN, "--dataset a", {"data": "a"}),
-        (SAC_RNN, "--no-auto-temperature --batch-length 9 --slow-rate 1", {"autotune": False, "window": 9, "tau": 1}),
-        (
-            DREAMER,
-            "--autotune --policy-lr 2 --entropy 3",
-            {"auto_temperature": True, "actor_lr": 2, "entropy_bonus": 3},
-        ),
-    ],
-)
-def test_one_ideas_flags_work_in_every_script_that_has_it(script, words, expected):
-    assert vars(script.parse(words.split())).items() >= expected.items()
-
-
 @only([*SCRIPTS, PVN, *PHASES])
 def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
     with pytest.raises(SystemExit):
@@ -86,7 +69,7 @@ def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
     source = "".join(inspect.getsource(cls) for cls in script.module.Args.__mro__[:-1])
     for field in dataclasses.fields(script.module.Args):
         assert any(line.startswith(f"    {field.name}: ") and "  # " in line for line in source.splitlines())
-        assert field.name in ("resolved", "rules") or "--" + field.name.replace("_", "-") in text
+        assert field.name in ("resolved", "keeps_normalizers") or "--" + field.name.replace("_", "-") in text
 
 
 @only([script for script in [*SCRIPTS, PVN] if script.presets])
@@ -96,7 +79,9 @@ def test_flags_override_the_preset_even_when_they_equal_the_default(script):
     args = script.parse(["--preset", "paper", "--" + name.replace("_", "-"), str(getattr(Args, name))])
     args = common.resolve(args, paper=paper)
     assert (getattr(args, name), getattr(args, other)) == (getattr(Args, name), paper[other])
-    assert common.resolve(Args(preset="paper"), paper=paper) == Args(**paper, preset="paper", resolved=True)
+    assert common.resolve(Args(preset="paper", **{name: getattr(Args, name)}), paper=paper) == args
+    copied = common.resolve(dataclasses.replace(Args(preset="paper"), seed=2), paper=paper)
+    assert (getattr(copied, name), getattr(copied, other)) == (paper[name], paper[other])
 
 
 def test_a_run_writes_its_files_and_its_checkpoint_scores_the_same(script, capsys):
@@ -112,9 +97,9 @@ def test_a_run_writes_its_files_and_its_checkpoint_scores_the_same(script, capsy
     tags = {tag for _, tag, _ in metrics()}
     assert ("charts/episodic_return" in tags) == (script in ONLINE) and any(tag.startswith("losses/") for tag in tags)
     scores = {step: value for step, tag, value in metrics() if tag == "eval/return"}
-    assert list(scores) == [25, 50, 60] and scores[60] == result["return_mean"]
+    assert list(scores) == [25, 50, 60]
 
-    assert checkpoint()["format"] == 1 and Path("run/best.pt").exists() == (script is not DIAYN)
+    assert checkpoint()["format"] == 2 and Path("run/best.pt").exists() == (script is not DIAYN)
     assert script is DIAYN or checkpoint("run/best.pt")["step"] == max(scores, key=scores.get)
     assert same_weights("run/step-60.pt", "run/last.pt") and not same_weights("run/step-30.pt", "run/last.pt")
     assert imageio.imread("run/curve.png").std() > 0
@@ -127,7 +112,8 @@ def test_a_run_writes_its_files_and_its_checkpoint_scores_the_same(script, capsy
     assert (again["return_mean"], again["steps"]) == (result["return_mean"], 60)
 
 
-def test_reporting_changes_no_weight_and_one_environment_at_a_time_will_do(script, spy):
+def test_reporting_changes_no_weight_and_one_environment_at_a_time_will_do(script, spy, monkeypatch):
+    monkeypatch.setitem(probe_envs.Probe.metadata, "independent", False)
     script.train("--run-dir quiet --eval-every 0 --eval-episodes 3 --log-every 1000 --render")
     assert spy.seeds[-3:] == [1000, 1001, 1002]
     assert (spy.most_open, spy.open_now) == (1, 0) and "human" in spy.render_modes
@@ -158,6 +144,72 @@ def test_the_default_directory_follows_settings_and_code_but_not_the_budget(tmp_
     assert folders_after("", length=4, bonus=1) == (2, 3)
     module.write_text(source + "# edited\n")
     assert folders_after("", length=4, bonus=1) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    "statement, edited",
+    [
+        ("import physics", "physics.py"),
+        ("def late():\n    from lab import arm", "lab/arm.py"),
+        ("from lab.arm import GAIN", "lab/constants.py"),
+        ("import loose.parts", "loose/parts.py"),
+    ],
+)
+def test_the_default_directory_follows_the_users_own_imports(statement, edited, monkeypatch):
+    files = {"physics.py": "", "lab/__init__.py": "", "lab/arm.py": "from .constants import GAIN"}
+    files |= {"lab/constants.py": "GAIN = 1", "loose/parts.py": "", "unrelated.py": ""}
+    for name, text in (files | {"importing.py": f"from probe_envs import Probe as Mine\n{statement}"}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    for name in ("importing", "physics", "lab", "lab.arm", "lab.constants", "loose", "loose.parts"):
+        sys.modules.pop(name, None)
+
+    def folders_after_editing(name):
+        with Path(name).open("a") as file:
+            file.write("# edited\n")
+        TOY.module.train(TOY.args("--env importing:Mine --total-timesteps 2"))
+        return len(list(Path("runs/toy").iterdir()))
+
+    assert [folders_after_editing(name) for name in ("unrelated.py", "unrelated.py", edited)] == [1, 1, 2]
+
+
+def test_a_field_is_in_the_hash_unless_its_script_says_otherwise():
+    @dataclasses.dataclass
+    class Mine(TOY.module.Args):
+        skill: int = 0
+        shown: int = 0
+        UNSTORED = ("shown",)
+
+    plain, skilled, shown = (common.run_dir.default_dir(Mine(**change)) for change in ({}, {"skill": 1}, {"shown": 1}))
+    assert plain == shown != skilled
+
+
+def test_nothing_is_chosen_on_the_episodes_that_are_reported(spy):
+    """Only the final evaluation's episodes pay a bonus, so they would win if they were looked at."""
+    result = TOY.train("--wrappers space_envs:PayFinalSeeds")
+    scores = {step: value for step, tag, value in metrics() if tag == "eval/return"}
+    assert max(scores.values()) < 100 < result["return_mean"] and list(scores) == [25, 50, 60]
+    assert checkpoint()["best"] == max(scores.values())
+    assert [seed for seed in spy.seeds if 1000 <= seed < 1020] == spy.seeds[-2:] == [1000, 1001]
+
+    TOY.train("--overwrite --eval-every 0")
+    assert same_weights("run/best.pt", "run/last.pt")
+
+
+def test_a_tensor_that_lies_directly_on_the_agent_is_saved(monkeypatch):
+    class Tempered(TOY.module.Toy):
+        def __init__(self, *inputs):
+            super().__init__(*inputs)
+            self.log_alpha = torch.nn.Parameter(torch.randn(()))
+
+    monkeypatch.setattr(TOY.module, "Toy", Tempered)
+    TOY.train()
+    env = common.make_env(TOY.args())
+    for take in (common.load_weights, common.fine_tuning.take_weights):
+        agent = Tempered(env.observation_space, env.action_space)
+        take(agent, Path("run/last.pt"))
+        assert agent.log_alpha == weights()["", "log_alpha"]
 
 
 def test_overwrite_removes_the_runs_files_and_nothing_else():
@@ -264,20 +316,16 @@ def test_units_of_observations_and_rewards_do_not_matter(script):
 
 
 @only([TOY, GAIL])
-@pytest.mark.parametrize("limit", [20, 0])
-def test_an_endless_episode_gets_a_warning_and_evaluation_cuts_it(script, monkeypatch, spy, limit):
-    monkeypatch.setattr(common.recorder, "LONG_EPISODE", 30 if limit else 20)
+def test_an_endless_episode_gets_a_warning_and_evaluation_cuts_it(script, monkeypatch, spy):
+    monkeypatch.setattr("folio_envs.data.demonstrations.LONG_EPISODE", 30)
     with pytest.warns(UserWarning, match="--eval-max-steps"):
-        assert script.train(f"--eval-every 0 --eval-max-steps {limit}", length=-1)["episodes_cut"] == 2
-    prelude = script.prelude and common.recorder.LONG_EPISODE + 7  # a demonstration is cut too, whatever the flag
+        assert script.train("--eval-every 0 --eval-max-steps 20", length=-1)["episodes_cut"] == 2
+    prelude = script.prelude and 30 + 7  # a demonstration is cut too, whatever the flag
     assert len(spy.actions) == prelude + 60 + 2 * 20
 
     spy.actions.clear()
-    result = script.train(
-        f"--eval-every 0 --overwrite --eval-max-steps {limit and 30}", length=-1, max_episode_steps=30
-    )
-    assert result["episodes_cut"] == 0
-    assert len(spy.actions) == (prelude and 30 + 7) + 60 + 2 * 30
+    result = script.train("--eval-every 0 --overwrite --eval-max-steps 30", length=-1, max_episode_steps=30)
+    assert result["episodes_cut"] == 0 and len(spy.actions) == prelude + 60 + 2 * 30
 
 
 @pytest.mark.parametrize("script, flags", [(TOY, ""), (DREAMER, "--pixels --image-size 8")])

@@ -1,6 +1,7 @@
 """--track, with the real client in offline mode."""
 
 import json
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -84,6 +85,29 @@ def test_a_failure_of_wandb_changes_nothing(broken, monkeypatch, capsys):
     assert capsys.readouterr().err.count("goes on without it: no network") == 1
     TOY.train("--run-dir plain")
     assert_same_run("run", "plain")
+
+
+@pytest.mark.slow
+def test_rows_that_a_kill_kept_from_the_offline_log_are_sent_again(spy):
+    TOY.train("--track --total-timesteps 20 --eval-every 0")
+    receipt, logs = Path("run/tracked.json").read_bytes(), set(Path("run/wandb").glob("offline-run-*"))
+    time.sleep(1)  # a log's folder is named by the second
+    TOY.train("--track --total-timesteps 40 --eval-every 0")
+    Path("run/tracked.json").write_bytes(receipt)  # kill -9 leaves no receipt, and here nothing of the log either
+    for log in set(Path("run/wandb").glob("offline-run-*")) - logs:
+        shutil.rmtree(log)
+
+    time.sleep(1)
+    TOY.train("--track --eval-every 0")
+    assert history() == sorted(metrics())
+
+
+@pytest.mark.slow
+def test_tracking_a_finished_run_leaves_its_checkpoint_alone():
+    TOY.train()
+    before = Path("run/last.pt").read_bytes()
+    TOY.train("--track")
+    assert Path("run/last.pt").read_bytes() == before and history() == sorted(metrics())
 
 
 def test_without_the_package_it_says_how_to_install_it(monkeypatch):

@@ -66,20 +66,46 @@ class GlobalDraws(Probe):
 
 
 class SelfSeeded(Probe):
-    """It ignores the reset's seed. Its noise is in the first observation, or else in the rewards alone."""
+    """It ignores the reset's seed, and draws its rewards' noise from a generator of its own."""
 
     metadata = {}
 
-    def __init__(self, noisy_start):
+    def __init__(self):
         super().__init__()
-        self.own, self.noisy_start = np.random.default_rng(0), noisy_start
-
-    def observe(self, space):
-        return np.array([self.steps, self.own.normal() * self.noisy_start])
+        self.own = np.random.default_rng(0)
 
     def step(self, action):
         obs, reward, *rest = super().step(action)
         return obs, reward + self.own.normal(), *rest
+
+
+class Levels(Probe):
+    """It goes through four levels in turn, one an episode. Level k pays k more at each step."""
+
+    metadata = {}
+
+    def reset(self, *, seed=None, options=None):
+        self.bonus = (self.bonus + 1) % 4
+        return super().reset(seed=seed)
+
+
+class OneWorld(Probe):
+    """Its state belongs to the process, as with PyBullet's default client."""
+
+    metadata = {}
+    world = {}
+    steps = property(lambda self: self.world["steps"], lambda self, steps: self.world.update(steps=steps))
+
+
+class Nudge(gym.ObservationWrapper):
+    """One step's observation is a little off, as a robot's would be."""
+
+    def __init__(self, env, step):
+        super().__init__(env)
+        self.when = step
+
+    def observation(self, obs):
+        return obs + 1e-3 if self.unwrapped.steps == self.when else obs
 
 
 class Weighed(Probe):
@@ -93,15 +119,6 @@ class Weighed(Probe):
         return np.array([self.steps, self.mass], float)
 
 
-class TwoLicences(Probe):
-    metadata = {}
-
-    def __init__(self):
-        if probe_envs.spy.open_now == 2:
-            raise RuntimeError("no licence")
-        super().__init__()
-
-
 class Failing(Probe):
     def __init__(self, how):
         super().__init__()
@@ -109,7 +126,12 @@ class Failing(Probe):
 
     def step(self, action):
         if self.steps == 4 and not Path("mended").exists():
-            return os._exit(7) if self.how == "exit" else 1 / 0
+            if self.how == "orphan":  # a simulator that has inherited the worker's pipe
+                if pid := os.fork():
+                    Path("simulator").write_text(str(pid))
+                else:
+                    time.sleep(600)
+            return 1 / 0 if self.how == "raise" else os._exit(7)
         return super().step(action)
 
 
@@ -132,16 +154,5 @@ class SlowToClose(Gated):
             Path(f"closed-{os.getpid()}").touch()
 
 
-class Sleepy(Probe):
-    """A slow simulator, with episodes of 50 steps."""
-
-    def __init__(self):
-        super().__init__(length=50)
-
-    def step(self, action):
-        time.sleep(0.03)
-        return super().step(action)
-
-
-for env in (Sleepy, SelfSeeded, Weighed, Numbered, GlobalDraws, TwoLicences, Failing, Gated, SlowToClose):
+for env in (SelfSeeded, Weighed, Numbered, GlobalDraws, Levels, OneWorld, Failing, Gated, SlowToClose):
     gym.register(f"{env.__name__}-v0", env)

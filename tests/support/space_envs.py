@@ -5,6 +5,7 @@ import random
 import gymnasium as gym
 import numpy as np
 import probe_envs
+import torch
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
@@ -117,3 +118,63 @@ class Tell(gym.Wrapper):
     def step(self, action):
         *outcome, info = self.env.step(action)
         return *outcome, info | (self.told if self.odd and self.unwrapped.steps == self.when else {})
+
+
+class Shift(gym.ObservationWrapper):
+    def __init__(self, env, plus):
+        super().__init__(env)
+        self.plus = plus
+
+    def observation(self, obs):
+        return obs + self.plus
+
+
+class SelfResetting(gym.Env):
+    """It counts to 3, and resets itself inside that step, as Brax and same-step autoreset do."""
+
+    observation_space, action_space = Box(0, 99, (1,)), Box(-1, 1, (1,))
+
+    def __init__(self, key):
+        self.key = key
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        obs = np.float32([self.steps])
+        if self.steps < 3:
+            return obs, 0.0, False, False, {}
+        return self.reset()[0], 0.0, False, True, {self.key: obs}
+
+
+class Tensors(gym.Env):
+    """A torch simulator with one environment: every value is a tensor with a leading axis of 1, changed in place."""
+
+    action_space = Box(-1, 1, (2,))
+
+    def __init__(self, declared, as_tensors=True):
+        self.observation_space = Box(-np.inf, np.inf, tuple(declared))
+        self.give = (lambda x: x) if as_tensors else (lambda x: x[0].numpy().copy()[()])
+
+    def info(self):
+        distance = self.x.norm(dim=1)
+        values = {"success": distance < 1, "distance": distance, "expert_action": -self.x.tanh()}
+        return {key: self.give(value) for key, value in values.items()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.x = 0, torch.tensor(self.np_random.uniform(-2, 2, (1, 2))).float()
+        return self.give(self.x), self.info()
+
+    def step(self, action):
+        self.steps += 1
+        self.x += 0.2 * torch.as_tensor(action)
+        outcome = self.x, -self.x.norm(dim=1), torch.tensor([False]), torch.tensor([self.steps == 6])
+        return *map(self.give, outcome), self.info()
+
+
+class PayFinalSeeds(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + 100 * (1000 <= self.np_random_seed < 1020)

@@ -1,7 +1,10 @@
-"""Helpers for the tests of flocking and of the two scripts that learn it."""
+"""Helpers for the tests of flocking and of the imitation scripts."""
 
+import gymnasium as gym
 import numpy as np
+from probe_envs import Probe
 
+import common
 from folio_envs.flocking import Flocking as flock
 
 
@@ -19,5 +22,16 @@ def shift_matrix(graph):
 def small_swarm(script, flags="", **env_kwargs):
     """An untrained agent and its environment, with 12 robots unless told otherwise."""
     args = script.args(f"--env folio_envs:Flocking-v0 {flags}", **{"n_agents": 12} | env_kwargs)
-    env = script.module.make_env(args)
-    return script.module.DAgger(env, args), env
+    env = common.make_env(args)
+    return script.module.DAgger(env.observation_space, env.action_space, args), env
+
+
+class Shared(Probe):
+    """Every copy drives one simulator, as with PyBullet's default client: they share the count of steps."""
+
+    metadata = {}
+    world = {}
+    steps = property(lambda self: self.world["steps"], lambda self, steps: self.world.update(steps=steps))
+
+
+gym.register("Shared-v0", Shared)

@@ -60,7 +60,7 @@ def test_a_task_with_more_seeds_weighs_no_more():
 def test_two_methods_over_three_tasks(capsys):
     write_method("a", {"A-v0": [20, 30], "B-v1": [-50, 0], "C-v0": [1, 2]}, script="gail", algo="rl")
     write_method("b", {"A-v0": [10, 20], "B-v1": [-90, -80], "C-v0": [3, 4], "D-v0": [9, 9]}, script="dreamer")
-    Path("scores.csv").write_text("env,expert,random\nA,30,10\nB-v0,1,0\nB-v1,0,-100\n")
+    Path("scores.csv").write_text("env,expert,random\nA,30,10\nB-v1,0,-100\n")
     assert {row["method"] for row in reported("runs", "--reference", "scores.csv")} == {"PPO", "dreamer"}
 
     assert [row[:5] for row in rows("aggregate.csv")[:2]] == [
@@ -99,8 +99,8 @@ def test_settings_chosen_per_task_make_one_method_and_are_named(undrawn, capsys)
     "args, name",
     [
         ({"algo": "rl"}, "PPO"),
-        ({"algo": "rl", "demos": "x.npz"}, "BC + PPO"),
-        ({"algo": "rl", "demos": "x.npz", "bc_epochs": 0}, "PPO"),
+        ({"algo": "rl", "dataset": "x.npz"}, "BC + PPO"),
+        ({"algo": "rl", "dataset": "x.npz", "bc_epochs": 0}, "PPO"),
         ({"algo": "bc"}, "BC"),
         ({"algo": "gail"}, "gail"),
         ({"script": "sac_rnn", "cell": "none"}, "SAC"),
@@ -142,6 +142,7 @@ def test_unequal_budgets_and_evaluations_are_warned_of(undrawn, capsys):
         ({"env": "folio_envs:dmc/lqr-lqr_2_1-v0"}, "return_mean", None),
         ({"env": "Hopper-v5", "dataset": "hopper-medium-v2"}, "return_mean", (-20.272305, 3234.3)),
         ({"env": "Ant-v5"}, "return_mean", (-325.6, 3879.7)),
+        ({"env": "AdroitHandDoor-v1", "dataset": "door-human-v1"}, "return_mean", None),
         ({"env": "Ant-v5"}, "success_rate", (0, 1)),
         ({"env": "Ant-v5"}, "seconds", None),
     ],
@@ -152,6 +153,36 @@ def test_built_in_reference_scores(settings, score, scale):
         1,
         2,
     )
+
+
+def mean_score(rows_of_the_file):
+    """Of three tasks, on each of which the return is 6."""
+    for name, kwargs in [("a", '{"g": 2.0, "m": 1}'), ("b", '{"g": 10}')]:
+        write_run(name, 1, 6, env="A-v1", env_kwargs=kwargs)
+    write_run("c", 1, 6, env="B-v1")
+    Path("scores.csv").write_text("\n".join(["task;random;human", *rows_of_the_file]))
+    reported("runs", "--reference", "scores.csv")
+    return next(float(row[4]) for row in rows("aggregate.csv") if row[0] == "mean")
+
+
+@pytest.mark.parametrize("kwargs", ['{"g": 2, "m": 1}', '{"m":1.0,"g":2.0}', '{"g": 2e0, "m": 1}'])
+def test_a_reference_rows_kwargs_match_by_value(undrawn, capsys, kwargs):
+    assert mean_score([f"A-v1 {kwargs};0;1", "A;0;2", "B-v0;0;9", "B-v1 {};0;3"]) == pytest.approx((6 + 3 + 2) / 3)
+    assert "tasks that were not run: B-v0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "last_rows, message",
+    [
+        (["B;0;1", 'A-v1 {"g": 2};0;1'], 'line 4: A-v1 {"g": 2} matches no run'),
+        (["B;0;1", "A-v1 {g: 10};0;1"], "line 4: A-v1 {g: 10} matches no run"),
+        (["Z;0;1", "B-v0;0;1"], "line 4: B-v0 matches no run, while B-v1 has no row"),
+    ],
+)
+def test_a_reference_row_that_misses_its_run_is_refused(undrawn, last_rows, message):
+    with pytest.raises(SystemExit) as refusal:
+        mean_score(["A;0;2", *last_rows])
+    assert message in str(refusal.value) and not Path("runs/report").exists()
 
 
 def test_ataris_scores_are_the_published_ones():

@@ -1,7 +1,9 @@
 """`folio-rl data` and `folio-rl record`."""
 
 import shlex
+import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,12 +12,13 @@ import numpy as np
 import pytest
 from data_files import D4RL, FRAMES, OBS, VECTOR, Spaces, env_with, write_both
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Text, Tuple
-from scripts import GAIL, SFBC, refused
+from scripts import GAIL, SFBC, die, refused
 
 import common
 from folio_envs import experts
 from folio_envs.data import read, read_offline
 from tools import cli
+from tools.datasets import record
 
 PROBE = "--env probe_envs:Probe-v0"
 
@@ -127,14 +130,36 @@ def test_a_file_is_overwritten_only_when_asked(folio, spy):
     assert read("mine.h5").end.sum() == 20
 
 
-def test_ctrl_c_keeps_the_complete_episodes(folio, spy):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    spy.at_step[17] = interrupt
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_complete_episodes(folio, spy, number):
+    spy.at_step[17] = lambda: signal.raise_signal(number)
     with refused("Stopped early"):
         folio(f"record {PROBE} --out part.h5")
     assert read("part.h5").end.nonzero()[0].tolist() == [6, 13]
+
+
+def test_an_exception_keeps_the_complete_episodes_and_its_traceback(folio, spy):
+    def fail():
+        raise ConnectionError("lost the robot")
+
+    spy.at_step[17] = fail
+    with pytest.raises(ConnectionError, match="lost the robot"):
+        folio(f"record {PROBE} --out part.h5")
+    assert read("part.h5").end.nonzero()[0].tolist() == [6, 13]
+
+
+def test_it_stops_with_no_progress_bar(folio, spy, monkeypatch):
+    monkeypatch.setattr(record, "tqdm", partial(record.tqdm, disable=True))  # as TQDM_DISABLE=1 does
+    spy.at_step[30] = die
+    folio(f"record {PROBE} --episodes 3 --out three.h5")
+    assert read("three.h5").end.sum() == 3
+
+
+def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_recording(folio, spy):
+    spy.at_step[3] = lambda: Path("a.h5").write_text("mine")
+    with refused("a-2.h5"):
+        folio(f"record {PROBE} --episodes 2 --out a.h5")
+    assert Path("a.h5").read_text() == "mine" and read("a-2.h5").end.sum() == 2
 
 
 @pytest.mark.parametrize(

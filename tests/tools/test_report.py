@@ -4,14 +4,16 @@ import csv
 import errno
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from scripts import DIAYN
+from scripts import DIAYN, ROOT
 
-from tools.reports import report, runs, tables
+from tools.loader import load
+from tools.reports import curves, estimates, report, runs, tables
 
 
 def write_run(folder, seed, score, steps=(10, 20), **settings):
@@ -29,7 +31,7 @@ def write_run(folder, seed, score, steps=(10, 20), **settings):
 def undrawn(monkeypatch):
     """Drawing takes most of a report's time."""
 
-    def figures(groups, names, tag, axis, stem):
+    def figures(groups, names, tag, axis, stem, published=None):
         return {f"{stem}.{kind}": f"Matplotlib {tag}".encode() for kind in ("png", "pdf")}
 
     monkeypatch.setattr(report, "figures", figures, raising=False)
@@ -62,14 +64,14 @@ def test_groups_differ_in_what_is_learned_and_score_the_interquartile_mean():
 
 def test_the_interval_is_as_wide_as_the_spread_of_the_estimate():
     random = np.random.default_rng(0)
-    _, low, high = report.estimate(random.normal(size=400), 2000)
-    assert high - low == pytest.approx(3.92 * report.iqm(random.normal(size=(400, 2000))).std(), rel=0.2)
+    _, low, high = estimates.estimate(random.normal(size=400), 2000)
+    assert high - low == pytest.approx(3.92 * estimates.iqm(random.normal(size=(400, 2000))).std(), rel=0.2)
 
 
 def test_a_curve_begins_where_all_runs_have_and_holds_each_last_value():
     group = [runs.read_run(write_run(str(seed), seed, 4 * seed), "return_mean", "eval/return") for seed in (1, 2)]
-    assert np.array(report.mean_curve(group, 0)[:2]).tolist() == [[10, 20], [3, 6]]
-    assert np.array(report.mean_curve(group, 1)[:2]).tolist() == [[2, 4], [4, 6]]
+    assert np.array(curves.mean_curve(group, 0)[:2]).tolist() == [[10, 20], [3, 6]]
+    assert np.array(curves.mean_curve(group, 1)[:2]).tolist() == [[2, 4], [4, 6]]
 
 
 @pytest.mark.parametrize(
@@ -211,6 +213,34 @@ def test_sampled_and_greedy_scores_are_not_pooled(undrawn):
     write_run("greedy", 1, 5)
     write_run("sampled", 2, 3, eval_sampled=True)
     assert [row["eval_sampled"] for row in reported()] == ["false", "true"]
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(ROOT.glob("tests/stored_runs/*/*.zip")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
+def test_every_stored_run_is_shown_with_its_score(undrawn, capsys, archive):
+    with zipfile.ZipFile(archive) as stored:
+        stored.extractall()
+    result = json.loads(Path("run/result.json").read_text())
+    score = "return_mean" if "return_mean" in result else next(iter(result))
+    (row,) = reported("run", "--score", score)
+    assert float(row[f"{score} IQM"]) == pytest.approx(result[score]) and "Left out" not in capsys.readouterr().err
+
+
+def test_a_renamed_flag_does_not_split_a_group_and_has_todays_name(undrawn):
+    old = write_run("old", 1, 5, script="gail", rules=2, policy_lr=0.1)
+    today = load("common").run_dir.read_args(old / "args.json")
+    del today["seed"]
+    write_run("new", 2, 3, **today)
+    write_run("other", 1, 1, script="gail", rules=2, policy_lr=0.2)
+    assert [(row["actor_lr"], row["seeds"]) for row in reported()] == [("0.1", "2"), ("0.2", "1")]
+
+
+def test_the_table_has_the_final_score_and_the_curve_ends_at_validations(undrawn):
+    folder = write_run("a", 1, 5)
+    (folder / "metrics.csv").write_text("step,seconds,tag,value\n20,2,eval/return,9\n")
+    assert reported()[0]["return_mean IQM"] == "5"
+    assert runs.read_run(folder, "return_mean", "eval/return").curve.tolist() == [[20, 2, 9]]
 
 
 def test_a_flag_that_was_added_since_does_not_split_a_group(undrawn):

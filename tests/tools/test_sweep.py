@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +21,6 @@ import pytest
 from distributed import LocalCluster
 from scripts import DAGGER, ROOT, assert_same_run, wait_until
 
-from tools import loader
 from tools.copying import copy
 from tools.sweeps import cluster as clusters
 from tools.sweeps import job
@@ -153,7 +152,6 @@ def test_a_crash_is_named_and_leaves_no_process_even_without_killpg(monkeypatch)
     monkeypatch.delattr(os, "killpg")
     monkeypatch.setattr(sweeps, "ATTEMPTS", 1)
     monkeypatch.setattr(job, "CENSUS", 0, raising=False)
-    Path("common.py").write_text("class Run: ...\nclass UserError(Exception): ...")
     Path("crash.py").write_text(CRASH)
     crash, helpers = new_job(str(Path("crash.py").resolve())), []
 
@@ -182,28 +180,91 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(monkeypatch):
     def fsync(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    (one := new_job()).tell(step=1)
+    one = new_job()
     monkeypatch.setattr(os, "fsync", fsync)
     assert "No space left" in outcome_of(one, lambda: {"error": "The run exited with status 1."})["error"]
     with pytest.raises(SystemExit, match="No space left"):
         copy.main(["dagger", "runs/project"])
-    assert [path for path in Path.cwd().glob("runs/**/*") if path.is_file()] == [one.file(".json")]
-    assert one.status()["step"] == 1
+    assert [path for path in Path.cwd().glob("runs/**/*") if path.is_file()] == []
 
 
 def test_a_retry_overwrites_unless_the_run_itself_had_begun(monkeypatch):
-    common = loader.load("common")
-    monkeypatch.setattr(common, "Run", common.Run)  # job.train replaces it
-    monkeypatch.setattr(loader.load("dagger"), "train", lambda args: {"overwrite": args.overwrite})
-    one = new_job(argv=["--overwrite"])
-    one.tell(dir="that of a run which it trains first")
+    given = []
+    monkeypatch.setattr(job, "run", lambda script, argv: given.append(argv))
+    one = new_job("pvn_dagger", ["--overwrite", "--seed=2"])
+    one.file(".log").write_text("Starting from step 0 in runs/pvn_supervised/Drone-0000000a/seed-2\n")
     job.train(one)
-    assert one.status()["result"]["overwrite"] and "not overwritten yet: label" in sweeps.how_to_resume([one], True)
+    assert "not overwritten yet: label" in sweeps.how_to_resume([one], True)
 
-    one.tell(begun=True)
+    with one.file(".log").open("a") as log:
+        log.write("Starting from step 0 in runs/pvn_dagger/Drone-0000000b/seed-2\n")
     job.train(one)
-    assert not one.status()["result"]["overwrite"] and "label" not in sweeps.how_to_resume([one], True)
+    assert given == [["--overwrite", "--seed=2"], ["--seed=2"]] and "label" not in sweeps.how_to_resume([one], True)
     assert sweeps.failure("Pass --overwrite.", [new_job(argv=["--seed=2"])], False).endswith("--seed=2 --overwrite")
+
+
+def test_progress_is_read_from_output_that_arrives_in_any_pieces():
+    one = new_job()
+    text = "\r 50%|#| 1/2 [00:00<?, ?step/s]\rContinuing from step 30 in my é. runs/a\n"
+    text += "\r 15%|#| 30/200 [00:00<?, ?step/s]\r\rStep 50: evaluation return 1.0 ± 0.0\n"
+    text += "\r 35%|#| 70/200 [00:10<00:30, 4.00step/s]\r 90%|#| 900/1000 [00:00<?, ?step/s]"
+    steps = []
+    with one.file(".log").open("ab", buffering=0) as log:
+        for byte in text.encode():
+            log.write(bytes([byte]))
+            steps.append(one.status().get("step"))
+    assert list(dict.fromkeys(steps)) == [None, 30, 50, 70]
+    assert one.status() == {"dir": "my é. runs/a", "step": 70, "budget": 200, "begun": True, "caveats": []}
+
+
+# As little as a copy from any version has: its `common` can parse flags, and it prints and writes what a run does.
+OLD_COMMON = """
+import tyro
+def parse_args(cls, argv=None, **presets):
+    return tyro.cli(cls, args=argv)
+def resolve(args):
+    return args
+"""
+OLD_SCRIPT = """
+import dataclasses, json, pathlib, sys
+import common
+
+@dataclasses.dataclass
+class Args:
+    env: str = "E-v0"
+    env_kwargs: str = "{}"
+    seed: int = 1
+    policy_lr: float = 0.1
+    run_dir: pathlib.Path | None = None
+    overwrite: bool = False
+    eval_every: int = 0
+    threads: int = 1
+
+if __name__ == "__main__":
+    args = common.parse_args(Args)
+    folder = args.run_dir or pathlib.Path(f"runs/old/{args.policy_lr}/seed-{args.seed}")
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"Starting from step 0 in {folder}", file=sys.stderr)
+    (folder / "result.json").write_text(json.dumps({"return_mean": args.seed + args.policy_lr, "steps": 1}))
+"""
+
+
+@pytest.mark.slow
+def test_a_copy_with_another_common_is_swept_and_tuned():
+    Path("copy/common").mkdir(parents=True)
+    Path("copy/common/__init__.py").write_text(OLD_COMMON)
+    Path("copy/common/run.py").touch()
+    Path("copy/old.py").write_text(OLD_SCRIPT)
+
+    def folio(line):
+        return subprocess.run([sys.executable, "-m", "tools", *line.split()], capture_output=True, text=True)
+
+    swept = folio("sweep copy/old.py --seeds 3 --grid policy-lr=0.25,0.5 --workers 1")
+    assert swept.returncode == 0 and "policy-lr=0.5 seed=3: return 3.5 in runs/old/0.5/seed-3" in swept.stderr
+    tuned = folio("tune copy/old.py --search policy-lr=0.5,0.6 --trials 1 --final-seeds 1 --workers 1")
+    assert tuned.returncode == 0, tuned.stderr
+    (final,) = Path("runs/tune/old").glob("*/final.csv")
+    assert final.read_text().split()[1:] in (["best,1,1.5", "start,1,1.1"], ["best,1,1.6", "start,1,1.1"])
 
 
 def test_a_grid_keeps_a_wrappers_call_whole():
@@ -212,12 +273,13 @@ def test_a_grid_keeps_a_wrappers_call_whole():
 
 
 def test_a_sweep_says_what_a_stored_result_is_of(monkeypatch):
-    common = loader.load("common")
-    monkeypatch.setattr(common, "Run", common.Run)  # job.train replaces it
+    monkeypatch.setattr(sys, "argv", [])
     flags = ["--env=Pendulum-v1", "--expert=folio_envs.experts:pendulum", "--total-timesteps=2", "--updates=1"]
     for episodes in "12":
-        job.train(one := new_job(argv=[*flags, "--eval-episodes", episodes]))
-    assert "--eval-episodes 1 (now 2)" in sweeps.headline(one.status())
+        one = new_job(argv=[*flags, "--eval-episodes", episodes])
+        with one.file(".log").open("w", buffering=1, encoding="utf-8") as log, redirect_stderr(log):
+            ending = job.train(one)
+    assert ending["result"]["steps"] == 2 and "--eval-episodes 1 (now 2)" in sweeps.headline(one.status() | ending)
 
 
 def test_the_size_of_a_sweep_costs_nothing_before_its_runs_start(monkeypatch):

@@ -5,7 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
+import dask
 import pytest
+import tyro
 from scripts import DAGGER, ROOT, assert_same_run
 
 import common
@@ -43,9 +45,9 @@ def test_scripts_import_their_own_neighbours_and_nobody_elses():
 
 def test_a_loaded_script_may_import_from_commons_modules():
     scope = {"__builtins__": {"__import__": loader.import_beside}}
-    exec("from common.files import save\nimport common.flags\nfrom common import released", scope)
+    exec("from common.files import save\nimport common.flags\nfrom common import signals", scope)
     ours = loader.load("common")
-    assert (scope["save"], scope["common"], scope["released"]) == (ours.files.save, ours, ours.released)
+    assert (scope["save"], scope["common"], scope["signals"]) == (ours.files.save, ours, ours.signals)
 
 
 def test_copying_adds_what_is_missing(folio):
@@ -53,7 +55,8 @@ def test_copying_adds_what_is_missing(folio):
     Path("project/gail.py").write_text("edited")
     folio("copy pvn_dagger project")
     assert Path("project/gail.py").read_text() == "edited" and not Path("project/dreamer.py").exists()
-    for name in ("pvn_supervised.py", "common/run.py", "folio_envs/drone/env.py", "tests/test_gail.py"):
+    tests = ("tests/test_gail.py", "tests/conftest.py", "tests/support/scripts.py")
+    for name in ("pvn_supervised.py", "common/run.py", "common/env/envs.py", "folio_envs/drone/env.py", *tests):
         assert Path("project", name).read_bytes() == (ROOT / name).read_bytes()
 
 
@@ -71,7 +74,7 @@ def test_copying_writes_nothing_where_the_users_file_is_in_the_way(folio, name):
 def test_a_grid_takes_json_switches_lists_and_negative_numbers():
     grids = ['env-kwargs={"a": [1, 2], "b": "},"},{}', "reward_input=true,False", "--obs-keep=0 1", "gamma=-1,-1"]
     runs = grid.expand("sac_rnn", grids, [4, 5, 4], ["--gamma", "0.5", "--reward-input"])
-    parsed = [loader.parse("sac_rnn", flags) for _, flags in runs]
+    parsed = [tyro.cli(loader.load("sac_rnn").Args, args=flags) for _, flags in runs]
     assert [(args.seed, args.env_kwargs, args.reward_input) for args in parsed] == [
         (seed, kwargs, on) for seed in (4, 5) for kwargs in ('{"a": [1, 2], "b": "},"}', "{}") for on in (True, False)
     ]
@@ -110,6 +113,19 @@ def test_the_job_script_for_slurm(folio, capsys, monkeypatch):
         assert f"#SBATCH {directive}\n" in script
     assert "'/my envs/python' -m distributed.cli.dask_worker" in script and "--nthreads 1 " in script
     assert "a; b" not in script
+
+
+@pytest.mark.parametrize(
+    "configured, flags, walltime",
+    [("queue: a", "", "04:00:00"), ("walltime: '00:30:00'", "", "00:30:00"), ("walltime: '9'", "--time 7", "7")],
+)
+def test_the_time_limit_is_the_flags_or_else_the_users_configuration(
+    folio, capsys, monkeypatch, configured, flags, walltime
+):
+    Path("jobqueue.yaml").write_text(f"jobqueue:\n  slurm:\n    {configured}\n")
+    monkeypatch.setattr(dask.config, "paths", [str(Path.cwd())])
+    folio(f"sweep dagger --slurm --dry-run {flags}")
+    assert f"#SBATCH -t {walltime}\n" in capsys.readouterr().out
 
 
 def test_slurm_is_refused_where_there_is_none(folio, monkeypatch):

@@ -1,7 +1,6 @@
 """folio-rl tune, on make-believe workers whose scores are a formula, and once on real ones."""
 
 import csv
-import json
 import os
 import shlex
 import signal
@@ -11,11 +10,13 @@ from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from pathlib import Path
 
+import optuna
 import psutil
 import pytest
 from scripts import DAGGER, ROOT, Killed, assert_same_run, wait_until
 from test_sweep import HELD, alive
 
+from tools.loader import parse
 from tools.reports import runs
 from tools.sweeps import cluster, search, sweep, tune
 from tools.sweeps.search_space import Space
@@ -37,9 +38,11 @@ class Pretence:
         self.step += 10
         self.score = self.client.formula(self.lr, self.seed)
         self.folder.mkdir(parents=True, exist_ok=True)
-        rows = [f"{step + 3},1,eval/return,{self.score}\n" for step in range(10, self.step + 1, 10)]
+        validation = self.client.validation(self.score or 0, self.lr)
+        rows = [f"{step + 3},1,eval/return,{validation}\n" for step in range(10, self.step + 1, 10)]
         (self.folder / "metrics.csv").write_text("".join(["step,seconds,tag,value\n", *rows, "50,1,eval/return,9"]))
-        self.job.file(".json").write_text(json.dumps(self.status() | {"sweep": self.job.sweep}))
+        with self.job.file(".log").open("a") as log:
+            log.write(f"Continuing from step {self.step} in {self.folder}\n\r|#| {self.step}/40 [00:00<?, ?step/s]")
         return self.step == 40 or self.score is None
 
     def status(self):
@@ -49,7 +52,7 @@ class Pretence:
         if self.client.is_lost:
             raise CancelledError
         return self.status() | (
-            {"error": "diverged"} if self.score is None else {"result": {"return_mean": self.score}}
+            {"error": "diverged"} if self.score is None else {"result": {"return_mean": self.score, "steps": 43}}
         )
 
     def cancel(self):
@@ -62,6 +65,7 @@ class Client:
     def __init__(self):
         self.runs, self.on_poll = [], lambda: None
         self.formula = lambda lr, seed: seed - abs(lr - 0.5)
+        self.validation = lambda score, lr: score
 
     def submit(self, _, job, *__, **___):
         self.runs.append(Pretence(job, self))
@@ -162,28 +166,97 @@ def test_of_equal_scores_the_quickest_learner_wins():
 
 def test_ranges_follow_their_flags_types():
     searches = ["actor_lr=1e-4:1e-2:log", "--bc-epochs=0:9", "rnn=true,false", 'env-kwargs={"a": 1, "b": 2},{}']
-    space = Space("gail", searches, ["--policy-lr", "0.5"])
-    values = {"policy-lr": 0.00123456789, "bc-epochs": 3, "rnn": "false", "env-kwargs": '{"a": 1, "b": 2}'}
+    space = Space("gail", searches, ["--actor-lr", "0.5"])
+    values = {"actor-lr": 0.00123456789, "bc-epochs": 3, "rnn": "false", "env-kwargs": '{"a": 1, "b": 2}'}
     assert space.flags(values) == [
-        "--policy-lr=0.00123457",
+        "--actor-lr=0.00123457",
         "--bc-epochs=3",
         "--no-rnn",
         '--env-kwargs={"a": 1, "b": 2}',
     ]
-    assert space.ranges["policy-lr"].log and type(space.ranges["bc-epochs"]).__name__ == "IntDistribution"
+    assert space.ranges["actor-lr"].log and type(space.ranges["bc-epochs"]).__name__ == "IntDistribution"
     assert space.at_start == {"rnn": "false", "env-kwargs": "{}"}
 
 
-def test_an_edited_environment_starts_another_search_and_another_device_does_not(client):
-    def folder(*flags):
-        space = Space("dagger", ["lr=0.1,0.2"], ["--env", "mine:Mine-v0", *flags])
-        return tune.study.default_folder(space, tune.study.identity(space, [1], "return_mean", False))
+@pytest.mark.parametrize("every", [10, 0])
+def test_trials_are_ranked_on_validation_and_never_on_the_reported_episodes(client, every):
+    client.formula = lambda lr, seed: lr
+    client.validation = lambda score, lr: 2 - lr
+    trials = tuned("--trials 3 --no-prune", f"--lr 0.002 --eval-every {every}")
+    assert [float(row["search return_mean"]) for row in trials] == [pytest.approx(2 - float(r["lr"])) for r in trials]
+    assert Path("study/best.txt").read_text() == "--lr=0.002\n" and table("final.csv")[0]["return_mean"] == "0.002"
+    assert [parse("dagger", run.job.argv).eval_every > 0 for run in client.runs] == [True] * 3 + [every > 0] * 2
 
-    Path("mine.py").write_text("")
-    first = folder()
-    assert folder("--device", "cpu") == first
-    Path("mine.py").write_text("edited = True")
-    assert folder() != first
+
+def default_folder(line):
+    options, flags = tune.read_options(shlex.split(line))
+    space = Space(options.script, options.search, flags)
+    return tune.study.default_folder(tune.study.identity(space, flags, options))
+
+
+@pytest.mark.parametrize(
+    "name, matters",
+    [
+        ("searched.py", True),
+        ("searched_entry.py", True),
+        ("searched_physics.py", True),
+        ("searched_expert.py", True),
+        ("d.zarr/data/action/c/0/0", True),
+        ("d.zarr/data/action/.zarray", True),
+        ("robot/videos/top/file-000.mp4", True),
+        ("minari/mine-v0/data/main_data.hdf5", True),
+        ("robot/.cache/download", False),
+        ("unrelated.py", False),
+    ],
+)
+def test_edited_code_or_data_start_another_search_and_another_device_does_not(client, monkeypatch, name, matters):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "minari")
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).touch()
+    Path("searched.py").write_text("import gymnasium\ngymnasium.register('Searched-v0', 'searched_entry:Env')\n")
+    Path("searched_entry.py").write_text("import searched_physics\n")
+    Path("searched_physics.py").touch()
+    line = "gail --search dataset=d.zarr,robot,mine-v0 -- --env searched:Searched-v0 --expert searched_expert:act"
+
+    first = default_folder(line)
+    assert default_folder(f"{line} --device cpu") == first
+    with Path(name).open("a") as file:
+        file.write("edited = True")
+    assert (default_folder(line) != first) == matters
+
+
+def test_a_named_study_refuses_changed_code(client):
+    Path("searched_expert.py").write_text("")
+    before = tuned("--trials 1", "--expert searched_expert:act")
+    Path("searched_expert.py").write_text("edited = True")
+    with pytest.raises(SystemExit, match="before a change to the script, the environment's code or the data"):
+        tuned("--trials 2", "--expert searched_expert:act")
+    assert table("trials.csv") == before
+
+
+def test_a_study_of_the_last_release_is_refused_and_kept(client):
+    Path("study").mkdir()
+    old = optuna.create_study(storage="sqlite:///study/study.db", study_name="folio-rl", direction="maximize")
+    old.set_user_attr("settings", {"script": "dagger", "rules": 2, "seeds": [101], "minimize": False})
+    old.add_trial(optuna.trial.create_trial(value=5))
+    with pytest.raises(SystemExit, match="from version 0.2.*\nFinish it with that version"):
+        tuned("")
+    assert [trial.value for trial in old.trials] == [5] and not client.runs
+
+
+def test_the_database_is_closed_whenever_it_is_renamed_or_replaced(client, monkeypatch):
+    def replace(path, target, rename=Path.replace):
+        if target.name == "study.db":
+            held.append([file.path for file in psutil.Process().open_files() if file.path.startswith(folder)])
+        return rename(path, target)
+
+    held = []
+    folder = str(Path("study").resolve())
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(SystemExit, match="--score retrun"):
+        tuned("--score retrun")
+    tuned("--trials 1")
+    assert held == [[f"{folder}/.lock"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -247,6 +320,6 @@ def test_after_kill_9_a_trial_resumes_from_its_checkpoint(monkeypatch):
 
     (trial,) = table("trials.csv")
     assert "Continuing from step" in "".join(path.read_text() for path in Path("runs/sweeps").glob("*.log"))
-    DAGGER.train(f"{flags} --seed 101 {Path('study/best.txt').read_text()}")
+    DAGGER.train(f"{flags} --eval-every 1000 --seed 101 {Path('study/best.txt').read_text()}")
     assert_same_run("run", Path("study", trial["folder"], "seed-101"))
     assert runs.find_folders([Path("study")]) == [Path("study/final/trial-0/seed-1")]  # a report skips the trials

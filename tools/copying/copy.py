@@ -8,16 +8,22 @@ from pathlib import Path
 
 from ..cli import parser_for, script_name
 from ..loader import HERE, ROOT, SCRIPTS, load
+from ..reports.tables import few
 
 PVN = [name for name in SCRIPTS if name.startswith("pvn_")]
 
 
 def files_for(script: str) -> dict[Path, Path]:
     """Each place in the project, and its source. PVN's later phases share their tests, so they go together."""
-    scripts, tests = (PVN, ["pvn_supervised", "pvn_phases"]) if script in PVN[1:] else ([script], [script])
-    sources = [ROOT / f"{name}.py" for name in scripts] + [ROOT / "tests" / f"test_{name}.py" for name in tests]
-    sources += [*ROOT.glob("common/*.py"), ROOT / "LICENSE"]
-    sources += [path for path in ROOT.glob("tests/*.py") if not path.name.startswith("test_")]
+    scripts = [script]
+    tests = [script]
+    if script in PVN[1:]:
+        scripts = PVN
+        tests = ["pvn_supervised", "pvn_phases"]
+    sources = [ROOT / f"{name}.py" for name in scripts]
+    sources += [ROOT / "tests" / f"test_{name}.py" for name in tests]
+    sources += [*ROOT.glob("common/**/*.py"), ROOT / "LICENSE"]
+    sources += [*ROOT.glob("tests/support/*.py"), ROOT / "tests/conftest.py"]
 
     files = {path.relative_to(ROOT): path for path in sources}
     files[Path("common", "LICENSE")] = files.pop(Path("LICENSE"))  # the project's own is its author's to choose
@@ -27,9 +33,9 @@ def files_for(script: str) -> dict[Path, Path]:
 def obstacles(files: dict[Path, Path], folder: Path) -> list[Path]:
     """Other files of the same names, and the user's own `common` or tests, which these would take over."""
     found = [folder / "common.py"] if (folder / "common.py").exists() else []
-    for mark in (Path("common/run.py"), Path("tests/support/probe_envs.py")):
-        if not (folder / mark).exists():
-            modules = (folder / mark.parent).glob("[!.]*.py")  # a killed copy may have left a hidden scratch file
+    for name, mark in (("common", "run.py"), ("tests", "support/probe_envs.py")):
+        if not (folder / name / mark).exists():  # so it is not from an earlier copy
+            modules = (folder / name).glob("[!.]*.py")  # a killed copy may have left a hidden scratch file
             found += [path for path in modules if path.relative_to(folder) not in files]
     for place, source in files.items():
         target = folder / place
@@ -48,7 +54,7 @@ def main(argv: list[str]) -> None:
 
     files = files_for(options.script)
     if found := obstacles(files, options.folder):
-        names = ", ".join(map(str, found[:5])) + (f" and {len(found) - 5} more" if len(found) > 5 else "")
+        names = few(list(map(str, found)))
         problem = f"Nothing was copied. In the way, as your own or from another version: {names}."
         sys.exit(f"{problem}\nName a new folder, such as one inside this one.")
 

@@ -39,7 +39,8 @@ def spread(values: np.ndarray) -> str:
 
 
 def overview(recording: Recording) -> tables.Rows:
-    end, earned = recording.end, returns(recording.reward, recording.end)
+    end = recording.end
+    earned = returns(recording.reward, recording.end)
     return [
         ["Format", recording.format],
         ["Episodes", f"{end.sum():,} ({recording.terminal.sum():,} terminated)"],
@@ -56,10 +57,12 @@ def describe(name: str, array: np.ndarray, column: Column) -> list[str]:
 
 def entries(recording: Recording) -> tuple[tables.Rows, dict[str, np.ndarray]]:
     """A table of the entries, and each camera's frames from the first episode."""
-    rows, frames = [["Entry", "Shape", "Type", "Least", "Greatest"]], {}
+    rows = [["Entry", "Shape", "Type", "Least", "Greatest"]]
+    frames = {}
     for kind, columns in (("obs", recording.obs), ("action", recording.action)):
         for name in in_order(columns):
-            column, label = columns[name], f"{kind}: {name}" if name else kind
+            column = columns[name]
+            label = f"{kind}: {name}" if name else kind
             part = column.head(min(lengths(recording.end)[0], FIRST_FRAMES)) if column.is_image else column
             array = part.load(part.natural_dtype())
             rows.append(describe(label, array, column))

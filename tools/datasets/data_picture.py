@@ -13,7 +13,8 @@ from folio_envs._common import common
 
 from ..reports.tables import printable
 
-FRAMES, CAMERAS = 6, 6  # at most
+FRAMES = 6  # of each camera
+CAMERAS = 6  # at most
 
 
 def draw_episodes(panel: Any, measures: dict[str, np.ndarray]) -> None:
@@ -30,7 +31,8 @@ def draw_frames(panel: Any, name: str, frames: np.ndarray) -> None:
     steps = np.unique(np.linspace(0, len(frames) - 1, FRAMES).round().astype(int))
     low, high = (0, 255) if frames.dtype == np.uint8 else (frames.min(), frames.max())
     panel.suptitle(f"{printable(name):.80}, in the first episode", fontsize="medium")
-    for axes in (row := panel.subplots(1, FRAMES)):
+    row = panel.subplots(1, FRAMES)
+    for axes in row:
         axes.set_axis_off()
 
     for axes, step in zip(row, steps, strict=False):

@@ -2,11 +2,13 @@
 
   folio-rl record --env Pendulum-v1 --expert folio_envs.experts:pendulum --episodes 20 --out pendulum.hdf5
 
-Ctrl-C stops early, and keeps the episodes that are complete.
+If Ctrl-C, SIGTERM or an exception stops it early, the episodes that are complete are saved.
 """
 
 import argparse
+import itertools
 import math
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +26,8 @@ from folio_envs.experts import Expert, scripted
 from ..cli import parser_for
 from .env_flags import add_env_flags, open_env
 
-FIRST_SEED, SEED_GAP = 10_000, 10_000_019  # clear of evaluation's reset seeds, and of each other --seed's
+FIRST_SEED = 10_000  # clear of the final evaluation's reset seeds
+SEED_GAP = 10_000_019  # between the reset seeds of one --seed and the next
 
 
 def noisy(action: np.ndarray, space: Box | Discrete, noise: float, random: np.random.Generator) -> np.ndarray:
@@ -37,48 +40,53 @@ def noisy(action: np.ndarray, space: Box | Discrete, noise: float, random: np.ra
 
 
 def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> Iterator[Arrays]:
-    """One episode after another, until there are --steps rows."""
-    random, steps, space = np.random.default_rng(options.seed), 0, env.action_space
+    """One episode after another, until there are --episodes of them or --steps rows."""
+    random = np.random.default_rng(options.seed)
+    space = env.action_space
     assert isinstance(space, Box | Discrete)
-    while steps < options.steps:
+    steps = 0
+    episodes = 0
+    while steps < options.steps and episodes < options.episodes:
         env.reset(seed=FIRST_SEED + SEED_GAP * options.seed + steps)
         rows = []
         while env.playing and steps < options.steps:
-            row, action = writer.observation_row(env), noisy(expert.label().numpy(), space, options.noise, random)
+            row = writer.observation_row(env)
+            action = noisy(expert.label().numpy(), space, options.noise, random)
             _, reward, terminated, _, _ = env.step(action.tolist())
             steps += 1
 
             cut = not terminated and (not env.playing or steps == options.steps)
             outcome = {"rewards": reward, "terminals": terminated, "timeouts": cut}
             rows.append(row | writer.action_row(env, action) | outcome)
+        episodes += 1
         yield {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-def collect(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> tuple[list[Arrays], bool]:
-    """The episodes, and whether they are all that were asked for."""
-    by_steps = options.episodes is None
-    episodes: list[Arrays] = []
-    size, room = 0, common.machine.memory_limit()
+def collect(env: common.Recorder, expert: Expert, options: argparse.Namespace, episodes: list[Arrays]) -> None:
+    """Append each complete episode to `episodes`, so that the caller has them however this ends."""
+    by_steps = options.episodes == math.inf
     total, unit = (options.steps, "step") if by_steps else (options.episodes, "episode")
-    try:
-        with tqdm(total=total, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
-            for episode in play(env, expert, options):
-                episodes.append(episode)
-                bar.update(len(episode["rewards"]) if by_steps else 1)
-                size += sum(array.nbytes for array in episode.values())
-                if bar.n == total:
-                    break
-                if 3 * size > room:
-                    common.say("More episodes would not fit in memory.")
-                    return episodes, False
-    except KeyboardInterrupt:
-        return episodes, False
-    except common.UserError as error:
-        if not episodes:
-            raise
-        common.say(str(error))
-        return episodes, False
-    return episodes, True
+    room = common.machine.memory_limit()
+    size = 0
+    with tqdm(total=total, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
+        for episode in play(env, expert, options):
+            episodes.append(episode)
+            bar.update(len(episode["rewards"]) if by_steps else 1)
+            size += sum(array.nbytes for array in episode.values())
+            require(3 * size <= room, "Stopped, as more episodes would not fit in memory.")
+
+
+def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) -> None:
+    """If a file has taken the name --out meanwhile, under a numbered name beside it."""
+    numbered = (options.out.with_stem(f"{options.out.stem}-{number}") for number in itertools.count(2))
+    out = options.out
+    while not options.overwrite and (out.exists() or out.is_symlink()):
+        out = next(numbered)
+
+    arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+    writer.write(arrays | {"discrete_action": np.array(discrete)}, out)
+    print(f"{out}: {summary(arrays['rewards'], arrays['terminals'], arrays['terminals'] | arrays['timeouts'])}")
+    require(out == options.out, f"{options.out} appeared during the recording, so that is in {out}.")
 
 
 def check_noise(options: argparse.Namespace, space: object) -> None:
@@ -104,7 +112,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ending in .hdf5, .h5 or .npz")
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--episodes", type=int, metavar="N", help="20 by default")
-    amount.add_argument("--steps", type=int, metavar="N", help="or this many steps, truncating the last episode")
+    amount.add_argument(
+        "--steps", type=int, default=math.inf, metavar="N", help="or this many steps, truncating the last episode"
+    )
     noise = (
         "the standard deviation of Gaussian noise, where the bounds are ±1; or the chance of a random discrete action"
     )
@@ -113,9 +123,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     options = parser.parse_args(argv)
 
-    if options.steps is None:
-        options.steps, options.episodes = math.inf, 20 if options.episodes is None else options.episodes
-    amount_asked = options.steps if options.episodes is None else options.episodes
+    if options.episodes is None:
+        options.episodes = 20 if options.steps == math.inf else math.inf
+    amount_asked = min(options.steps, options.episodes)
     require(amount_asked > 0, f"--episodes and --steps must be at least 1, not {amount_asked}.")
     require(0 <= options.noise < math.inf, f"--noise must be finite and at least 0, not {options.noise}.")
     options.out = options.out.expanduser()
@@ -133,11 +143,17 @@ def main(argv: list[str]) -> None:
         torch.manual_seed(options.seed)  # for a policy that samples
         env.role = "recording"
         check_noise(options, env.action_space)
-        episodes, complete = collect(env, Expert(options.expert or scripted(options.env), env), options)
-    require(episodes, "Stopped before the first episode's end, so nothing was written.")
+        expert = Expert(options.expert or scripted(options.env), env)
 
-    arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
-    require_free(options.out, options.overwrite)  # it may have appeared meanwhile
-    writer.write(arrays | {"discrete_action": np.array(isinstance(env.action_space, Discrete))}, options.out)
-    print(f"{options.out}: {summary(arrays['rewards'], arrays['terminals'], arrays['terminals'] | arrays['timeouts'])}")
-    require(complete, "Stopped early. The file holds the episodes that were complete.")
+        episodes: list[Arrays] = []
+        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # it stops as Ctrl-C does
+        try:
+            collect(env, expert, options, episodes)
+        except KeyboardInterrupt:
+            require(episodes, "Stopped before the first episode's end, so nothing was written.")
+            raise common.UserError("Stopped early. The file holds the episodes that were complete.") from None
+        finally:  # before the environment is closed, which may fail or hang
+            signal.signal(signal.SIGTERM, handler)
+            if episodes:
+                with common.signals.deferred():
+                    save(episodes, isinstance(env.action_space, Discrete), options)

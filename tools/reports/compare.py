@@ -11,8 +11,11 @@ import numpy as np
 from . import estimates, tables
 from .references import Scale, scale_of
 from .runs import Run, describe, differing
+from .tables import few
 
-RESAMPLES, PROFILE_RESAMPLES, THRESHOLDS = 10_000, 2000, 101
+RESAMPLES = 10_000
+PROFILE_RESAMPLES = 2000
+THRESHOLDS = 101
 MOST_PAIRED = 6  # with more methods, the first alone is paired with the others
 Methods = dict[str, dict[str, list[Run]]]  # the runs, by method and task
 
@@ -33,10 +36,6 @@ class Comparison:
 
 def warn(message: str) -> None:
     print(tables.printable(f"Warning: {message}"), file=sys.stderr)
-
-
-def few(names: list[str], between: str = ", ") -> str:
-    return between.join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def by_method(groups: list[list[Run]]) -> Methods:
@@ -86,7 +85,7 @@ def in_common(methods: Methods) -> Methods:
 
 
 def warn_about_pooling(methods: Methods) -> None:
-    of_the_task = {"env", "env_kwargs", "dataset", "demos", "expert", "hash"}
+    of_the_task = {"env", "env_kwargs", "dataset", "expert", "hash"}
     for method, tasks in methods.items():
         if names := [name for name in differing(list(tasks.values())) if name not in of_the_task]:
             warn(f"{method} counts as one method, although these differ between its tasks: {few(names)}.")
@@ -117,8 +116,10 @@ def compare(methods: Methods, score: str, references: dict[str, Scale]) -> Compa
     profiles = {name: estimates.stratified(profile, normalised[name], PROFILE_RESAMPLES) for name in ranked}
 
     pairs = list(itertools.combinations(ranked or methods, 2))
+    if len(methods) > MOST_PAIRED:
+        pairs = pairs[: len(methods) - 1]
     improvements = {}
-    for pair in pairs if len(methods) <= MOST_PAIRED else pairs[: len(methods) - 1]:
+    for pair in pairs:
         both = [scores(method, task) for method in pair for task in scales]
         improvements[pair] = estimates.stratified(estimates.improvement, both, RESAMPLES)
 

@@ -46,8 +46,9 @@ def up_to(curve: np.ndarray, last_step: float) -> np.ndarray:
 
 def add_curve(axes: Axes, curve: tuple[np.ndarray, ...], label: str, look: dict[str, Any]) -> None:
     x, middle, low, high = curve
-    axes.plot(x, middle, label=textwrap.fill(printable(label), 60), marker="o" * (len(x) == 1), **look)
-    axes.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=3 * (len(x) == 1))
+    is_a_point = len(x) == 1
+    axes.plot(x, middle, label=textwrap.fill(printable(label), 60), marker="o" if is_a_point else "", **look)
+    axes.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=3 if is_a_point else 0)
 
 
 @plain_text
@@ -60,7 +61,8 @@ def figures(
     published: dict[str, Curves] | None = None,
 ) -> dict[str, bytes]:
     """A group has the same colour in every panel. Published curves are grey, and go underneath."""
-    panels, published = panels_of(groups), published or {}
+    panels = panels_of(groups)
+    published = published or {}
     in_a_panel = {name for members in panels.values() if len(members) > 1 for name in differing(members)}
     shown = [name for name in beyond_the_method(groups, names) if name in in_a_panel]
     with_method = bool(published) or "method" in names or any(runs[0].is_named for runs in groups)
@@ -68,7 +70,8 @@ def figures(
     theirs = list(dict.fromkeys(label for curves in published.values() for label in curves))
 
     columns = min(len(panels), max(3, math.isqrt(len(panels))))
-    rows, width = math.ceil(len(panels) / columns), 6 if columns == 1 else 4.2
+    rows = math.ceil(len(panels) / columns)
+    width = 6 if columns == 1 else 4.2
     lines = max(len(members) + len(published.get(place, ())) for place, members in panels.items())
     lines *= 1 + max(map(len, ours + theirs)) // 54
     figure = Figure(figsize=(width * columns, (3.4 + 0.2 * lines) * rows), layout="constrained")

@@ -23,6 +23,7 @@ def as_files(figure: Figure, stem: str) -> dict[str, bytes]:
     """The PNG and the PDF, by their file names."""
     files = {}
     for kind in ("png", "pdf"):
-        figure.savefig(contents := io.BytesIO(), format=kind, dpi=150, bbox_inches="tight")
+        contents = io.BytesIO()
+        figure.savefig(contents, format=kind, dpi=150, bbox_inches="tight")
         files[f"{stem}.{kind}"] = contents.getvalue()
     return files

@@ -61,7 +61,8 @@ def improvement(tasks: Tasks) -> np.ndarray:
 
 def stratified(statistic: Callable[[Tasks], np.ndarray], tasks: Tasks, resamples: int) -> np.ndarray:
     """The statistic and its 95% stratified bootstrap interval, on a new last axis. Runs are resampled per task."""
-    middle, counts = statistic(tasks), [len(task) for task in tasks]
+    middle = statistic(tasks)
+    counts = [len(task) for task in tasks]
     if min(counts) < 2:  # an interval would leave out that task's variance
         return np.stack([middle, np.nan * middle, np.nan * middle], -1)
 

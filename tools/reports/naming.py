@@ -5,7 +5,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from .runs import Run, as_text
+from .labels import as_text
+from .runs import Run
 from .tables import printable
 
 
@@ -33,4 +34,5 @@ def give_names(runs: list[Run], names: list[list[str]]) -> None:
             problem = f"--name {name}: no run without an earlier name fits {' '.join(selectors)}."
             sys.exit(printable(f"{problem} A run's args.json has its flags."))
         for run in chosen:
-            run.settings["method"], run.is_named = name, True
+            run.settings["method"] = name
+            run.is_named = True

@@ -25,7 +25,8 @@ Curves = dict[str, list[np.ndarray]]  # by label, one (points, 2) array of steps
 
 def read_published(path: Path) -> dict[str, Curves]:
     """By each task's fullest spelling. A seed that comes to the same step again is another run."""
-    seen, points = Counter[tuple](), defaultdict(list)
+    seen = Counter[tuple]()
+    points = defaultdict(list)
     for row in read_sheet(path, COLUMNS, numeric=("step", "score")):
         if math.isnan(row["score"]):
             continue
@@ -43,7 +44,8 @@ def read_published(path: Path) -> dict[str, Curves]:
 
 def frames_per_step(run: Run) -> float:
     """Published steps are the simulator's, and one step of an Atari environment is several of its frames."""
-    env, kwargs = run.settings["env"], json.loads(run.settings["env_kwargs"])
+    env = run.settings["env"]
+    kwargs = json.loads(run.settings["env_kwargs"])
     if not is_atari(env):
         return 1
     return float(np.mean(kwargs.get("frame_skip", kwargs.get("frameskip", 1 if "NoFrameskip" in env else 4))))

@@ -1,8 +1,10 @@
 """The two scores of each task that count as 0 and 1, from the user's file or built in."""
 
+import difflib
 import math
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from folio_envs.data.d4rl import D4RL_SHIM, D4RL_TASKS, d4rl_task
@@ -11,6 +13,7 @@ from folio_envs.data.tasks import worth
 from .labels import is_atari, lookup, spellings
 from .runs import Run
 from .sheet import read_sheet, refuse
+from .tables import few, printable
 
 Scale = tuple[float, float]
 COLUMNS = {"task": ("env", "environment", "game"), "random": ("low", "min"), "human": ("expert", "high", "max")}
@@ -49,11 +52,13 @@ ATARI = {
 }
 
 
-def read_references(path: Path) -> dict[str, Scale]:
-    """By each task's fullest spelling. A row with neither score is a heading or a note."""
+def read_references(path: Path, runs: Sequence[Run] = ()) -> dict[str, Scale]:
+    """By each task's fullest spelling, and checked against the runs. A row with neither score is a note."""
     scales: dict[str, Scale] = {}
+    lines = {}  # of each task, as it is written
     for row in read_sheet(path, COLUMNS, numeric=("random", "human")):
-        task, scale = row["task"], (row["random"], row["human"])
+        task = row["task"]
+        scale = (row["random"], row["human"])
         if all(map(math.isnan, scale)):
             continue
         if not task or any(map(math.isnan, scale)):
@@ -62,16 +67,42 @@ def read_references(path: Path) -> dict[str, Scale]:
             refuse(path, row["line"], f"the two scores of {task} are equal, so they give no scale.")
         if scales.setdefault(spellings(task)[0], scale) != scale:
             refuse(path, row["line"], f"{task} has other scores further up. Keep one row.")
+        lines[task] = row["line"]
+    check_rows(path, lines, runs)
     return scales
+
+
+def check_rows(path: Path, lines: dict[str, int], runs: Sequence[Run]) -> None:
+    """A table may cover more tasks than were run. But a spare row may be a slip for a task that has none."""
+    names = {name for run in runs for name in (*spellings(run.task), *spellings(run.place))}
+    spare = [task for task in lines if spellings(task)[0] not in names]
+    if not (runs and spare):
+        return
+
+    rows = {spellings(task)[0]: task for task in lines}
+    variants = {spellings(task.partition("{")[0])[0]: task for task in spare}
+    for run in runs:
+        if lookup(rows, run.task):
+            continue
+        suspect = lookup(variants, run.place)  # a row for its environment, with other kwargs
+        if not suspect and not lookup(rows, run.place):
+            suspect = difflib.get_close_matches(run.task, spare, n=1, cutoff=0)[0]
+        if suspect:
+            problem = f"{suspect} matches no run, while {run.task} has no row of its own."
+            refuse(path, lines[suspect], f"{problem} Give that task a row, or remove the rows that match no run.")
+    print(printable(f"{path} also has rows for tasks that were not run: {few(spare)}."), file=sys.stderr)
 
 
 def built_in(run: Run) -> Scale | None:
     """For the return. D4RL's are also given to Gymnasium's versions of its locomotion tasks."""
-    env, name = run.settings["env"], spellings(run.place)[-1]
+    env = run.settings["env"]
+    name = spellings(run.place)[-1]
     if is_atari(env):
         return ATARI.get(name)
     if re.search(r"\b(dmc|dmc-pixels|dm_control)/(?!lqr)", env):
         return DMC
+    if re.search(r"AdroitHand(Pen|(Door|Hammer|Relocate)-v1)", env):  # their returns are not on D4RL's scale
+        return None
 
     task = d4rl_task(run.place)
     if re.fullmatch(r"(HalfCheetah|Hopper|Walker2d|Ant)-v\d", run.place):

@@ -17,20 +17,18 @@ from typing import Any
 import numpy as np
 
 from ..cli import parser_for
-from ..loader import load
 from . import compare, tables
 from .compare_figures import comparison_figures
-from .curves import POINTS, figures, mean_curve, panels_of
-from .estimates import estimate, iqm
+from .curves import figures, panels_of
+from .estimates import estimate
 from .naming import give_names
 from .published import Curves, curves_under
 from .references import Scale, read_references
 from .report_files import ACROSS_TASKS, FIGURES, publish
 from .runs import Run, beyond_the_method, differing, gather, tags_of
 
-__all__ = ["POINTS", "draw", "estimate", "iqm", "main", "mean_curve", "table", "write"]
-
-MOST_CURVES, MOST_PANELS = 40, 64  # in a panel, and in a figure
+MOST_CURVES = 40  # in a panel
+MOST_PANELS = 64  # in a figure
 DEFAULT_TAG = "eval/return"
 
 
@@ -41,13 +39,6 @@ def table(groups: list[list[Run]], names: list[str], score: str, digits: int) ->
         cells = tables.numbers([*scores, np.median([run.seconds for run in runs])], digits)
         rows.append([runs[0].settings.get(name, "") for name in names] + [str(len(runs)), *cells])
     return rows
-
-
-def draw(groups: list[list[Run]], names: list[str], tag: str, axis: int, path: Path) -> None:
-    """One figure alone, as PNG and PDF."""
-    for name, contents in figures(groups, names, tag, axis, path.name).items():
-        with load("common").write_atomically(path.with_suffix(Path(name).suffix)) as scratch:
-            scratch.write_bytes(contents)
 
 
 def natural(text: str) -> list[Any]:
@@ -70,8 +61,7 @@ def curve_files(groups: list[list[Run]], names: list[str], tag: str, published: 
         limits = f"{MOST_PANELS} environments, or {MOST_CURVES} groups in one"
         print(f"No curves are drawn for more than {limits}. Name fewer folders.", file=sys.stderr)
         return {}
-    steps = partial(figures, published=published) if published else figures
-    return steps(drawn, names, tag, 0, "steps") | figures(drawn, names, tag, 1, "seconds")
+    return figures(drawn, names, tag, 0, "steps", published) | figures(drawn, names, tag, 1, "seconds")
 
 
 def comparison_files(comparison: compare.Comparison) -> dict[str, bytes]:
@@ -94,18 +84,18 @@ def write(
     score: str,
     tag: str,
     out: Path,
-    references: dict[str, Scale] | None = None,
-    published: dict[str, Curves] | None = None,
+    references: dict[str, Scale],
+    published: dict[str, Curves],
 ) -> None:
     rows = table(groups, beyond_the_method(groups, names), score, digits=4)
     print(tables.plain(rows))
     is_plain = all(run.method == run.settings.get("script") and not run.is_named for run, *_ in groups)
     columns = [name for name in names if name != "method" or not is_plain]  # the CSV has the script's name already
     files = table_files("table", rows, table(groups, columns, score, digits=10))
-    files |= curve_files(groups, names, tag, published or {})
+    files |= curve_files(groups, names, tag, published)
 
     methods = compare.by_method(groups)
-    if comparison := compare.compare(methods, score, references or {}):
+    if comparison := compare.compare(methods, score, references):
         files |= comparison_files(comparison)
     compare.warn_if_unfair(methods)
     publish(out, files, outdated={*FIGURES, *ACROSS_TASKS} - files.keys())
@@ -140,8 +130,8 @@ def main(argv: list[str]) -> None:
         if not folder.is_dir():
             sys.exit(f"{folder} is not a folder. Name one that holds runs, such as runs/dreamer.")
 
-    references = read_references(options.reference) if options.reference else {}
-    tag, where = options.tag or DEFAULT_TAG, ", ".join(map(str, options.folders))
+    tag = options.tag or DEFAULT_TAG
+    where = ", ".join(map(str, options.folders))
     groups, left_out = gather(options.folders, options.score, tag, partial(give_names, names=options.name))
     for folder, reason in left_out.items():
         print(tables.printable(f"Left out {folder}: {reason}"), file=sys.stderr)
@@ -153,7 +143,9 @@ def main(argv: list[str]) -> None:
         known = ", ".join(tags_of(groups)) or "none"
         sys.exit(tables.printable(f"No run has the tag {tag}, so nothing was written. The tags are: {known}."))
 
-    published, names = curves_under(groups, options.published), differing(groups)
+    references = read_references(options.reference, [run for run, *_ in groups]) if options.reference else {}
+    published = curves_under(groups, options.published)
+    names = differing(groups)
     if options.name and "method" not in names:
         names.insert(0, "method")
     groups.sort(key=lambda runs: [natural(runs[0].settings.get(name, "")) for name in names])

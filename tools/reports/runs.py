@@ -1,25 +1,23 @@
 """Reading run folders for a report, and grouping them by their settings."""
 
-import csv
-import functools
-import io
 import itertools
 import json
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..loader import SCRIPTS, load
-from .labels import method_of, place_of
+from ..loader import load
+from ..sweeps import STUDY, TRIALS
+from .labels import as_text, method_of, place_of
 
-STUDY, TRIALS = "study.db", "trials"  # in the folder of a search by `folio-rl tune`
+T = TypeVar("T")
 
 
 class Unusable(Exception):
@@ -53,7 +51,8 @@ class Run:
 
 
 def find_folders(roots: list[Path]) -> list[Path]:
-    found, seen = [], set()
+    found = []
+    seen = set()
     replaced = load("common").run_dir.REPLACED  # holds a run that --overwrite has set aside
     for root in roots:
         for folder, below, names in os.walk(root, followlinks=True):
@@ -68,45 +67,45 @@ def find_folders(roots: list[Path]) -> list[Path]:
     return sorted(found)
 
 
-def read_text(path: Path) -> str:
+def read(path: Path, reader: Callable[[Path], T]) -> T:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return reader(path)
     except OSError as error:
         raise Unusable(f"{path.name} cannot be read: {error.strerror}") from None
-    except ValueError:
+    except (ValueError, TypeError, KeyError):
         raise Unusable(f"{path.name} is damaged") from None
 
 
-def read_json(path: Path, keys: set[str]) -> dict[str, Any]:
-    try:
-        contents = json.loads(read_text(path))
-    except ValueError:
-        raise Unusable(f"{path.name} is damaged") from None
-    if not isinstance(contents, dict) or not keys <= contents.keys():
-        raise Unusable(f"{path.name} is not a run's, which would have {', '.join(sorted(keys))}")
-    return contents
+def read_result(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
 
 
-def read_rows(path: Path) -> Iterator[list[str]]:
-    text = read_text(path)
-    if not text.endswith("\n"):  # the last number may have lost digits
-        raise Unusable(f"{path.name} is cut short")
-    return itertools.islice(filter(None, csv.reader(io.StringIO(text))), 1, None)
+def read_rows(path: Path) -> list[tuple[int, float, str, float]]:
+    return list(load("common").logger.read_rows(path))
+
+
+def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """All of an args.json, and as text what decides the score, apart from the seed."""
+    common = load("common")
+    args = common.run_dir.read_args(path)
+    if not {"env", "env_kwargs", "seed"} <= args.keys():
+        raise Unusable(f"{path.name} is not a run's, which would have env, env_kwargs and seed")
+    args["log_every"] = int(args.get("log_every", 0))
+
+    deciding = common.flags.settings(args)
+    deciding |= {name: args.get(name) for name in ("total_timesteps", "eval_sampled", "eval_max_steps")}
+    names = sorted(deciding.keys() - {"seed", "versions", "format"})
+    return args, {name: as_text(deciding[name]) for name in names} | {"method": method_of(args)}
 
 
 def read_curve(path: Path, tag: str, last_step: int, evaluated: bool = False, log_every: int = 0) -> np.ndarray:
     """A tag may end early in a whole log, as a first stage's loss does, so the log's end is judged by other rows.
 
-    A run that was `evaluated` ends with the scores of its last step. Any other has a row for every `log_every` steps.
+    A run that was `evaluated` has an evaluation at its last step. Any other has a row for every `log_every` steps.
     """
-    points, ends = [], {}
-    try:
-        for step, seconds, name, value in read_rows(path):
-            ends[name] = float(step)
-            if name == tag:
-                points.append((float(step), float(seconds), float(value)))
-    except (ValueError, csv.Error):
-        raise Unusable(f"{path.name} is damaged") from None
+    rows = read(path, read_rows)
+    points = [(step, seconds, value) for step, seconds, name, value in rows if name == tag]
+    ends = {name: step for step, _, name, _ in rows}
 
     if evaluated or "eval/return" in ends:
         scores = ["eval/return", tag] if points and tag.startswith("eval/") else ["eval/return"]
@@ -121,45 +120,27 @@ def read_curve(path: Path, tag: str, last_step: int, evaluated: bool = False, lo
 
 
 def tags_of(groups: list[list[Run]]) -> list[str]:
-    return sorted({row[2] for runs in groups for run in runs for row in read_rows(run.folder / "metrics.csv")})
-
-
-def as_text(value: Any) -> str:
-    """4 and 4.0 are one setting, as is JSON in any order."""
-    plain = json.loads(json.dumps(value), parse_float=lambda x: int(float(x)) if x.endswith(".0") else float(x))
-    return value if isinstance(value, str) else json.dumps(plain, sort_keys=True, ensure_ascii=False)
-
-
-@functools.cache
-def former_defaults(script: str) -> dict[str, Any]:
-    return load("common").flags.stored_flags({"args": {}}, load(script).Args())
+    logs = [run.folder / "metrics.csv" for runs in groups for run in runs]
+    return sorted({tag for path in logs for _, _, tag, _ in read_rows(path)})
 
 
 def read_run(folder: Path, score: str, tag: str) -> Run:
+    """Its score is the final evaluation's. Its curve is of validation, on other episodes, so it may end elsewhere."""
     if not (folder / "result.json").exists():
         raise Unusable("unfinished")
-    args = read_json(folder / "args.json", {"env", "env_kwargs", "seed"})
-    result = read_json(folder / "result.json", {"steps", "seconds"})
+    args, settings = read(folder / "args.json", read_settings)
+    result = read(folder / "result.json", read_result)
     for key in (score, "steps", "seconds"):
         if not isinstance(result.get(key), int | float) or not math.isfinite(result[key]):
             raise Unusable(f"result.json has no finite {key}; it has {', '.join(result)}")
-    try:
-        if args.get("script") in SCRIPTS:  # a flag that was added since has the value that gives the old behaviour
-            args = former_defaults(args["script"]) | args
-        learning = load("common").flags.settings(args) | {"total_timesteps": args.get("total_timesteps")}
-        learning["eval_sampled"] = args.get("eval_sampled", False)  # it is another policy that is scored
-        log_every = int(args.get("log_every", 0))
-    except (TypeError, ValueError):
-        raise Unusable("args.json is damaged") from None
 
-    settings = {name: as_text(value) for name, value in sorted(learning.items()) if name not in ("seed", "versions")}
-    curve = read_curve(folder / "metrics.csv", tag, result["steps"], "return_mean" in result, log_every)
-    settings["method"] = method_of(args)
-    budget = (
-        f"{result['steps']} epochs" if settings["method"] == "BC" else args.get("total_timesteps") or result["steps"]
-    )
-    episodes = args.get("eval_episodes", "")
-    return Run(folder, args["seed"], settings, result[score], result["seconds"], curve, str(budget), str(episodes))
+    curve = read_curve(folder / "metrics.csv", tag, result["steps"], "return_mean" in result, args["log_every"])
+    if settings["method"] == "BC":
+        budget = f"{result['steps']} epochs"
+    else:
+        budget = str(args.get("total_timesteps") or result["steps"])
+    episodes = str(args.get("eval_episodes", ""))
+    return Run(folder, args["seed"], settings, result[score], result["seconds"], curve, budget, episodes)
 
 
 def code_hash(run: Run) -> str:
@@ -172,7 +153,8 @@ def gather(
     roots: list[Path], score: str, tag: str, rename: Callable[[list[Run]], None] = lambda runs: None
 ) -> tuple[list[list[Run]], dict[Path, str]]:
     """The groups of runs that differ in their seed alone, and why each other folder is left out."""
-    usable, left_out = [], {}
+    usable = []
+    left_out = {}
     for folder in find_folders(roots):
         try:
             usable.append(read_run(folder, score, tag))
@@ -188,7 +170,8 @@ def gather(
     for runs in alike.values():
         edited = len(set(map(code_hash, runs)) - {""}) > 1
         for run in runs:
-            run.settings |= {"hash": code_hash(run)} if edited else {}
+            if edited:
+                run.settings["hash"] = code_hash(run)
             if (first := groups[json.dumps(run.settings)].setdefault(str(run.seed), run)) is not run:
                 left_out[run.folder] = f"the same settings and seed as {first.folder}"
     return [list(group.values()) for group in groups.values()], left_out
@@ -197,7 +180,8 @@ def gather(
 def differing(groups: list[list[Run]]) -> list[str]:
     """The settings that tell the groups apart. One that merely belongs to another script does not."""
     general = ("method", "script", "env", "env_kwargs", "wrappers", "total_timesteps", "eval_sampled")
-    values, every_name = defaultdict(set), {name for run, *_ in groups for name in run.settings}
+    values = defaultdict(set)
+    every_name = {name for run, *_ in groups for name in run.settings}
     for (run, *_), name in itertools.product(groups, every_name):
         values[None if name in general else run.settings.get("script"), name].add(run.settings.get(name))
     names = {name for (_, name), seen in values.items() if len(seen) > 1} or {"env"}
@@ -216,4 +200,4 @@ def beyond_the_method(groups: list[list[Run]], names: list[str]) -> list[str]:
 
 def describe(run: Run, names: list[str], with_method: bool) -> str:
     settings = [f"{name}={run.settings[name]}" for name in names if name in run.settings and name != "method"]
-    return ", ".join([run.method] * with_method + settings)
+    return ", ".join([run.method, *settings] if with_method else settings)

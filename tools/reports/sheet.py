@@ -80,7 +80,8 @@ def number(cell: str, mark: str) -> float | None:
     """With this decimal mark, and perhaps separators between thousands. None if it is no such number."""
     if cell.lower() in MISSING:
         return math.nan
-    cell, separator = cell.replace("\N{MINUS SIGN}", "-"), r"[\s'’,]" if mark == "." else r"[\s'’.]"
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    separator = r"[\s'’,]" if mark == "." else r"[\s'’.]"
     whole = rf"\d*|[1-9]\d{{0,2}}({separator}\d{{3}})+"
     if not re.fullmatch(rf"[-+]?(?=[{mark}]?\d)({whole})([{mark}]\d*)?([eE][-+]?\d+)?", cell):
         return None
@@ -93,7 +94,8 @@ def decimal_mark(path: Path, cells: list[tuple[int, str]], delimiter: str) -> st
     remedy = "Save the numbers with one decimal mark, and no separator between thousands."
     point = comma = unsure = None  # the first cell that needs that mark, and the first that the two read differently
     for line, cell in cells:
-        with_point, with_comma = number(cell, "."), number(cell, ",")
+        with_point = number(cell, ".")
+        with_comma = number(cell, ",")
         if with_point is None and with_comma is None:
             refuse(path, line, f"{cell!r:.40} is not a number.")
         elif with_comma is None:

@@ -26,6 +26,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def few(names: list[str], between: str = ", ", most: int = 5) -> str:
+    shown = between.join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
 def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?\d+\.?\d*(e[-+]\d+)?", text))
 
@@ -55,7 +60,8 @@ def comma_separated(rows: Rows) -> str:
         """A spreadsheet would run one that begins like a formula."""
         return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell) else cell
 
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, map(printable, row)) for row in rows)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, map(printable, row)) for row in rows)
     return text.getvalue()
 
 

@@ -52,7 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     slurm = parser.add_argument_group("with --slurm")
     slurm.add_argument("--partition")
     slurm.add_argument("--account")
-    slurm.add_argument("--time", help="each job's time limit, 04:00:00 by default; a job that ends is replaced")
+    slurm.add_argument("--time", help="each job's time limit; by default that of jobqueue.yaml, or 04:00:00")
     slurm.add_argument("--memory", help="memory per job, 4GB by default")
     slurm.add_argument("--gpus", type=int, help="GPUs per job")
     slurm.add_argument("--interface", help="the network on which nodes reach this machine, such as ib0")
@@ -79,16 +79,20 @@ def check_flags(options: argparse.Namespace) -> None:
 def slurm_job(options: argparse.Namespace, threads: int) -> dict[str, Any]:
     """One worker with one slot. Whatever is None comes from Dask's jobqueue.yaml."""
     directives = dask.config.get("jobqueue.slurm.job-extra-directives") or []
+    if options.gpus:
+        directives = [*directives, f"--gres=gpu:{options.gpus}"]
+    own_config = dask.config.collect(dask.config.paths)  # without dask-jobqueue's default, of half an hour
+    own_walltime = dask.config.get("jobqueue.slurm.walltime", None, config=own_config)
     return {
         "cores": 1,
         "processes": 1,
         "job_cpu": threads,
         "queue": options.partition,
         "account": options.account,
-        "walltime": options.time or "04:00:00",
+        "walltime": options.time or own_walltime or "04:00:00",
         "memory": options.memory or dask.config.get("jobqueue.slurm.memory") or "4GB",
         "interface": options.interface,
-        "job_extra_directives": directives + [f"--gres=gpu:{options.gpus}"] * bool(options.gpus),
+        "job_extra_directives": directives,
         "worker_extra_args": [*dask.config.get("jobqueue.slurm.worker-extra-args"), "--dashboard-address", LOOPBACK],
         "python": shlex.quote(sys.executable),
         "job_name": "folio-rl",
@@ -137,7 +141,8 @@ def check_privacy(folder: Path) -> None:
 
 
 def visible_gpus() -> list[str]:
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
@@ -151,7 +156,8 @@ def on_slurm(options: argparse.Namespace, runs: int, threads: int) -> Iterator[W
     if trial.returncode:  # Dask would only log it, and wait for ever
         sys.exit(f"Slurm refuses the job. Check it with --dry-run.\n{trial.stderr.strip()}")
 
-    check_privacy(folder := Path(FOLDER).absolute())
+    folder = Path(FOLDER).absolute()
+    check_privacy(folder)
     scheduler = {"dashboard_address": LOOPBACK, "dashboard": False}
     settings: dict[str, Any] = {
         "job_cls": SecureJob,

@@ -1,4 +1,4 @@
-"""One run of a sweep, in a process of its own, which tells its progress through a file."""
+"""One run of a sweep, in a process of its own, whose output goes to a log."""
 
 import atexit
 import errno
@@ -15,13 +15,15 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import filelock
 import psutil
 
-from ..loader import HERE, find, load, parse
+from ..loader import HERE, run
+from .output import Output
 
 GRACE = 30  # seconds that a run has to save itself, once told to stop
 CENSUS = 2  # seconds between looks at what a run has started, which cannot be traced to it once it is dead
@@ -37,30 +39,33 @@ class Job:
     sweep: str  # tells a retry from a rerun of the command
     variables: dict[str, str]  # those of SET_BY_DASK that the user had set
 
-    def file(self, suffix: str) -> Path:
+    def stem(self) -> Path:
         digest = hashlib.sha256(json.dumps([self.script, self.argv]).encode()).hexdigest()[:12]
-        return Path(self.home, "runs", "sweeps", f"{Path(self.script).stem}-{digest}{suffix}")
+        return Path(self.home, "runs", "sweeps", f"{Path(self.script).stem}-{digest}")
+
+    def file(self, suffix: str) -> Path:
+        """One of this sweep's files for the run, which its retries share."""
+        return Path(f"{self.stem()}-{self.sweep}{suffix}")
+
+    @cached_property
+    def output(self) -> Output:
+        return Output(self.file(".log"), Path(self.script).stem)
 
     def status(self) -> dict[str, Any]:
-        """Of this sweep: `dir`, `step`, `budget` and `begun` once it has started, and last `result` or `error`."""
+        """Its progress in this sweep, as Output has it, and at the end its `result` or `error`."""
         try:
-            saved = json.loads(self.file(".json").read_bytes())
+            ending = json.loads(self.file(".json").read_bytes())
         except (OSError, ValueError):
-            return {}
-        return saved if saved["sweep"] == self.sweep else {}
-
-    def tell(self, **news: Any) -> None:
-        with load("common").write_atomically(self.file(".json")) as scratch:
-            scratch.write_text(json.dumps(self.status() | news | {"sweep": self.sweep}))
-
-    def lock(self) -> filelock.BaseFileLock:
-        """Held while it trains, so that a retry waits for a predecessor that is still saving."""
-        return filelock.FileLock(self.file(".lock"), fallback_to_soft=False)  # a marker would outlive a kill
+            ending = {}
+        return self.output.read() | ending
 
     @contextmanager
     def locked(self, timeout: float = -1) -> Iterator[bool]:
-        """Hold the lock. Yields False on a file system that has no locks."""
-        lock = self.lock()
+        """Held while it trains, so that a retry waits for a predecessor that is still saving.
+
+        Yields False on a file system that has no locks.
+        """
+        lock = filelock.FileLock(f"{self.stem()}.lock", fallback_to_soft=False)  # a marker would outlive a kill
         try:
             lock.acquire(timeout)
         except OSError as error:
@@ -85,8 +90,9 @@ def on_worker(job: Job, gpus: list[str]) -> dict[str, Any]:
 def launch(job: Job, variables: dict[str, str], is_wanted: Callable[[], bool]) -> dict[str, Any]:
     """Run it and return its status, which has `signal` in place of `result` or `error` if one ended it."""
     program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
-    command = [sys.executable, "-P", "-c", program, str(HERE.parent), json.dumps(asdict(job))]
-    environment = {name: os.environ[name] for name in os.environ.keys() - SET_BY_DASK} | job.variables | variables
+    command = [sys.executable, "-P", "-u", "-c", program, str(HERE.parent), json.dumps(asdict(job))]
+    environment = {name: os.environ[name] for name in os.environ.keys() - SET_BY_DASK}
+    environment |= job.variables | variables | {"PYTHONIOENCODING": "utf-8"}
 
     with job.file(".log").open("ab") as log:
         start = log.tell()
@@ -152,41 +158,27 @@ def main(described: str) -> None:
         if not is_locked and job.status():
             time.sleep(GRACE + 5)  # a retry outwaits its predecessor
         if "result" not in job.status():
-            train(job)
+            job.file(".json").write_text(json.dumps(train(job)))
 
 
-def train(job: Job) -> None:
-    name = find(job.script)
-    common = load("common")
-
-    class Watched(common.Run):  # type: ignore[name-defined]
-        told = 0.0
-
-        def start(self, *args: Any, **parts: Any) -> None:
-            super().start(*args, **parts)
-            job.tell(dir=str(self.dir), step=self.step, budget=self.budget)
-            job.tell(caveats=job.status().get("caveats", []) + self.caveats)
-            if self.script == name:  # not a run that this one trains first, as PVN's later phases do
-                job.tell(begun=True)
-
-        def save(self) -> None:
-            super().save()
-            if self.step and self.script == name:
-                job.tell(saved=True)
-
-        def checkpoint(self) -> None:
-            if time.monotonic() - self.told > 1:
-                job.tell(step=self.step)
-                self.told = time.monotonic()
-            super().checkpoint()
-
-    common.Run = Watched
-    args = parse(name, job.argv)
-    args.overwrite &= "begun" not in job.status()  # a retry resumes
+def train(job: Job) -> dict[str, Any]:
+    """Run the script, and return its `result` or its `error`."""
+    argv = job.argv
+    if "begun" in job.status():  # a retry resumes
+        argv = [flag for flag in argv if flag != "--overwrite"]
     try:
-        job.tell(result=load(name).train(args))
-    except common.UserError as error:
-        job.tell(error=str(error))
+        run(job.script, argv)
+    except SystemExit as stop:
+        if isinstance(stop.code, str):  # a user's mistake, in words
+            print(stop.code, file=sys.stderr)
+            return {"error": stop.code}
+        if stop.code:
+            raise
     except Exception as error:
         traceback.print_exc()
-        job.tell(error=f"{type(error).__name__}: {error}\nThe traceback is in {job.file('.log')}")
+        return {"error": f"{type(error).__name__}: {error}\nThe traceback is in {job.file('.log')}"}
+
+    try:
+        return {"result": json.loads(Path(job.home, job.status()["dir"], "result.json").read_bytes())}
+    except (KeyError, OSError):
+        return {"error": f"The script ended without a run's result.json. See {job.file('.log')}"}

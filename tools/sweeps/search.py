@@ -1,7 +1,6 @@
 """The hyperparameter search: Optuna proposes settings, the workers run them, and trials that fall behind are pruned."""
 
 import hashlib
-import itertools
 import json
 import math
 import statistics
@@ -18,9 +17,8 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
-from ..reports.runs import TRIALS
 from ..reports.tables import printable
-from . import sweep
+from . import TRIALS, sweep
 from .job import Job
 from .search_space import Space
 
@@ -28,6 +26,7 @@ RANDOM_TRIALS = 10  # before the sampler uses what it has seen
 UNPRUNED_TRIALS = 5  # must be complete before any is pruned
 WARM_UP = 0.25  # the part of its budget in which no trial is pruned
 MOST_FAILURES = 5  # in a row
+ONLY_AT_THE_END = 10**15  # as --eval-every
 
 
 @dataclass
@@ -50,8 +49,14 @@ class Plan:
         settings = json.dumps([self.identity, self.space.texts(values)], sort_keys=True)
         return self.folder / TRIALS / hashlib.sha256(settings.encode()).hexdigest()[:8]
 
-    def jobs(self, label: str, values: dict[str, Any], seeds: list[int], folder: Path) -> list[Job]:
-        flags = self.flags + self.space.flags(values)
+    def trial_jobs(self, number: int, values: dict[str, Any]) -> list[Job]:
+        flags = self.space.flags(values)
+        if not self.space.start.eval_every:  # a trial is scored by its last validation, so it needs one
+            flags.append(f"--eval-every={ONLY_AT_THE_END}")
+        return self.jobs(f"Trial {number}", flags, self.seeds, self.trial_folder(values))
+
+    def jobs(self, label: str, own_flags: list[str], seeds: list[int], folder: Path) -> list[Job]:
+        flags = self.flags + own_flags
         return [
             self.new_job(f"{label} seed={seed}", [*flags, f"--seed={seed}", f"--run-dir={folder / f'seed-{seed}'}"])
             for seed in seeds
@@ -68,13 +73,29 @@ class Plan:
             )
         return math.nan
 
+    def trial_score(self, status: dict[str, Any]) -> float:
+        """That of the final policy on the validation episodes, which are not those that the fresh seeds report.
+
+        A score that is not logged at the last step is the result's.
+        """
+        score = self.score_of(status)
+        if "error" in status:
+            return score
+        for step, _, tag, value in sweep.logged(status):
+            if tag == self.tag and step == status["result"]["steps"]:
+                score = value
+        if not math.isfinite(score):
+            status["error"] = f"The last {self.tag} is not finite."
+        return score
+
 
 @dataclass
 class Running:
     trial: optuna.Trial
     jobs: list[Job]
     ended: dict[str, dict[str, Any]] = field(default_factory=dict)
-    looked_at: int = 0  # the evaluation that its first run had reached
+    scores: list[float] = field(default_factory=list)  # of the runs that have ended
+    looked_at: int = 0  # the step that its first run had reached
 
 
 def state_of(trial: FrozenTrial) -> str:
@@ -92,19 +113,20 @@ def best_trial(study: optuna.Study) -> FrozenTrial:
     return max(study.get_trials(states=[TrialState.COMPLETE]), key=merit)
 
 
-def evaluations(path: Path, tag: str, every: int) -> dict[int, float]:
-    """By the multiple of --eval-every that each stands for, as settings may shift the exact step. The log is live."""
+def evaluations(status: dict[str, Any], wanted: str, every: int) -> dict[int, float]:
+    """By the multiple of --eval-every that each stands for, as settings may shift the exact step."""
     found: dict[int, float] = {}
-    with suppress(OSError, ValueError):
-        for line in path.read_text(encoding="utf-8").split("\n")[:-1]:
-            if f",{tag}," in line:
-                found.setdefault(int(line.partition(",")[0]) // every * every, float(line.rpartition(",")[2]))
+    for step, _, tag, value in sweep.logged(status):
+        if tag == wanted:
+            found.setdefault(step // every * every, value)
     return found
 
 
 class Search:
     def __init__(self, study: optuna.Study, plan: Plan, pool: sweep.Pool) -> None:
-        self.study, self.plan, self.pool = study, plan, pool
+        self.study = study
+        self.plan = plan
+        self.pool = pool
         self.running: list[Running] = []
         self.counted = sum(state_of(trial) in ("complete", "pruned") for trial in study.trials)
         self.errors: list[str] = []  # of the latest trials, if they all failed
@@ -118,7 +140,8 @@ class Search:
         for trial in self.study.get_trials(states=[TrialState.RUNNING]):
             self.begin(optuna.Trial(self.study, trial._trial_id))  # Optuna has no public way to take one up again
 
-        with sweep.progress_bar(max(trials, self.counted + len(self.running))) as bar:
+        total = max(trials, self.counted + len(self.running))
+        with sweep.progress_bar(total) as bar:
             while self.running or self.counted < trials:
                 while self.counted + len(self.running) < trials and self.has_room():
                     self.begin(self.study.ask())
@@ -126,9 +149,12 @@ class Search:
                 time.sleep(sweep.POLL)
                 ended = self.pool.collect()
                 for running in list(self.running):
-                    running.ended |= {job.label: ended[job.label] for job in running.jobs if job.label in ended}
+                    for job in running.jobs:
+                        if status := ended.get(job.label):
+                            running.ended[job.label] = status
+                            running.scores.append(self.plan.trial_score(status))
                     self.review(running)
-                bar.set_description_str(f"{self.counted} of {bar.total} trials ended", refresh=False)
+                bar.set_description_str(f"{self.counted} of {total} trials ended", refresh=False)
                 bar.update(self.counted - bar.n)
 
     def has_room(self) -> bool:
@@ -148,7 +174,7 @@ class Search:
         self.study.sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed, constant_liar=True)
         values = self.plan.space.draw(trial)
 
-        jobs = self.plan.jobs(f"Trial {trial.number}", values, self.plan.seeds, self.plan.trial_folder(values))
+        jobs = self.plan.trial_jobs(trial.number, values)
         for job in jobs:
             self.pool.submit(job)
         self.running.append(Running(trial, jobs))
@@ -162,35 +188,38 @@ class Search:
                     f"--score {self.plan.score} is not in a run's result, which has {', '.join(status['result'])}."
                 )
 
-        scores = [self.plan.score_of(status) for status in running.ended.values()]
         if errors := [status["error"] for status in running.ended.values() if "error" in status]:
             running.trial.set_user_attr("error", errors[0])
             self.end(running, f"failed: {errors[0].splitlines()[0]}", error=errors[0])
             return
 
         behind_at = self.report_progress(running)
-        if len(scores) == len(running.jobs):
-            self.end(running, f"{self.plan.score} {statistics.fmean(scores):.4g}", statistics.fmean(scores))
+        if len(running.scores) == len(running.jobs):
+            score = statistics.fmean(running.scores)
+            self.end(running, f"{self.plan.score} {score:.4g}", score)
         elif behind_at:
             self.end(running, f"pruned at step {behind_at}")
 
     def report_progress(self, running: Running) -> int:
         """Tell Optuna the first seed's new evaluations. Returns the step at which it would prune the trial, or 0."""
-        first, every = running.jobs[0], self.plan.space.start.eval_every
+        first = running.jobs[0]
+        every = self.plan.space.start.eval_every
         status = running.ended.get(first.label) or first.status()
         if not (every and status.get("begun")):
             return 0
-        reached = sys.maxsize if "result" in status else status["step"] // every
+        reached = sys.maxsize if "result" in status else status["step"]
         if reached <= running.looked_at:
             return 0
 
-        running.looked_at, behind_at = reached, 0
-        for step, value in evaluations(Path(status["dir"], "metrics.csv"), self.plan.tag, every).items():
+        running.looked_at = reached
+        behind_at = 0
+        for step, value in evaluations(status, self.plan.tag, every).items():
             with warnings.catch_warnings(action="ignore"):  # about a step that Optuna has already
                 running.trial.report(value, step)
             behind_at = step
-        is_last = behind_at >= status["budget"] and len(running.jobs) == 1  # stopping it now would save nothing
-        may_prune = self.plan.prune and behind_at >= WARM_UP * status["budget"] and not is_last
+        budget = status.get("budget", math.inf)  # a run that had finished before does not say
+        is_last = behind_at >= budget and len(running.jobs) == 1  # stopping it now would save nothing
+        may_prune = self.plan.prune and behind_at >= WARM_UP * budget and not is_last
         return behind_at if may_prune and running.trial.should_prune() else 0
 
     def end(self, running: Running, news: str, score: float | None = None, error: str = "") -> None:
@@ -198,11 +227,14 @@ class Search:
             self.pool.cancel(job)
         self.running.remove(running)
         self.study.tell(running.trial, score, TrialState.PRUNED if score is None else TrialState.COMPLETE)
-        settings = " ".join(itertools.starmap("{}={}".format, self.plan.space.texts(running.trial.params).items()))
+        settings = " ".join(f"{name}={text}" for name, text in self.plan.space.texts(running.trial.params).items())
         tqdm.write(printable(f"Trial {running.trial.number}, {settings}: {news}"), sys.stderr)
 
-        self.counted += not error
-        self.errors = [*self.errors, error] if error else []
+        if error:
+            self.errors.append(error)
+        else:
+            self.counted += 1
+            self.errors.clear()
         if len(self.errors) >= MOST_FAILURES:
             problem = f"Stopped, as {MOST_FAILURES} trials in a row failed. They do not count towards --trials."
             sys.exit(f"{problem} The last said:\n{error}")

@@ -1,7 +1,6 @@
 """From --search to the ranges that Optuna draws from, and from a draw to a run's flags."""
 
 import math
-import re
 import sys
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
@@ -9,8 +8,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from ..loader import load, parse
-from .grid import as_flags, split_values
+from ..loader import parse
+from .grid import as_flags, not_settings, split_values
 
 FORMS = "FLAG=LOW:HIGH, FLAG=LOW:HIGH:log or FLAG=A,B"
 DIGITS = 6  # of a drawn number, as a run gets it
@@ -39,28 +38,29 @@ def read_range(search: str, text: str, kind: type) -> BaseDistribution:
 
 
 class Space:
-    """The ranges by their flags' names, such as policy-lr. Choices stay text."""
+    """The ranges by their flags' names, such as actor-lr. Choices stay text."""
 
     def __init__(self, script: str, searches: list[str], flags: list[str]) -> None:
-        self.script, self.start = script, parse(script, flags)
+        self.script = script
+        self.start = parse(script, flags)
         self.ranges: dict[str, BaseDistribution] = {}
         self.at_start: dict[str, Any] = {}  # the starting values, where they lie in their ranges
         for search in searches:
             self.add(search, flags)
 
     def add(self, search: str, flags: list[str]) -> None:
-        common, cls = load("common"), type(self.start)
         given, equals, text = search.partition("=")
-        field = common.flags.own_name(given.lstrip("-").replace("-", "_"), cls)
+        field = given.lstrip("-").replace("-", "_")
         name = field.replace("_", "-")
         if not equals or field not in vars(self.start):
             sys.exit(f"--search {search} should be {FORMS}, for a flag that the script's --help lists.")
-        if field in common.flags.BOOKKEEPING | {"seed", "env", "total_timesteps"}:
+        if field in not_settings(self.start) | {"seed", "env"}:
             sys.exit(f"--search cannot vary {name}, which is no setting of the algorithm. Give it once, after --.")
         if name in self.ranges:
             sys.exit(f"--search has {name} twice. Give it one range.")
 
-        kind, now = number_type(get_type_hints(cls)[field]), vars(self.start)[field]
+        kind = number_type(get_type_hints(type(self.start))[field])
+        now = vars(self.start)[field]
         if kind and ":" in text:
             self.ranges[name] = limits = read_range(search, text, kind)
             values = [vars(limits)["low"], vars(limits)["high"]]
@@ -68,14 +68,14 @@ class Space:
                 self.at_start[name] = now
         else:
             values = split_values(text)
+            if len(values) < 2 and ":" in text:
+                sys.exit(f"--search {search} takes choices, as FLAG=A,B, and no range.")
             if len(values) < 2:
-                hint = f"should be {FORMS}" if kind or ":" not in text else "takes choices, as FLAG=A,B, and no range"
-                sys.exit(f"--search {search} {hint}.")
+                sys.exit(f"--search {search} should be {FORMS}.")
             self.ranges[name] = CategoricalDistribution(values)
 
         for value in values:  # the script refuses what is out of its own limits now, and not in the tenth trial
             args = parse(self.script, flags + self.flags({name: value}))
-            common.resolve(args)
             if vars(args)[field] == now:
                 self.at_start.setdefault(name, value)
 
@@ -103,8 +103,5 @@ class Space:
     def flags(self, values: dict[str, Any]) -> list[str]:
         flags = []
         for name, text in self.texts(values).items():
-            try:
-                flags += as_flags(name, text, vars(self.start)[name.replace("-", "_")])
-            except SystemExit as refusal:
-                sys.exit(re.sub("^--grid", "--search", str(refusal)))
+            flags += as_flags("--search", name, text, vars(self.start)[name.replace("-", "_")])
         return flags

@@ -1,64 +1,60 @@
 """A search's folder: naming it, taking sole charge of it, and the Optuna study that is kept there."""
 
+import argparse
 import hashlib
-import importlib.util
 import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.distributions import distribution_to_json
 from optuna.study import StudyDirection
-from sqlalchemy import URL
+from sqlalchemy import URL, NullPool
 from sqlalchemy.exc import DatabaseError
 
 from ..loader import load
-from ..reports.runs import STUDY
+from . import STUDY, inputs
 from .search_space import Space
 
 NAME = "folio-rl"  # of the study in the database
 
 
-def identity(space: Space, seeds: list[int], score: str, minimize: bool) -> dict[str, Any]:
-    """All that decides a trial's score, by flag. With anything else changed, it is still the same search."""
-    flags = load("common").flags
-    given = flags.plain(space.start)
-    scoring = {name: given.get(name) for name in (*flags.SCORING, "eval_every", "total_timesteps")}
-    ranges = {name: json.loads(distribution_to_json(limits)) for name, limits in space.ranges.items()}
-    search = {"script": space.script, "search": ranges, "seeds": seeds, "score": score, "minimize": minimize}
-    return {name: value for name, value in (flags.settings(given) | scoring | search).items() if name != "seed"}
+def identity(space: Space, flags: list[str], options: argparse.Namespace) -> dict[str, Any]:
+    """All that decides a trial's score. With anything else changed, it is still the same search."""
+    common = load("common")
+    given = json.loads(json.dumps(vars(space.start), default=str))
+    scoring = {name: given.get(name) for name in (*common.flags.SCORING, "eval_every", "total_timesteps")}
+    settings = common.flags.settings(given) | scoring
+    for name in ("seed", "resolved", *getattr(space.start, "UNSTORED", ())):
+        settings.pop(name, None)
+
+    outputs = [Path("runs"), options.study] if options.study else [Path("runs")]
+    return settings | {
+        "script": Path(space.script).stem,
+        "search": {name: json.loads(distribution_to_json(limits)) for name, limits in space.ranges.items()},
+        "seeds": options.seeds,
+        "score": options.score,
+        "minimize": options.minimize,
+        "inputs": inputs.digest(space, flags, outputs),
+    }
 
 
-def sources(args: Any) -> Iterator[Path]:
-    """The script, the modules of the environment and its wrappers, and the files that flags name."""
-    flags = load("common").flags
-    yield flags.script_of(args)
-    sys.path.append(str(Path.cwd()))  # as a run does, to find the user's module
-    for module in [spec.partition(":")[0] for spec in (args.env, *args.wrappers) if ":" in spec]:
-        with suppress(ImportError, ValueError, AttributeError, TypeError):  # the first trial will name the mistake
-            yield Path(importlib.util.find_spec(module).origin)  # type: ignore[union-attr, arg-type]
-    for _, value in sorted(flags.settings(flags.plain(args)).items()):
-        with suppress(OSError, RuntimeError):
-            if isinstance(value, str) and (path := Path(value).expanduser()).is_file():
-                yield path
-
-
-def default_folder(space: Space, settings: dict[str, Any]) -> Path:
+def default_folder(settings: dict[str, Any]) -> Path:
     """runs/tune/SCRIPT/ENV-HASH. As with a run, an edit to the code or the data starts a new search."""
-    digests = [load("common").sources.digest_of(path) for path in sources(space.start) if path.is_file()]
-    digest = hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()
-    name = re.sub(r"[^\w-]", "_", space.start.env or "data")[:60]
-    return Path("runs", "tune", space.script, f"{name}-{digest[:8]}")
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    name = re.sub(r"[^\w-]", "_", settings["env"] or "data")[:60]
+    return Path("runs", "tune", settings["script"], f"{name}-{digest[:8]}")
 
 
 @contextmanager
 def opened(folder: Path, settings: dict[str, Any]) -> Iterator[optuna.Study]:
     """Only this process writes to the database, so SQLite does, also on shared storage."""
-    common, path = load("common"), folder / STUDY
+    common = load("common")
+    path = folder / STUDY
     if folder.is_file() or (not path.exists() and any(folder.glob("[!.]*"))):
         sys.exit(f"{folder} is in use for something other than a search. Name a new folder in --study.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -75,26 +71,40 @@ def opened(folder: Path, settings: dict[str, Any]) -> Iterator[optuna.Study]:
             sys.exit(f"Cannot use {path}: {cause}.\nMend that and rerun, or start afresh with another --study.")
 
 
+def create_or_load(path: Path, minimize: bool) -> optuna.Study:
+    """With no pool of connections, the file is open only during a query. Windows cannot rename an open file."""
+    address = URL.create("sqlite", database=str(path)).render_as_string()
+    storage = optuna.storages.RDBStorage(address, engine_kwargs={"poolclass": NullPool})
+    direction = StudyDirection.MINIMIZE if minimize else StudyDirection.MAXIMIZE
+    return optuna.create_study(storage=storage, study_name=NAME, direction=direction, load_if_exists=True)
+
+
+def conflict(stored: dict[str, Any], settings: dict[str, Any]) -> str:
+    """Why new trials could not be compared with those of a stored search, or nothing."""
+    if "inputs" not in stored:
+        problem = "is from version 0.2, which scored trials on other episodes."
+        return f"{problem}\nFinish it with that version, or name another folder in --study."
+    names = sorted((stored.keys() | settings.keys()) - {"inputs"})
+    if changed := [name.replace("_", "-") for name in names if stored.get(name) != settings.get(name)]:
+        problem = f"was started with other values of: {', '.join(changed)}."
+        return f"{problem}\nRepeat them, or name another folder in --study."
+    if stored["inputs"] != settings["inputs"]:
+        problem = "was started before a change to the script, the environment's code or the data."
+        return f"{problem}\nRestore them, or name another folder in --study."
+    return ""
+
+
 def study_in(path: Path, settings: dict[str, Any]) -> optuna.Study:
-    def create_or_load(file: Path) -> optuna.Study:
-        address = URL.create("sqlite", database=str(file)).render_as_string()
-        direction = StudyDirection.MINIMIZE if settings["minimize"] else StudyDirection.MAXIMIZE
-        return optuna.create_study(storage=address, study_name=NAME, direction=direction, load_if_exists=True)
+    if path.exists():
+        study = create_or_load(path, settings["minimize"])
+        problem = conflict(study.user_attrs.get("settings", {}), settings)
+        if not problem:
+            return study
+        if any(trial.state.is_finished() and "error" not in trial.user_attrs for trial in study.trials):
+            sys.exit(f"The search in {path.parent} {problem}")
+        # No trial has a score, as after a misspelt --env, so it starts afresh.
 
-    def create() -> None:
-        with load("common").write_atomically(path) as scratch:  # a kill would leave half of the tables
-            scratch.unlink(missing_ok=True)
-            create_or_load(scratch).set_user_attr("settings", settings)
-
-    if not path.exists():
-        create()
-    study = create_or_load(path)
-    stored = study.user_attrs.get("settings", {})
-    changed = [name.replace("_", "-") for name in sorted(stored.keys() & settings) if stored[name] != settings[name]]
-    if not changed:
-        return study
-    if any(trial.state.is_finished() and "error" not in trial.user_attrs for trial in study.trials):
-        problem = f"The search in {path.parent} was started with other values of: {', '.join(changed)}."
-        sys.exit(f"{problem}\nRepeat them, or name another folder in --study.")
-    create()  # no trial has a score, as after a misspelt --env
-    return create_or_load(path)
+    with load("common").write_atomically(path) as scratch:  # a kill would leave half of the tables
+        scratch.unlink(missing_ok=True)
+        create_or_load(scratch, settings["minimize"]).set_user_attr("settings", settings)
+    return create_or_load(path, settings["minimize"])

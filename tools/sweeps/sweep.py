@@ -5,7 +5,9 @@
 Runs land in runs/, as if started alone. Rerun the command to do what is left.
 """
 
+import argparse
 import errno
+import json
 import os
 import shlex
 import signal
@@ -24,7 +26,8 @@ from distributed import Future, KilledWorker
 from tqdm import tqdm
 
 from ..cli import parser_for, script_or_file
-from ..loader import find, load, parse
+from ..loader import load, parse
+from ..reports.tables import few
 from . import cluster
 from .grid import expand
 from .job import GRACE, SET_BY_DASK, Job, on_worker
@@ -46,7 +49,7 @@ def outcome(job: Job, future: Future) -> dict[str, Any]:
         return {"error": LOST, "blameless": True}
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            problem = f"Cannot write to {job.file('').parent}: {error.strerror}. Free some space."
+            problem = f"Cannot write to {job.stem().parent}: {error.strerror}. Free some space."
         else:
             advice = "Workers need the same folio-rl as here, and to write in this folder at the same path."
             problem = f"{type(error).__name__}: {error}\n{advice}"
@@ -56,11 +59,19 @@ def outcome(job: Job, future: Future) -> dict[str, Any]:
 def recorded(job: Job, error: str) -> str:
     """On a full disk a run can tell nothing, not even why it failed. Writing for it brings that cause out."""
     try:
-        if "error" not in job.status():
-            job.tell(error=error)
+        with load("common").write_atomically(job.file(".json")) as scratch:
+            scratch.write_text(json.dumps({"error": error}))
     except (OSError, load("common").UserError) as cause:
         return f"{error}\n{cause}"
     return error
+
+
+def logged(status: dict[str, Any]) -> list[tuple[int, float, str, float]]:
+    """The rows that a run's metrics.csv has so far."""
+    try:
+        return list(load("common").logger.read_rows(Path(status["dir"], "metrics.csv")))
+    except (KeyError, OSError, ValueError):
+        return []
 
 
 def death(status: dict[str, Any]) -> str:
@@ -72,11 +83,15 @@ def death(status: dict[str, Any]) -> str:
 
 def under_way(jobs: Iterable[Job]) -> list[dict[str, Any]]:
     """Their statuses. Runs start in order, so a long queue need not be read to its end."""
-    started, waiting = [], 0
+    started = []
+    waiting = 0
     for job in jobs:
-        if "budget" in (status := job.status()):
+        status = job.status()
+        if "budget" in status:
             started.append(status)
-        elif (waiting := waiting + 1) > LOOK_AHEAD:
+        else:
+            waiting += 1
+        if waiting > LOOK_AHEAD:
             break
     return started
 
@@ -85,11 +100,13 @@ class Pool:
     """The jobs that are with the workers, by their labels. They start in the order in which they were added."""
 
     def __init__(self, workers: cluster.Workers) -> None:
-        self.workers, self.checked = workers, time.monotonic()
+        self.workers = workers
+        self.checked = time.monotonic()
         self.jobs: dict[str, Job] = {}
         self.futures: dict[str, Future] = {}
         self.priorities: dict[str, int] = {}
-        self.furthest, self.stalls = Counter[str](), Counter[str]()
+        self.furthest = Counter[str]()  # the step that each has reached
+        self.stalls = Counter[str]()  # its tries since it last got further
 
     def submit(self, job: Job) -> None:
         priority = self.priorities.setdefault(job.label, -len(self.priorities))
@@ -116,8 +133,11 @@ class Pool:
             job = self.jobs[label]
             status = outcome(job, self.futures[label])
             if not status.keys() & {"result", "error"}:
-                self.stalls[label] = 1 if status.get("step", 0) > self.furthest[label] else self.stalls[label] + 1
-                self.furthest[label] = max(self.furthest[label], status.get("step", 0))
+                reached = max([status.get("step", 0), *(step for step, *_ in logged(status))])
+                if reached > self.furthest[label]:
+                    self.furthest[label] = reached
+                    self.stalls[label] = 0
+                self.stalls[label] += 1
                 if self.stalls[label] < ATTEMPTS:
                     tqdm.write(f"{label}: {death(status)}, and will continue", sys.stderr)
                     self.submit(job)
@@ -138,7 +158,8 @@ def progress_bar(total: int) -> tqdm:
 
 def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, Any]]:
     """Each job's last status, by its label."""
-    pool, ended = Pool(workers), {}
+    pool = Pool(workers)
+    ended = {}
     for job in jobs:
         pool.submit(job)
     with progress_bar(len(jobs)) as bar:
@@ -150,7 +171,8 @@ def run_all(jobs: list[Job], workers: cluster.Workers) -> dict[str, dict[str, An
             started = under_way(pool.jobs.values())
             bar.set_description_str(f"{len(ended)} of {len(jobs)} runs ended, {len(started)} under way", refresh=False)
             bar.update(len(ended) + sum(min(1, status["step"] / status["budget"]) for status in started) - bar.n)
-            time.sleep(POLL * bool(pool.jobs))
+            if pool.jobs:
+                time.sleep(POLL)
     return ended
 
 
@@ -158,14 +180,14 @@ def headline(status: dict[str, Any]) -> str:
     if "error" in status:
         return "failed"
     score = status["result"].get("return_mean")
-    line = ("finished" if score is None else f"return {score:.4g}") + f" in {status['dir']}"
-    return "\n  ".join([line, *status.get("caveats", ())])
+    news = "finished" if score is None else f"return {score:.4g}"
+    return "\n  ".join([f"{news} in {status['dir']}", *status.get("caveats", ())])
 
 
 def wait_until_stopped(jobs: list[Job]) -> None:
     deadline = time.monotonic() + GRACE + 5
     for job in jobs:
-        if job.file(".lock").exists():
+        if job.file(".log").exists():
             with suppress(filelock.Timeout), job.locked(max(0, deadline - time.monotonic())):
                 pass
 
@@ -176,7 +198,8 @@ def job_maker(script: str) -> Callable[[str, list[str]], Job]:
         Path(cluster.FOLDER).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         sys.exit(f"Cannot write to runs/ here: {error.strerror}. Start the sweep in another folder.")
-    sweep, variables = uuid.uuid4().hex, {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
+    sweep = uuid.uuid4().hex[:8]
+    variables = {key: os.environ[key] for key in SET_BY_DASK & os.environ.keys()}
     return lambda label, flags: Job(script, flags, label, str(Path.cwd()), sweep, variables)
 
 
@@ -194,26 +217,21 @@ def interruptible(jobs: list[Job], advice: Callable[[], str]) -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def has_replaced(status: dict[str, Any]) -> bool:
-    """A run that fails before it saves any progress puts back the one that it was to overwrite."""
-    return "begun" in status and ("saved" in status or "error" not in status)
-
-
 def how_to_resume(jobs: list[Job], overwrite: bool) -> str:
     if not overwrite:
         return "The same command continues the sweep."
     advice = "The same command without --overwrite continues the sweep."
-    if waiting := [job.label for job in jobs if not has_replaced(job.status())]:
+    if waiting := [job.label for job in jobs if "begun" not in job.status()]:
         advice += f"\nIt will keep any earlier runs that were not overwritten yet: {some(waiting)}"
     return advice
 
 
 def some(labels: list[str]) -> str:
-    return "; ".join(labels[:20]) + (f" and {len(labels) - 20:,} more" if len(labels) > 20 else "")
+    return few(labels, "; ", most=20)
 
 
 def failure(message: str, jobs: list[Job], overwrite: bool) -> str:
-    """A run's own advice to pass --overwrite would, given to the sweep, delete all its other runs too."""
+    """A run's own advice to pass --overwrite would, given to the sweep, restart all its other runs too."""
     text = f"Failed: {some([job.label for job in jobs])}\n{message}"
     if "--overwrite" in message and not overwrite:
         alone = shlex.join(["folio-rl", jobs[0].script, *jobs[0].argv, "--overwrite"])
@@ -221,27 +239,32 @@ def failure(message: str, jobs: list[Job], overwrite: bool) -> str:
     return text
 
 
+def split_options(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own options, with those of the cluster, and the flags after -- that go to every run."""
+    cluster.add_flags(parser)
+    cut = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_args(argv[:cut])
+    cluster.check_flags(options)
+    return options, argv[cut + 1 :]
+
+
 def main(argv: list[str]) -> None:
     parser = parser_for("sweep", __doc__)
     parser.add_argument("script", type=script_or_file, help="a name, or the file of your copy")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="N", help="1 2 3 by default")
     parser.add_argument("--grid", action="append", default=[], metavar="FLAG=A,B", help="repeat it for more flags")
-    cluster.add_flags(parser)
-    cut = argv.index("--") if "--" in argv else len(argv)
-    options, flags = parser.parse_args(argv[:cut]), argv[cut + 1 :]
-    cluster.check_flags(options)
+    options, flags = split_options(parser, argv)
 
-    name = find(options.script)
-    runs, shared = expand(name, options.grid, options.seeds, flags), parse(name, flags)
-    threads = max(1, shared.threads)
+    runs = expand(options.script, options.grid, options.seeds, flags)
+    shared = parse(options.script, flags)
     if options.dry_run:
-        print(cluster.job_script(options, threads))
+        print(cluster.job_script(options, shared.threads))
         return
     new_job = job_maker(options.script)
     jobs = [new_job(label, run_flags) for label, run_flags in runs]
     with (
         interruptible(jobs, lambda: how_to_resume(jobs, shared.overwrite)),
-        cluster.connect(options, len(jobs), threads) as workers,
+        cluster.connect(options, len(jobs), shared.threads) as workers,
     ):
         ended = run_all(jobs, workers)
 
@@ -250,10 +273,10 @@ def main(argv: list[str]) -> None:
         if "error" in ended[job.label]:
             failures[ended[job.label]["error"]].append(job)
     finished = len(jobs) - sum(map(len, failures.values()))
-    next_step = f" Next: folio-rl report {Path('runs', name)}" if finished else ""
+    next_step = f" Next: folio-rl report {Path('runs', Path(options.script).stem)}" if finished else ""
     print(f"{finished} of {len(jobs)} runs finished.{next_step}", flush=True)
     if failures:
         messages = [failure(message, failed, shared.overwrite) for message, failed in failures.items()]
-        if shared.overwrite:  # the same command would delete the runs that have just finished
+        if shared.overwrite:  # the same command would restart the runs that have just finished
             messages.append(how_to_resume(jobs, overwrite=True))
         sys.exit("\n".join(messages))

@@ -1,6 +1,6 @@
 """Tune a script's hyperparameters with Optuna, on Dask. Flags after -- go to every run.
 
-  folio-rl tune gail --search policy-lr=1e-5:1e-2:log --search epochs=1:20 -- --algo rl --env CartPole-v1
+  folio-rl tune gail --search actor-lr=1e-5:1e-2:log --search epochs=1:20 -- --algo rl --env CartPole-v1
 
 Trials that fall behind are pruned. The best settings and the starting ones are then trained on fresh seeds, and those
 are the scores that it prints. Rerun the command to resume the search, or with more --trials to extend it.
@@ -18,7 +18,7 @@ import numpy as np
 import optuna
 
 from ..cli import parser_for, script_or_file
-from ..loader import find, load
+from ..loader import load
 from ..reports import tables
 from ..reports.estimates import estimate
 from . import cluster, study, sweep
@@ -50,15 +50,13 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--no-prune", action="store_true", help="run every trial to its end")
     parser.add_argument("--no-baseline", action="store_true", help="do not train the starting settings at the end")
     parser.add_argument("--study", type=Path, metavar="DIR", help="its folder; runs/tune/SCRIPT/ENV-HASH by default")
-    cluster.add_flags(parser)
-    cut = argv.index("--") if "--" in argv else len(argv)
-    options, flags = parser.parse_args(argv[:cut]), argv[cut + 1 :]
-    cluster.check_flags(options)
+    options, flags = sweep.split_options(parser, argv)
 
     for flag in flags:
         if flag.startswith("--") and (reason := NOT_IN_A_SEARCH.get(flag[2:].partition("=")[0].replace("-", "_"))):
             sys.exit(f"{reason} Leave out {flag}.")
-    options.seeds, options.final_seeds = (list(dict.fromkeys(each)) for each in (options.seeds, options.final_seeds))
+    options.seeds = list(dict.fromkeys(options.seeds))
+    options.final_seeds = list(dict.fromkeys(options.final_seeds))
     if both := set(options.seeds) & set(options.final_seeds):
         sys.exit(f"Seed {min(both)} is in --seeds and in --final-seeds, whose seeds must be fresh. Change either.")
     if min(options.seeds + options.final_seeds) < 0:
@@ -77,7 +75,8 @@ def trial_table(searched: optuna.Study, plan: Plan) -> tables.Rows:
     rows = [["trial", "state", *plan.space.ranges, f"search {plan.score}", "last evaluation step", "folder"]]
     for trial in searched.trials:
         if trial.params.keys() == plan.space.ranges.keys():
-            state, folder = state_of(trial), plan.trial_folder(trial.params).relative_to(plan.folder)
+            state = state_of(trial)
+            folder = plan.trial_folder(trial.params).relative_to(plan.folder)
             score = tables.numbers(trial.values, 10) if state == "complete" else [""]
             values = plan.space.texts(trial.params).values()
             rows.append([str(trial.number), state, *values, *score, str(trial.last_step or ""), folder.as_posix()])
@@ -85,20 +84,23 @@ def trial_table(searched: optuna.Study, plan: Plan) -> tables.Rows:
 
 
 def final_jobs(best: optuna.trial.FrozenTrial, plan: Plan, options: argparse.Namespace) -> dict[str, list[Job]]:
-    space, folder, seeds = plan.space, plan.folder / "final", options.final_seeds
-    start = {"start": plan.jobs("Starting settings", {}, seeds, folder / "start")}
+    space = plan.space
+    seeds = options.final_seeds
+    folder = plan.folder / "final"
+    start = {"start": plan.jobs("Starting settings", [], seeds, folder / "start")}
     if space.texts(best.params) == space.texts(space.at_start):
         print("No trial beat the starting settings.", file=sys.stderr)
         return start
 
-    tuned = {"best": plan.jobs("Best settings", best.params, seeds, folder / f"trial-{best.number}")}
+    tuned = {"best": plan.jobs("Best settings", space.flags(best.params), seeds, folder / f"trial-{best.number}")}
     return tuned if options.no_baseline else tuned | start
 
 
 def confirm(jobs: dict[str, list[Job]], plan: Plan, seeds: list[int], workers: cluster.Workers) -> str:
     """Train on the fresh seeds, and print the scores. Returns the message of a failure that spoils the result."""
     ended = sweep.run_all([job for group in jobs.values() for job in group], workers)
-    summary, by_seed = [["settings", "fresh seeds", f"{plan.score} IQM", "95% low", "95% high"]], []
+    summary = [["settings", "fresh seeds", f"{plan.score} IQM", "95% low", "95% high"]]
+    by_seed = []
     problems = {}
     for name, group in jobs.items():
         scores = [plan.score_of(ended[job.label]) for job in group]
@@ -133,14 +135,14 @@ def search(searched: optuna.Study, plan: Plan, trials: int, workers: cluster.Wor
 
 def main(argv: list[str]) -> None:
     options, flags = read_options(argv)
-    space = Space(find(options.script), options.search, flags)
-    threads = max(1, space.start.threads)
+    space = Space(options.script, options.search, flags)
+    threads = space.start.threads
     if options.dry_run:
         print(cluster.job_script(options, threads))
         return
 
-    settings = study.identity(space, options.seeds, options.score, options.minimize)
-    folder = options.study or study.default_folder(space, settings)
+    settings = study.identity(space, flags, options)
+    folder = options.study or study.default_folder(settings)
     most_runs = max(options.trials * len(options.seeds), 2 * len(options.final_seeds))
     if options.slurm and not options.workers:
         options.workers = SLURM_WORKERS

@@ -1,0 +1,1 @@
+"""Experiments that need more than a script's flags."""

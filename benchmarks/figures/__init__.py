@@ -1,0 +1,1 @@
+"""Our learning curves, drawn over the published ones."""

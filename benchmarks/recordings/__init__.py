@@ -1,0 +1,1 @@
+"""The experts and data sets that some tasks learn from."""

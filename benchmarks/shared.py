@@ -1,0 +1,84 @@
+"""What the benchmarks share: the project's folders, tables of results, and running a script.
+
+It imports no torch, since a process's peak memory counts that of its parent.
+"""
+
+import csv
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+IMAGES = ROOT / "docs" / "images"
+RUNS = Path("runs", "benchmarks")
+
+Row = dict[str, Any]
+
+
+def read_table(path: Path) -> list[Row]:
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+def write_table(rows: list[Row], path: Path) -> None:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    partial = path.with_name(f".{path.name}")
+    with partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    partial.replace(path)
+
+
+def replace_rows(rows: list[Row], path: Path, by: Sequence[str] = ("task", "seed")) -> None:
+    """Add rows to a table, in place of any with the same values in the columns `by`. It is sorted by those."""
+
+    def key(row: Row) -> tuple[Any, ...]:
+        return tuple(int(row[column]) if column == "seed" else row[column] for column in by)
+
+    replaced = {key(row) for row in rows}
+    old = read_table(path) if path.exists() else []
+    kept = [row for row in old if key(row) not in replaced]
+    write_table(sorted([*kept, *rows], key=key), path)
+
+
+def tasks_of(script: str, names: Sequence[str] = ()) -> dict[str, Row]:
+    """The flags and seeds of these tasks of benchmarks/tasks/SCRIPT.toml, or of all."""
+    path = ROOT / "benchmarks" / "tasks" / f"{script}.toml"
+    if not path.is_file():
+        sys.exit(f"{path} does not exist.")
+    tasks = tomllib.loads(path.read_text(encoding="utf-8"))
+    if not set(names) <= tasks.keys():
+        sys.exit(f"Choose tasks from: {' '.join(tasks)}")
+    return {name: tasks[name] for name in names or tasks}
+
+
+def with_project() -> dict[str, str]:
+    """The environment variables under which `python -m tools` works in any folder."""
+    return os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def fresh_run(flags: str, folder: Path) -> list[str]:
+    """A script's arguments for a new run in `folder`, on the CPU."""
+    return [*shlex.split(flags), "--run-dir", str(folder), "--overwrite", "--device", "cpu"]
+
+
+def run_script(script: str, flags: str, folder: Path, project: Path = ROOT) -> Row:
+    """The result of a new run in a process of its own, and that process's peak memory."""
+    command = [sys.executable, str(project / f"{script}.py"), *fresh_run(flags, folder)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        raise subprocess.CalledProcessError(process.returncode, shlex.join(command))
+
+    unit = 1 if sys.platform == "darwin" else 1024  # bytes in one of ru_maxrss
+    return json.loads(output.splitlines()[-1]) | {"peak_mb": round(usage.ru_maxrss * unit / 1e6)}

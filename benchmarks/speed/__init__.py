@@ -1,0 +1,1 @@
+"""Timings, which need an idle machine."""
