@@ -1,37 +1,39 @@
-"""Time an update of dreamer_v3_nature.py on one thread of an idle machine, and write results/nature-update-time.csv.
+"""Time an update of dreamer_v3_nature.py on one idle thread, and write benchmarks/results/nature-update-time.csv.
 
-python benchmarks/speed/nature_update_time.py                       # size 1m beside dreamer_v3.py --preset 1M, on Pendulum
-python benchmarks/speed/nature_update_time.py walker-walk boxing    # tasks of dreamer_v3_nature.toml; only printed
+python benchmarks/speed/nature_update_time.py                       # size 1m beside dreamer_v3.py --preset 1M
+python benchmarks/speed/nature_update_time.py walker-walk boxing    # its tasks in benchmarks/tasks/; only printed
 """
 
 import shlex
 import statistics
 import sys
-import tomllib
-from collections.abc import Callable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 import tyro
-from run import RESULTS, ROOT, write_rows
-from update_time import ready_to_update, seconds
 
 import common
 import dreamer_v3
 import dreamer_v3_nature as nature
+from benchmarks.shared import RESULTS, Row, tasks_of, write_table
+from benchmarks.speed.update_time import Work, seconds, world_model_work
 
 
-def nature_update(flags: str) -> Callable[[], torch.Tensor]:
+def nature_update(flags: str) -> Work:
     """A function that samples, updates and stores the new states, on a replay buffer of random numbers."""
     args = common.parse_args(nature.Args, [*shlex.split(flags), "--buffer-size", "2000"], **nature.PRESETS)
-    with nature.make_env(args) as env:
-        agent = nature.Dreamer(env, args)
+    with common.make_env(args) as env:
+        agent = nature.Dreamer(env.observation_space, env.action_space, args)
         replay = nature.Replay(agent, env.observation_space)
+
     replay.count = replay.capacity
     for column in replay.columns.values():
-        column.normal_() if column.is_floating_point() else column.random_(2)
+        if column.is_floating_point():
+            column.normal_()
+        else:
+            column.random_(2)
 
     def update() -> torch.Tensor:
         context, batch, index = replay.sample()
@@ -42,23 +44,35 @@ def nature_update(flags: str) -> Callable[[], torch.Tensor]:
     return update
 
 
-def main(tasks: tuple[str, ...] = (), /, repeats: int = 9) -> None:
-    """The median of `repeats` updates after the first. The entries take turns, so a drift in speed meets them all."""
-    torch.set_num_threads(1)
-    table = tomllib.loads((ROOT / "benchmarks" / "dreamer_v3_nature.toml").read_text())
-    common.require(set(tasks) <= table.keys(), f"Choose tasks from: {' '.join(table)}")
-    entries = {task: nature_update(table[task]["flags"]) for task in tasks}
-    if not tasks:
-        simplified = dreamer_v3.Args(**dreamer_v3.PRESETS["1M"])
-        entries["dreamer_v3 --preset 1M"] = ready_to_update("dreamer_v3", simplified, "cpu")[0]
-        entries["dreamer_v3_nature --preset paper --size 1m"] = nature_update("--preset paper --size 1m")
+def both_on_pendulum() -> dict[str, Work]:
+    simplified = dreamer_v3.Args(**dreamer_v3.PRESETS["1M"])
+    return {
+        "dreamer_v3 --preset 1M": world_model_work("dreamer_v3", simplified, "cpu").update,
+        "dreamer_v3_nature --preset paper --size 1m": nature_update("--preset paper --size 1m"),
+    }
 
-    rounds = [{name: seconds(update, 1) for name, update in entries.items()} for _ in range(1 + repeats)][1:]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in entries}
-    rows = [{"entry": name, "update_ms": round(1e3 * taken)} for name, taken in medians.items()]
+
+def time_in_turns(entries: dict[str, Work], repeats: int) -> list[Row]:
+    """The entries take turns, so that a drift in speed meets them all."""
+    times: dict[str, list[float]] = {name: [] for name in entries}
+    for _ in range(1 + repeats):
+        for name, update in entries.items():
+            times[name].append(seconds(update, 1))
+    return [{"entry": name, "update_ms": round(1e3 * statistics.median(times[name][1:]))} for name in entries]
+
+
+def main(tasks: tuple[str, ...] = (), /, repeats: int = 9) -> None:
+    """The median of `repeats` updates after the first."""
+    torch.set_num_threads(1)
+    if tasks:
+        entries = {name: nature_update(task["flags"]) for name, task in tasks_of("dreamer_v3_nature", tasks).items()}
+    else:
+        entries = both_on_pendulum()
+
+    rows = time_in_turns(entries, repeats)
     print(*rows, sep="\n")
     if not tasks:
-        write_rows(rows, RESULTS / "nature-update-time.csv")
+        write_table(rows, RESULTS / "nature-update-time.csv")
 
 
 if __name__ == "__main__":

@@ -10,17 +10,28 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from threading import Barrier, Lock
+from typing import Any, Literal, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 import tyro
 
+import common
+
 AGENTS = {"dreamer": "Dreamer", "dreamer_v3": "Dreamer", "planet": "PlaNet"}
+MODES = [(False, "float32"), (True, "float32"), (True, "bf16")]  # --compile and --precision
+
+Work = Callable[[], torch.Tensor]
 
 
-def seconds(work: Callable[[], Any], repeats: int) -> float:
+class WorldModelWork(NamedTuple):
+    update: Work
+    decide: Work
+
+
+def seconds(work: Work, repeats: int) -> float:
     """The median. Reading a result back waits for the GPU."""
     times = []
     for _ in range(repeats):
@@ -30,12 +41,13 @@ def seconds(work: Callable[[], Any], repeats: int) -> float:
     return statistics.median(times)
 
 
-def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], torch.Tensor], Callable[[], torch.Tensor]]:
-    """A function that makes one update from four random episodes, and one that makes a decision."""
+def world_model_work(name: str, args: Any, device: str) -> WorldModelWork:
+    """An update and a decision of a new agent, whose replay buffer holds four random episodes."""
     script = importlib.import_module(name)
-    with script.make_env(args) as env:
-        agent = getattr(script, AGENTS[name])(env, args, device)
-        policy, replay = script.Policy(agent), script.make_replay(agent, args)
+    agent_class = getattr(script, AGENTS[name])
+    with common.make_env(args) as env:
+        agent = agent_class(env.observation_space, env.action_space, args, device)
+        replay = script.make_replay(agent, args)
         for seed in range(4):
             env.reset(seed=seed)
             while not env.ended:
@@ -43,35 +55,50 @@ def ready_to_update(name: str, args: Any, device: str) -> tuple[Callable[[], tor
                 row = script.make_row(agent, env.obs, env.action, env.reward, env.terminated)
                 replay.add(row)
                 agent.model.track(row)
+    policy = script.Policy(agent)
 
     def update() -> torch.Tensor:
-        return agent.update(replay.sample(args.batch_size, args.batch_length, device))["losses/model"]
+        batch = replay.sample(args.batch_size, args.batch_length, device)
+        return agent.update(batch)["losses/model"]
 
-    return update, lambda: policy.act(row, torch.zeros(sum(policy.sizes), device=device), explore=True)[0]
+    def decide() -> torch.Tensor:
+        state = torch.zeros(policy.state_size, device=device)
+        action, _ = policy.act(row, state, explore=True)
+        return action
+
+    return WorldModelWork(update, decide)
 
 
-def measure(name: str, compiled: bool, precision: str, device: str, all_warm: Any, turn: Any) -> None:
-    script = importlib.import_module(name)
-    args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled, precision=precision)
-    torch.set_num_threads(args.threads)
-    update, decide = ready_to_update(name, args, device)
+def measure(name: str, compiled: bool, precision: str, device: str, all_warm: Barrier, turn: Lock) -> None:
+    """The processes compile side by side, and are then timed one at a time."""
+    try:
+        script = importlib.import_module(name)
+        args = script.Args(**script.PAPER, pixels=True, buffer_size=1000, compile=compiled, precision=precision)
+        torch.set_num_threads(args.threads)
+        work = world_model_work(name, args, device)
+        first = seconds(work.update, 1)
+        seconds(work.update, 3)
+        print(f"{name} {compiled} {precision} is warm after {first:.0f} s", file=sys.stderr, flush=True)
+    finally:
+        all_warm.wait()  # also after a failure, or the others would wait in vain
 
-    first = seconds(update, 1)
-    seconds(update, 3)
-    print(f"{name} {compiled} {precision} is warm after {first:.0f} s", file=sys.stderr, flush=True)
-    all_warm.wait()  # the processes compile side by side, and are then timed one at a time
     with turn:
-        update_ms, decision_ms = 1e3 * seconds(update, 30), 1e3 * seconds(decide, 30)
+        update_ms = 1e3 * seconds(work.update, 30)
+        decision_ms = 1e3 * seconds(work.decide, 30)
         print(f"{name},{compiled},{precision},{first:.0f},{update_ms:.1f},{decision_ms:.1f}", flush=True)
 
 
-def main(scripts: tuple[str, ...], /, device: str = "cuda") -> None:
-    cases = [(name, *mode) for name in scripts for mode in [(False, "float32"), (True, "float32"), (True, "bf16")]]
+def main(scripts: tuple[Literal["dreamer", "dreamer_v3", "planet"], ...], /, device: str = "cuda") -> None:
+    common.require(scripts, f"Name scripts from: {' '.join(AGENTS)}")
+    common.pick_device(device)
+    cases = [(name, compiled, precision) for name in scripts for compiled, precision in MODES]
+
     print("script,compile,precision,first_update_seconds,update_ms,decision_ms", flush=True)
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(len(cases)) as pool:
-        shared = (device, manager.Barrier(len(cases), timeout=1800), manager.Lock())
-        pool.starmap(measure, [case + shared for case in cases], chunksize=1)
+        all_warm = manager.Barrier(len(cases), timeout=1800)
+        turn = manager.Lock()
+        pool.starmap(measure, [(*case, device, all_warm, turn) for case in cases], chunksize=1)
 
 
 if __name__ == "__main__":
