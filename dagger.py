@@ -69,6 +69,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # the policy sees rendered frames, while the expert still sees the observation
     stack_frames: Count = 1  # frame stacking: the policy sees this many of the latest observations
     image_size: Size = 48  # longer image sides are shrunk to this
+    scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
 
     # Swarms
@@ -76,6 +77,9 @@ class Args(common.RunArgs):
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(pixels=self.pixels, stack_frames=self.stack_frames)
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        return common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
 
 
 PAPER: dict[str, Any] = {
@@ -345,6 +349,14 @@ def is_image(space: gym.Space) -> bool:
     return isinstance(space, Box) and common.is_image(space)
 
 
+def narrow_range(space: Box) -> tuple[int, int] | None:
+    """The bounds of a uint8 image that uses less than 0 to 255, such as planes of 0s and 1s."""
+    if space.dtype != "uint8":
+        return None
+    low, high = int(space.low.min()), int(space.high.max())
+    return (low, high) if 0 < high - low < 255 else None
+
+
 class ImageEncoder(nn.Module):
     """A CNN whose convolutions halve the image's sides to 6 or less. Stacked frames are channels."""
 
@@ -352,6 +364,7 @@ class ImageEncoder(nn.Module):
         super().__init__()
         frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
         self.sides = (min(height, args.image_size), min(width, args.image_size))
+        self.stretched = narrow_range(space) if args.scale_by_bounds else None  # becomes 0 to 255
         self.moments = Moments(())
 
         halvings = max(1, math.ceil(math.log2(max(self.sides) / 6)))
@@ -364,7 +377,11 @@ class ImageEncoder(nn.Module):
 
     def prepare(self, image: Tensor) -> Tensor:
         """As the data set stores it, on the CPU: (channels, height, width), shrunk, and still uint8 if it was."""
-        small = F.adaptive_avg_pool2d(common.as_frames(image).float(), self.sides).flatten(0, 1)
+        frames = common.as_frames(image).float()
+        if self.stretched:  # or rounding would erase what is left of a 0/1 plane
+            low, high = self.stretched
+            frames = ((frames - low) * (255 / (high - low))).clamp(0, 255)
+        small = F.adaptive_avg_pool2d(frames, self.sides).flatten(0, 1)
         return small.round().to(image.dtype) if image.dtype == torch.uint8 else small
 
     def forward(self, images: Tensor) -> Tensor:

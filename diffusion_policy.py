@@ -85,12 +85,9 @@ class Args(common.RunArgs):
     weight_decay: NonNegative = 0.05  # AdamW's
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = {}
+        defaults = common.as_trained(self.init, "scale_by_bounds")
         if self.env:
             defaults |= common.protocol_defaults(self)
-        if self.init:  # its weights expect images on the scale that they were trained with
-            trained = common.read_checkpoint(self.init.expanduser())["args"]
-            defaults["scale_by_bounds"] = trained.get("scale_by_bounds", True)
         return defaults
 
 

@@ -55,7 +55,7 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 32  # longer image sides are shrunk to this
     grayscale: bool = False  # convert images to grayscale, by averaging their channels
-    stretch_images: bool = True  # stretch a uint8 image from its declared bounds to 0 .. 255, before it is shrunk
+    scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
@@ -106,11 +106,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
-        if self.init:  # its image statistics come with its weights, so the scale must be the same
-            source = common.read_checkpoint(self.init.expanduser())["args"]
-            defaults["stretch_images"] = source.get("stretch_images", self.stretch_images)
-        return defaults | common.protocol_defaults(self)
+        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
+        return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
 # "paper" is the small model of 2023, which the published DeepMind Control curves from vectors belong to.
@@ -815,7 +812,7 @@ class ImageCodec(nn.Module):
         width = min(width, args.image_size)
         self.shape = (self.frames * channels, height, width)  # stacked frames become channels
         self.grayscale = channels == 1
-        self.bounds = narrow_byte_bounds(space) if args.stretch_images else None
+        self.bounds = narrow_byte_bounds(space) if args.scale_by_bounds else None
         self.moments = Moments(self.shape, pooled=True)
         self.weight = args.image_scale
 

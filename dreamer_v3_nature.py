@@ -95,10 +95,7 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults: dict[str, Any] = dict(common.protocol_defaults(self))
-        if self.init:  # its weights expect images at the scale that they were trained on
-            trained = common.read_checkpoint(self.init.expanduser())["args"]
-            defaults["scale_by_bounds"] = trained.get("scale_by_bounds", True)
+        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
 
         longest_wait = self.total_timesteps * 3 // 5 // self.action_repeat  # in stored steps
         windows = windows_in(longest_wait, self)

@@ -486,7 +486,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
     if run.result:
         return
 
-    with envs.preparing():
+    with envs.preparing(run.step):
         demos.gather(after_each=run.checkpoint)
         standardise(agent, demos, envs, run)
         expert = expert_rows(demos, agent.policy, args, agent.device) if demos.rows else {}

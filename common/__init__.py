@@ -3,6 +3,7 @@
 The algorithms are in the scripts; nothing here knows of them.
 """
 
+from . import env
 from .checkpoints import load_weights, read_checkpoint
 from .env.actions import BoxActions, DiscreteActions, action_box, make_actions
 from .env.checks import opening_env, require_rendering
@@ -31,6 +32,6 @@ from .flags import (
     Whole,
 )
 from .machine import pick_device, require_memory, require_room
-from .parsing import parse_args, require_as_trained, resolve
+from .parsing import as_trained, parse_args, require_as_trained, resolve
 from .randomness import own_random_state, seed_globals
 from .run import Run

@@ -16,7 +16,7 @@ def take_weights(agent: nn.Module, path: Path, statistics: Any = (), keep: Itera
     `statistics` is the class, or the classes, of the modules that hold normalisation statistics. Such a module's
     tensors are taken all or none, and if they are, its `inherit()` is then called.
     """
-    theirs = {}
+    theirs: dict[str, Tensor] = {}
     for network, state in read_checkpoint(path)["networks"].items():
         theirs |= {key if network == OWN else f"{network}.{key}": value for key, value in state.items()}
     mine = agent.state_dict(keep_vars=True)

@@ -86,8 +86,10 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["frames_as_vector"] = is_from_0_1_0(old)
     flags["sort_entries"] = is_from_0_1_0(old)
     flags["keeps_normalizers"] = True
-    if script in ("dreamer_v3_nature", "tdmpc2"):
+    if script in ("dagger", "diffusion_policy", "dreamer", "dreamer_v3", "dreamer_v3_nature", "planet", "tdmpc2"):
         flags["scale_by_bounds"] = False
+    if script == "dreamer_v3_nature":
+        flags["start_windows"] = None
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
     return flags
@@ -144,7 +146,7 @@ def episodes_from_1(first: Stored) -> Stored:
     for old in (first, *first.get("copies", ())):
         episode = {"total_steps": old["total_steps"], "reports_success": old.get("reports_success", False)}
         if "seed" in old:
-            episode |= {"seed": old["seed"], "actions": torch.from_numpy(np.array(old["actions"])), "checksums": None}
+            episode |= {"seed": old["seed"], "actions": torch.from_numpy(np.asarray(old["actions"])), "checksums": None}
         episodes.append(episode)
     return {"episodes": episodes}
 

@@ -63,6 +63,12 @@ def stored_settings(path: Path, args: RunArgs) -> Values:
     return {name: value for name, value in flags.items() if name not in PER_COMMAND}
 
 
+def as_trained(path: Path | None, *names: str) -> Values:
+    """For `fitted_defaults`: settings on which the weights of --init depend, as its run had them."""
+    stored = read_checkpoint(path.expanduser())["args"] if path else {}
+    return {name: stored[name] for name in names if name in stored}
+
+
 def require_as_trained(args: RunArgs, path: Path | None, *names: str, **alike: str) -> None:
     """Flags that must be those of the checkpoint `path`, as its weights depend on them. `alike` pairs equal choices."""
     if path is None:

@@ -123,7 +123,7 @@ def random_torque(obs: np.ndarray) -> torch.Tensor:
     return 4 * torch.rand(1) - 2
 
 
-gym.register("Lopsided-v0", Lopsided)
-gym.register("Signpost-v0", Signpost)
-gym.register("Recall-v0", Recall)
+gym.register("Lopsided-v0", f"{__name__}:Lopsided")
+gym.register("Signpost-v0", f"{__name__}:Signpost")
+gym.register("Recall-v0", f"{__name__}:Recall")
 gym.register("RescaledPendulum-v0", rescaled_pendulum)

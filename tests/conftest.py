@@ -10,6 +10,7 @@ import data_files
 import probe_envs
 import pytest
 import torch
+from gymnasium.envs.classic_control import PendulumEnv
 from scripts import PVN, SCRIPTS
 
 
@@ -34,6 +35,13 @@ def spy(isolated):
 @pytest.fixture(params=SCRIPTS, ids=lambda script: script.name)
 def script(request):
     return request.param
+
+
+@pytest.fixture
+def one_pendulum_start(monkeypatch):
+    """Reset seeds are drawn after the weights, so runs with networks of other sizes would start elsewhere."""
+    reset = PendulumEnv.reset
+    monkeypatch.setattr(PendulumEnv, "reset", lambda self, seed=None, options=None: reset(self, seed=0))
 
 
 @pytest.fixture

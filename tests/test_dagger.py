@@ -315,7 +315,7 @@ OTHER_ACTIONS = "'gymnasium.wrappers:RescaleAction(min_action=0.0, max_action=1.
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("wrappers", [RESCALED, STACKED, f"{RESCALED} --stack-frames 2"])
-def test_a_scripted_controller_reads_the_observation_before_any_wrappers(wrappers):
+def test_a_scripted_controller_reads_the_observation_before_any_wrappers(one_pendulum_start, wrappers):
     DAGGER.train(f"{PENDULUM} --run-dir bare", max_episode_steps=5)
     DAGGER.train(f"{PENDULUM} --wrappers {wrappers}", max_episode_steps=5)
     assert stored("label").equal(stored("label", "bare")) and stored("label").std() > 0
@@ -403,7 +403,8 @@ def test_an_export_that_does_not_fit_or_is_damaged_is_named():
 
 def test_it_learns_in_odd_units_from_short_episodes():
     expert = "--expert folio_envs.awkward:lopsided_expert"
-    assert DAGGER.cli(f"--env folio_envs.awkward:Lopsided-v0 {expert} --total-timesteps 600")["return_mean"] > 5.5  # of 5.85
+    result = DAGGER.cli(f"--env folio_envs.awkward:Lopsided-v0 {expert} --total-timesteps 600")
+    assert result["return_mean"] > 5.5  # of 5.85
 
 
 def test_it_learns_discrete_actions(write_expert):
@@ -420,7 +421,8 @@ def test_three_taps_flock_better_than_one_and_both_lie_between_the_controllers()
 @only([DAGGER])
 def test_it_learns_from_an_image_and_a_vector_together(script):
     """Signpost's right action needs both. At random it scores 2.7, and at best 8."""
-    flags = "--env folio_envs.awkward:Signpost-v0 --expert folio_envs.awkward:signpost_expert --total-timesteps 400 --device cpu"
+    flags = "--env folio_envs.awkward:Signpost-v0 --expert folio_envs.awkward:signpost_expert"
+    flags += " --total-timesteps 400 --device cpu"
     assert script.cli(f"{flags} --eval-episodes 5 --batch-size 32 --cnn-depth 4 --lr 3e-3")["return_mean"] >= 7.5
 
 
@@ -460,3 +462,14 @@ def test_a_released_checkpoint_of_a_swarm_continues(script):
     torch.save(saved, "run/last.pt")
     script.train(flags), script.train(f"{flags} --run-dir whole")
     assert_same_run("run", "whole")
+
+
+def test_a_lone_cell_of_a_plane_survives_shrinking():
+    plane = torch.zeros(8, 8, 1, dtype=torch.uint8)
+    plane[0, 0] = 1
+    encoder = dagger.ImageEncoder(gym.spaces.Box(0, 1, plane.shape, np.uint8), dagger.Args(image_size=4))
+    assert encoder.prepare(plane).unique().tolist() == [0, 64]
+
+
+def test_a_benchmarks_images_are_not_shrunk_unasked():
+    assert DAGGER.parse(["--env", "folio_envs:crafter-v0"]).image_size == 64

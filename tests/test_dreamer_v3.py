@@ -241,7 +241,7 @@ def test_each_preset_updates(preset, state_size):
 
 def test_deepmind_control_resumes_exactly():
     pytest.importorskip("dm_control")
-    flags = "--env shimmy:dm_control/walker-walk-v0 --eval-envs 1"  # so that both runs evaluate at step 25
+    flags = "--env shimmy:dm_control/walker-walk-v0 --eval-envs 2"  # so that both runs evaluate at step 25
     for more in ("--total-timesteps 25", "", "--run-dir whole"):
         DREAMER_V3.train(f"{flags} {more}", max_episode_steps=20)
     assert_same_run("run", "whole")

@@ -223,7 +223,7 @@ def test_no_row_spans_a_reset_and_a_last_row_holds_the_final_observation():
     close((rollout["next_obs"] * moments.std + moments.mean)[:, 0], torch.tensor([2.0, 3, 1, 2, 3, 1]))
     assert rollout["raw_obs"][:, 0].tolist() == [1, 2, 0, 1, 2, 0] and not rollout["terminal"].any()
     assert [rollout[name].nonzero().flatten().tolist() for name in ("end", "start", "first")] == [
-        [1, 4],
+        [1, 4, 5],
         [2, 5],
         [0, 2, 5],
     ]
@@ -388,13 +388,11 @@ def test_a_run_whose_policy_never_leaves_the_warm_up_says_so(capsys):
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("wrapper", ["RescaleObservation(min_obs=-1.0, max_obs=1.0)", "FrameStackObservation(2)"])
-def test_the_default_expert_scores_the_same_under_a_wrapper(wrapper):
+def test_the_default_expert_scores_the_same_under_a_wrapper(one_pendulum_start, wrapper):
     flags = "--env Pendulum-v1 --total-timesteps 5 --eval-episodes 1"
     bare = GAIL.train(f"{flags} --run-dir bare")
-    assert (
-        GAIL.train(f"{flags} --wrappers 'gymnasium.wrappers:{wrapper}'")["demo_return_mean"] == bare["demo_return_mean"]
-    )
-    assert bare["demo_return_mean"] > -400
+    wrapped = GAIL.train(f"{flags} --wrappers 'gymnasium.wrappers:{wrapper}'")
+    assert wrapped["demo_return_mean"] == bare["demo_return_mean"] > -400
 
 
 @pytest.mark.parametrize("rnn", [False, True])

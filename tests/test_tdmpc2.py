@@ -476,7 +476,7 @@ def test_the_policy_network_alone_is_exported_with_no_state_and_no_noise(spy):
 @pytest.mark.parametrize(
     "flags, env_kwargs, phrases",
     [
-        ("", {"actions": "discrete"}, ["Discrete", "dreamer.py"]),
+        ("", {"actions": "discrete"}, ["Discrete", "continuous"]),
         ("", {"observations": "graph"}, ["Graph", "dagger.py"]),
         ("--latent-size 24", {"observations": "image"}, ["--latent-size", "16"]),
         ("--latent-size 12", {}, ["--latent-size", "--simnorm-size"]),

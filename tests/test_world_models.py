@@ -203,7 +203,7 @@ def test_a_shrunk_image_of_bytes_keeps_the_contrast_of_its_bounds(script):
     planes = Box(0, 1, (8, 8, 2), np.uint8)
     assert image_codec(script, planes).prepare(board).unique().tolist() == [0, 255]
     assert image_codec(script, planes, "--image-size 4").prepare(board).unique().tolist() == [0, 64]
-    assert image_codec(script, planes, "--no-stretch-images").prepare(board).unique().tolist() == [0, 1]
+    assert image_codec(script, planes, "--no-scale-by-bounds").prepare(board).unique().tolist() == [0, 1]
 
     low, high = (np.tile(np.uint8(bound), (8, 8, 1)) for bound in ([10, 0, 7], [15, 255, 7]))
     image = torch.tensor([11, 100, 7], dtype=torch.uint8).expand(8, 8, 3)
@@ -240,8 +240,8 @@ def test_an_export_stretches_images_as_training_does():
 
 @only(WORLD_MODELS)
 def test_fine_tuning_keeps_the_image_scale_of_its_source(script):
-    script.train("--no-stretch-images --total-timesteps 1")
-    assert script.args().stretch_images and not script.args("--init run/last.pt").stretch_images
+    script.train("--no-scale-by-bounds --total-timesteps 1")
+    assert script.args().scale_by_bounds and not script.args("--init run/last.pt").scale_by_bounds
 
 
 # ---- Whole runs ----

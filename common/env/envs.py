@@ -135,9 +135,8 @@ class Envs(Batch):
             steps = env.total_steps
 
     @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """For work before the loop. Episodes played inside are no part of training, and do not count in the budget."""
-        steps = self.total_steps
+    def preparing(self, steps: int) -> Iterator[None]:
+        """For work before the loop, which goes on from `steps`. Episodes played inside do not count in the budget."""
         for env in self:
             env.role = "preparation"
         yield

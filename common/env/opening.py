@@ -133,7 +133,7 @@ def check_rendering(args: RunArgs, make: Callable[[Any, str], Recorder] = make_e
         make(args, "human").close()
 
 
-def protocol_defaults(args: RunArgs) -> dict[str, int]:
+def protocol_defaults(args: RunArgs) -> dict[str, Any]:
     """The settings that a benchmark's id fixes, for a script's `fitted_defaults`.
 
     An id that skips frames itself needs no action repeat. Its package may say more, by a function `benchmark_protocol`.

@@ -209,7 +209,7 @@ def test_an_evaluation_waits_for_a_shared_simulators_episode_to_end(flags):
         ("--env Pendulum-v1", True),
         ("--env folio_envs:Point-v0 --wrappers gymnasium.wrappers:ClipAction", True),
         ("--env Pendulum-v1 --wrappers space_envs:Pay", False),
-        ("--env folio_envs.awkward:RescaledPendulum-v0", False),
+        ("--env folio_envs.awkward:RescaledPendulum-v0", True),
         ("--env space_envs:Careless", False),
         ("--env probe_envs:Probe-v0", True),  # its metadata says so
     ],

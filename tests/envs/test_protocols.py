@@ -22,7 +22,7 @@ choose_backend()  # during collection, before another test imports shimmy, and w
 BOXING, CRAFTER = "atari100k/Boxing-v0", "crafter-v0"
 WALKER, PIXEL_WALKER = "dmc/walker-walk-v0", "dmc-pixels/walker-walk-v0"
 TASKS = [(domain, task) for domain, tasks in DMC_TASKS.items() for task in tasks]
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def fingerprint(env, seed, steps):
 
 def python(code, **variables):
     """What the code prints in a fresh process."""
-    variables = os.environ | {"PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS}"} | variables
+    variables = os.environ | {"PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS / 'support'}"} | variables
     done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -21,6 +21,7 @@ from scripts import (
     refused,
 )
 
+import common
 import dreamer
 from examples import (
     candidates,
@@ -102,9 +103,10 @@ def test_modes_draws_a_picture():
 @pytest.mark.parametrize("env_kwargs", KINDS)
 def test_the_robots_files_become_aligned_rows(spy, tmp_path, monkeypatch, env_kwargs):
     args = DREAMER.args("--total-timesteps 21 --prefill 7", **env_kwargs)
-    agent = dreamer.Dreamer(dreamer.make_env(args), args)
-    dreamer.export(agent, args, tmp_path, step=0)
-    monkeypatch.setattr(robot_trainer.time, "sleep", lambda _: dreamer.export(agent, args, tmp_path, step=21))
+    env = common.make_env(args)
+    agent = dreamer.Dreamer(env.observation_space, env.action_space, args)
+    robot_trainer.export(agent, tmp_path, step=0)
+    monkeypatch.setattr(robot_trainer.time, "sleep", lambda _: robot_trainer.export(agent, tmp_path, step=21))
     robot_trainer.robot(args, tmp_path)
 
     files = robot_trainer.episode_files(tmp_path)
@@ -119,8 +121,8 @@ def test_the_robots_files_become_aligned_rows(spy, tmp_path, monkeypatch, env_kw
 
 def test_the_robot_tells_the_policy_what_it_really_did(spy, tmp_path):
     args = DREAMER.args()
-    env, told = dreamer.make_env(args), []
-    dreamer.export(dreamer.Dreamer(env, args), args, tmp_path, step=0)
+    env, told = common.make_env(args), []
+    robot_trainer.export(dreamer.Dreamer(env.observation_space, env.action_space, args), tmp_path, step=0)
     facts = json.loads(Path("policy.json").read_text())
 
     def policy(obs, state):

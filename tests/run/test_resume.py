@@ -1,5 +1,6 @@
 """Rerunning a command continues it, and ends as if it had never been stopped."""
 
+import dataclasses
 import signal
 from pathlib import Path
 
@@ -155,7 +156,8 @@ def test_a_crash_in_the_final_evaluation_loses_no_training(spy):
 
 def test_the_stored_settings_are_a_resumed_runs_defaults(monkeypatch):
     TOY.train("--total-timesteps 25 --seed 2 --lr 0.02", length=5)
-    monkeypatch.setattr(TOY.module.Args.__dataclass_fields__["buffer_size"], "default", 7)  # a later release's
+    later = dataclasses.make_dataclass("Args", [("buffer_size", common.Count, 7)], bases=(TOY.module.Args,))
+    monkeypatch.setattr(TOY.module, "Args", later)  # a later release's default
     assert TOY.cli("--run-dir run")["steps"] == 25
     TOY.cli("--run-dir run --total-timesteps 50")
     TOY.module.train(TOY.module.Args(run_dir=Path("run"), total_timesteps=60))  # named, though it is the default

@@ -114,11 +114,8 @@ def test_pixels_are_recorded_as_bytes(folio):
     folio(f"record {PROBE} --pixels --episodes 1 --out frames.h5")
     folio(f"data frames.h5 {PROBE} --pixels")
     frames = read("frames.h5").obs
-    assert (
-        frames.dtype == np.uint8
-        and frames.shape == (7, 45, 51, 3)
-        and frames[:, 0, 0, 0].tolist() == [*range(0, 210, 30)]
-    )
+    assert frames.dtype == np.uint8 and frames.shape == (7, 45, 51, 3)
+    assert frames[:, 0, 0, 0].tolist() == [*range(0, 210, 30)]
 
 
 def test_a_file_is_overwritten_only_when_asked(folio, spy):
@@ -132,6 +129,7 @@ def test_a_file_is_overwritten_only_when_asked(folio, spy):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_the_complete_episodes(folio, spy, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # importing dask_jobqueue replaces it
     spy.at_step[17] = lambda: signal.raise_signal(number)
     with refused("Stopped early"):
         folio(f"record {PROBE} --out part.h5")
@@ -156,7 +154,7 @@ def test_it_stops_with_no_progress_bar(folio, spy, monkeypatch):
 
 
 def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_recording(folio, spy):
-    spy.at_step[3] = lambda: Path("a.h5").write_text("mine")
+    spy.at_step[3] = lambda: Path("a.h5").write_text("mine") and None
     with refused("a-2.h5"):
         folio(f"record {PROBE} --episodes 2 --out a.h5")
     assert Path("a.h5").read_text() == "mine" and read("a-2.h5").end.sum() == 2

@@ -107,7 +107,7 @@ def test_mistakes_are_refused_before_anything_is_written(folio, line, message):
 def test_the_job_script_for_slurm(folio, capsys, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/my envs/python")
     flags = "--partition gpu --account lab --time 01:30:00 --memory 8GiB --gpus 1"
-    folio(f"sweep dreamer --slurm --dry-run {flags} -- --threads 4 --env 'a; b'")
+    folio(f"sweep dreamer --slurm --dry-run {flags} -- --threads 4 --wandb-entity 'a; b'")
     script = capsys.readouterr().out
     for directive in ("-p gpu", "-A lab", "-t 01:30:00", "--mem=8G", "--gres=gpu:1", "--cpus-per-task=4"):
         assert f"#SBATCH {directive}\n" in script

@@ -182,9 +182,10 @@ def test_ranges_follow_their_flags_types():
 def test_trials_are_ranked_on_validation_and_never_on_the_reported_episodes(client, every):
     client.formula = lambda lr, seed: lr
     client.validation = lambda score, lr: 2 - lr
-    trials = tuned("--trials 3 --no-prune", f"--lr 0.002 --eval-every {every}")
+    trials = tuned("--trials 3 --no-prune", f"--lr=0.002 --eval-every {every}")
     assert [float(row["search return_mean"]) for row in trials] == [pytest.approx(2 - float(r["lr"])) for r in trials]
-    assert Path("study/best.txt").read_text() == "--lr=0.002\n" and table("final.csv")[0]["return_mean"] == "0.002"
+    assert Path("study/best.txt").read_text() == "--lr=0.002\n"
+    assert table("final.csv")[0]["return_mean"] == "0.002"
     assert [parse("dagger", run.job.argv).eval_every > 0 for run in client.runs] == [True] * 3 + [every > 0] * 2
 
 

@@ -47,7 +47,9 @@ def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> I
     steps = 0
     episodes = 0
     while steps < options.steps and episodes < options.episodes:
-        env.reset(seed=FIRST_SEED + SEED_GAP * options.seed + steps)
+        seed = FIRST_SEED + SEED_GAP * options.seed + steps
+        common.seed_globals(seed)  # many environments draw from np.random and random
+        env.reset(seed=seed)
         rows = []
         while env.playing and steps < options.steps:
             row = writer.observation_row(env)
@@ -139,7 +141,7 @@ def main(argv: list[str]) -> None:
     writer.require_writable(options.out)
     torch.set_num_threads(1)
 
-    with open_env(options, options.seed) as env, env.seeding_globals():
+    with open_env(options, options.seed) as env:
         torch.manual_seed(options.seed)  # for a policy that samples
         env.role = "recording"
         check_noise(options, env.action_space)
