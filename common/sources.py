@@ -10,15 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
 
 # Where the standard library, installed packages and this package lie. Their imports are not followed.
-LIBRARIES: list[Any] = [
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    Path(__file__).parent,
-]
+COMMON = str(Path(__file__).parent)
+LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), COMMON]
 
 
 def digest_of(path: Path) -> str:
