@@ -7,48 +7,66 @@ actions on Pendulum with an action repeat of 4. It then sees 5 decisions of 200 
 from the actions alone. The error is the mean squared one, as a share of the observations' variance.
 """
 
+import sys
+from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
 import tyro
-from run import RESULTS, record
 
+import common
 import planet
+from benchmarks.shared import RESULTS, replace_rows
 
-UPDATES, CONTEXT = 1200, 5
+UPDATES = 1200
+CONTEXT = 5  # time steps that the model sees before it predicts
+AHEAD = (1, 6, 12)  # decisions after those, at which the error is reported
 
 
-def random_episode(agent: planet.PlaNet, env: Any, seed: int, decisions: int) -> list[planet.Tensors]:
-    rows = [planet.make_row(agent, env.reset(seed=seed)[0])]
+def random_episode(agent: planet.PlaNet, env: common.Recorder, seed: int, decisions: int) -> list[planet.Tensors]:
+    obs, _ = env.reset(seed=seed)
+    rows = [planet.make_row(agent, obs)]
     for _ in range(decisions):
         env.step(agent.actions.random().tolist())
         rows.append(planet.make_row(agent, env.obs, env.action, env.reward, env.terminated))
     return rows
 
 
-def errors(transition: Any, distance: int, seed: int) -> dict[str, float]:
+def stack(rows: list[planet.Tensors], axis: int = 0) -> planet.Tensors:
+    return {name: torch.stack([row[name] for row in rows], axis) for name in rows[0]}
+
+
+@torch.no_grad()
+def prediction_errors(model: planet.WorldModel, batch: planet.Tensors) -> torch.Tensor:
+    """For each time step of a batch (L, B, ...). (L,)"""
+    codec = model.observations.codecs["observation"]
+    standardised = codec.decode(planet.open_loop(model, batch, CONTEXT))
+    predicted = standardised * codec.moments.std() + codec.moments.mean
+    truth = batch["observation"]
+    return ((predicted - truth) / truth.std((0, 1))).square().mean((1, 2))
+
+
+def measure(transition: Any, distance: int, seed: int) -> dict[str, float]:
     free_nats = 0.0 if transition == "deterministic" else 1.0
     args = planet.Args(action_repeat=4, transition=transition, overshooting_distance=distance, free_nats=free_nats)
     torch.manual_seed(seed)
-    with planet.make_env(args) as env:
-        agent = planet.PlaNet(env, args)
+    with common.make_env(args) as env:
+        agent = planet.PlaNet(env.observation_space, env.action_space, args)
         replay = planet.make_replay(agent, args)
-        for row in (row for episode in range(30) for row in random_episode(agent, env, 30 * seed + episode, 50)):
-            replay.add(row)
-            agent.model.track(row)
-        unseen = [random_episode(agent, env, 100_000 + episode, CONTEXT + 11) for episode in range(200)]
+        for episode in range(30):
+            for row in random_episode(agent, env, 30 * seed + episode, 50):
+                replay.add(row)
+                agent.model.track(row)
+        decisions = CONTEXT - 1 + max(AHEAD)
+        unseen = [stack(random_episode(agent, env, 100_000 + episode, decisions)) for episode in range(200)]
 
     for _ in range(UPDATES):
         agent.update(replay.sample(args.batch_size, args.batch_length))
 
-    batch = {name: torch.stack([torch.stack([row[name] for row in rows]) for rows in unseen], 1) for name in row}
-    codec, truth = agent.model.observations.codecs["observation"], batch["observation"]
-    with torch.no_grad():
-        standardised = codec.decode(planet.open_loop(agent.model, batch, CONTEXT))
-    error = (
-        ((standardised * codec.moments.std() + codec.moments.mean - truth) / truth.std((0, 1))).square().mean((1, 2))
-    )
-    return {f"error_{ahead}": round(float(error[CONTEXT - 1 + ahead]), 4) for ahead in (1, 6, 12)}
+    errors = prediction_errors(agent.model, stack(unseen, axis=1))
+    return {f"error_{ahead}": round(float(errors[CONTEXT - 1 + ahead]), 4) for ahead in AHEAD}
 
 
 def main(seeds: tuple[int, ...], /) -> None:
@@ -56,8 +74,8 @@ def main(seeds: tuple[int, ...], /) -> None:
     for seed in seeds:
         for transition in planet.TRANSITIONS:
             for distance in (1, 6):
-                row = {"task": f"{transition}-distance-{distance}", "seed": seed} | errors(transition, distance, seed)
-                record(row, RESULTS / "overshooting.csv")
+                row = {"task": f"{transition}-distance-{distance}", "seed": seed} | measure(transition, distance, seed)
+                replace_rows([row], RESULTS / "overshooting.csv")
 
 
 if __name__ == "__main__":

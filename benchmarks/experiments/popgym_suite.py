@@ -4,14 +4,17 @@ python benchmarks/experiments/popgym_suite.py    # needs the popgym extra; write
 """
 
 import importlib
-import tempfile
+import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import gymnasium as gym
 import torch
-from run import RESULTS, write_rows
 
 import common
+from benchmarks.shared import RESULTS, write_table
 
 SCRIPTS = ("sac_rnn", "dreamer_v3")
 BRIEFLY = {"total_timesteps": 240, "prefill": 200, "eval_episodes": 1, "device": "cpu"}  # ten updates
@@ -21,17 +24,20 @@ def play_export(folder: Path, env_id: str) -> None:
     """In the task's own spaces."""
     with gym.make(env_id) as env:
         policy, facts = common.load_policy(folder / "policy.pt2", env.observation_space)
-        (obs, _), state, ended = env.reset(seed=0), torch.zeros(facts["state_size"]), False
+        obs, _ = env.reset(seed=0)
+        state = torch.zeros(facts["state_size"])
+        ended = False
         while not ended:
-            action, state = policy(common.as_tensors(obs, env.observation_space), state)
-            assert env.action_space.contains(action.numpy()[()]), f"{action} is no action of {env_id}"
-            obs, _, terminated, truncated, _ = env.step(action.numpy()[()])
+            output, state = policy(common.as_tensors(obs, env.observation_space), state)
+            action = output.numpy()[()]  # a scalar, if it has no axes
+            assert env.action_space.contains(action), f"{action} is no action of {env_id}"
+            obs, _, terminated, truncated, _ = env.step(action)
             ended = terminated or truncated
 
 
 def outcome(name: str, env_id: str) -> str:
     script = importlib.import_module(name)
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder:
         try:
             script.train(script.Args(env=f"popgym:{env_id}", run_dir=Path(folder), export=True, **BRIEFLY))
         except common.UserError as error:
@@ -43,8 +49,11 @@ def outcome(name: str, env_id: str) -> str:
 def main() -> None:
     importlib.import_module("popgym")
     tasks = sorted(name for name in gym.registry if name.startswith("popgym-"))
-    rows = [{"task": task} | {script: outcome(script, task) for script in SCRIPTS} for task in tasks]
-    write_rows(rows, RESULTS / "popgym.csv")
+    rows = []
+    for task in tasks:
+        outcomes = {script: outcome(script, task) for script in SCRIPTS}
+        rows.append({"task": task, **outcomes})
+    write_table(rows, RESULTS / "popgym.csv")
 
 
 if __name__ == "__main__":

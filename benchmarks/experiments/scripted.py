@@ -1,31 +1,47 @@
-"""Score the scripted experts, and random actions, on the 50 evaluation episodes: benchmarks/results/scripted.csv."""
+"""Score the scripted experts, and random actions, on 50 evaluation episodes.
 
+python benchmarks/experiments/scripted.py    # writes benchmarks/results/scripted.csv
+"""
+
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import gymnasium as gym
 import numpy as np
-from run import RESULTS, write_rows
 
-import gail
+import common
+from benchmarks.shared import RESULTS, Row, write_table
 from folio_envs import experts
 
+EPISODES = 50
 
-def mean_return(name: str, expert: Callable[[np.ndarray], Any] | None) -> float:
-    env, total = gail.make_env(gail.Args(env=name)), 0.0
-    env.action_space.seed(0)
-    for seed in range(1000, 1050):
-        env.reset(seed=seed)
+
+def mean_return(env: common.Recorder, policy: Callable[[np.ndarray], Any]) -> float:
+    total = 0.0
+    for index in range(EPISODES):
+        env.reset(seed=common.FIRST_SEED + index)
         while not env.ended:
-            action = expert(env.obs) if expert else env.action_space.sample()
-            env.step(np.reshape(action, -1).tolist() if isinstance(env.action_space, gym.spaces.Box) else action)
+            action = policy(env.obs)
+            if isinstance(env.action_space, gym.spaces.Box):
+                action = np.reshape(action, -1).tolist()
+            env.step(action)
         total += env.episode_return
-    return round(total / 50, 1)
+    return round(total / EPISODES, 1)
+
+
+def measure(env_id: str, expert: str) -> Row:
+    with common.make_env(common.RunArgs(env_id)) as env:
+        env.action_space.seed(0)
+        return {
+            "env": env_id,
+            "expert": mean_return(env, getattr(experts, expert)),
+            "random": mean_return(env, lambda _: env.action_space.sample()),
+        }
 
 
 if __name__ == "__main__":
-    rows = [
-        {"env": name, "expert": mean_return(name, getattr(experts, expert)), "random": mean_return(name, None)}
-        for name, expert in gail.SCRIPTED.items()
-    ]
-    write_rows(rows, RESULTS / "scripted.csv")
+    write_table([measure(env_id, expert) for env_id, expert in experts.SCRIPTED.items()], RESULTS / "scripted.csv")

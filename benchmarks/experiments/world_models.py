@@ -1,87 +1,102 @@
 """Set the world models side by side, with their defaults, on Pendulum and on DeepMind Control's cartpole swing-up.
 
-    python benchmarks/experiments/world_models.py                                    # train all, then draw: about 40 minutes
+    python benchmarks/experiments/world_models.py    # train all on an idle machine, then draw: about 40 minutes
     python benchmarks/experiments/world_models.py --scripts tdmpc2 --tasks pendulum --seeds 5 6
-    python benchmarks/experiments/world_models.py --scripts                          # only draw
+    python benchmarks/experiments/world_models.py --scripts    # only draw
 
 The curves are kept in benchmarks/results/world-models.csv, and drawn as docs/images/world-models.png.
 """
 
-import importlib
-import time
+import sys
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import tyro
-from curves import read, replace_rows
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from run import RESULTS, ROOT
 
 import common
+from benchmarks.shared import IMAGES, RESULTS, Row, read_table, replace_rows
+from benchmarks.timed_scores import timed_scores
 
-SCRIPTS = ("planet", "dreamer", "dreamer_v3", "dreamer_v3_nature", "tdmpc2")
-TASKS: dict[str, dict[str, Any]] = {
-    "pendulum": {"total_timesteps": 6000, "eval_every": 1000, "eval_episodes": 5},
-    "cartpole-swingup": {
-        "env": "folio_envs:dmc/cartpole-swingup-v0", "action_repeat": 4,
-        "total_timesteps": 30_000, "eval_every": 5000, "eval_episodes": 3,
-    },
-}  # fmt: skip
-CHANGES: dict[str, dict[str, Any]] = {
-    "planet": {"correlation": 0.0, "gamma": 0.95},
-    "tdmpc2": {"prefill": 1000},  # its default would spend 40% of the Pendulum run on random actions
-    "dreamer_v3_nature": {"entropy_bonus": 3e-4},  # the authors'
+
+class Task(NamedTuple):
+    flags: str
+    every: int  # steps between the points of a curve
+
+
+SCRIPTS = {  # and the flags that are not their defaults
+    "planet": "--correlation 0 --gamma 0.95",
+    "dreamer": "",
+    "dreamer_v3": "",
+    "dreamer_v3_nature": "--entropy-bonus 3e-4",  # the authors'
+    "tdmpc2": "--prefill 1000",  # its default would spend 40% of the Pendulum run on random actions
+}
+CARTPOLE = "--env folio_envs:dmc/cartpole-swingup-v0 --action-repeat 4"
+TASKS = {
+    "pendulum": Task("--total-timesteps 6000 --eval-episodes 5", every=1000),
+    "cartpole-swingup": Task(f"{CARTPOLE} --total-timesteps 30000 --eval-episodes 3", every=5000),
 }
 CURVES = RESULTS / "world-models.csv"
 
 
-def train(name: str, task: str, seed: int) -> list[dict[str, Any]]:
-    """A row for each evaluation, with the CPU seconds of training before it."""
-    script, folder = importlib.import_module(name), Path("runs/benchmarks/world_models", task, name, f"seed-{seed}")
-    flags = TASKS[task] | CHANGES.get(name, {})
-    args = script.Args(**flags, seed=seed, run_dir=folder, overwrite=True, device="cpu")
-    rows: list[dict[str, Any]] = []
-    evaluate, began = common.evaluate, time.process_time()
-
-    def off_the_clock(*arguments: Any, **options: Any) -> dict[str, float]:
-        nonlocal began
-        seconds = time.process_time() - began
-        scores = evaluate(*arguments, **options)
-        began = time.process_time() - seconds
-        point = {"step": (len(rows) + 1) * args.eval_every, "cpu_seconds": round(seconds, 1)}
-        rows.append({"script": name, "task": task, "seed": seed, **point, "return": round(scores["return_mean"], 1)})
-        return scores
-
-    with patch.object(common, "evaluate", off_the_clock):
-        script.train(args)
+def learning_curve(script: str, task: str, seed: int) -> list[Row]:
+    """A row for each point, with the seconds of training before it."""
+    flags = f"{TASKS[task].flags} {SCRIPTS[script]} --seed {seed}"
+    rows = []
+    for result in timed_scores(script, flags, TASKS[task].every):
+        point = {"step": result["steps"], "seconds": result["seconds"], "return": round(result["return_mean"], 1)}
+        rows.append({"script": script, "task": task, "seed": seed, **point})
     return rows
 
 
-def draw(rows: list[dict[str, str]]) -> None:
+def steps_of(row: Row) -> float:
+    return float(row["step"])
+
+
+def seconds_of(row: Row) -> float:
+    """As in the other tables, a run that shared its machine has CPU seconds."""
+    return float(row.get("cpu_seconds") or row["seconds"])
+
+
+def draw_panel(axes: Axes, rows: list[Row], x_of: Callable[[Row], float]) -> None:
+    for index, script in enumerate(SCRIPTS):
+        own = [row for row in rows if row["script"] == script]
+        seeds = sorted({row["seed"] for row in own})
+        for seed in seeds:
+            curve = [row for row in own if row["seed"] == seed]
+            returns = [float(row["return"]) for row in curve]
+            label = f"{script}.py" if seed == seeds[0] else None
+            axes.plot([x_of(row) for row in curve], returns, f"C{index}.-", label=label)
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+
+
+def draw(rows: list[Row]) -> None:
     figure = Figure(figsize=(9, 6), layout="constrained")
-    for task, pair in zip(TASKS, figure.subplots(2, 2, sharey="row"), strict=True):
-        for axes, x, label in zip(pair, ("step", "cpu_seconds"), ("environment steps", "CPU seconds"), strict=True):
-            for colour, name in enumerate(SCRIPTS):
-                own = [row for row in rows if (row["script"], row["task"]) == (name, task)]
-                for index, seed in enumerate(sorted({row["seed"] for row in own})):
-                    curve = [(float(row[x]), float(row["return"])) for row in own if row["seed"] == seed]
-                    axes.plot(*zip(*curve, strict=True), f"C{colour}.-", label=None if index else f"{name}.py")
-            axes.set(title=task, xlabel=label, xlim=(0, None))
-            axes.grid(alpha=0.3)
-        pair[0].set_ylabel("return")
+    for task, (left, right) in zip(TASKS, figure.subplots(len(TASKS), 2, sharey="row"), strict=True):
+        own = [row for row in rows if row["task"] == task]
+        draw_panel(left, own, steps_of)
+        draw_panel(right, own, seconds_of)
+        left.set(title=task, xlabel="environment steps", ylabel="return")
+        right.set(title=task, xlabel="seconds on one thread")
 
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(ROOT / "docs" / "images" / "world-models.png", dpi=110)
+    figure.savefig(IMAGES / "world-models.png", dpi=110)
 
 
 def main(
-    scripts: tuple[str, ...] = SCRIPTS, tasks: tuple[str, ...] = tuple(TASKS), seeds: tuple[int, ...] = (4,)
+    scripts: tuple[str, ...] = tuple(SCRIPTS), tasks: tuple[str, ...] = tuple(TASKS), seeds: tuple[int, ...] = (4,)
 ) -> None:
-    for task, name, seed in product(tasks, scripts, seeds):
-        replace_rows(train(name, task, seed), CURVES)
-    draw(read(CURVES))
+    common.require(set(scripts) <= SCRIPTS.keys(), f"Choose scripts from: {' '.join(SCRIPTS)}")
+    common.require(set(tasks) <= TASKS.keys(), f"Choose tasks from: {' '.join(TASKS)}")
+    for task, script, seed in product(tasks, scripts, seeds):
+        replace_rows(learning_curve(script, task, seed), CURVES, by=("script", "task", "seed"))
+    draw(read_table(CURVES))
 
 
 if __name__ == "__main__":

@@ -10,18 +10,22 @@ https://github.com/danijar/dreamer and https://github.com/danijar/dreamerv3 (MIT
 Our curves are kept in benchmarks/results/curves.csv.
 """
 
-import csv
+import math
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Literal
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import tyro
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from run import RESULTS, ROOT, write_rows
 
-import common
+from benchmarks.shared import IMAGES, RESULTS, RUNS, Row, read_table, replace_rows
+from common.logger import read_rows
 
 CURVES = RESULTS / "curves.csv"
 FRAMES = {"boxing": 4}  # the simulator's steps in one of ours, where that is not 1
@@ -40,43 +44,49 @@ class Comparison:
 
 COMPARISONS = {
     "tdmpc2": Comparison(
-        ("cartpole-swingup", "cup-catch", "reacher-easy", "walker-walk"), "tdmpc2", "Hansen et al.", "eval/return"
+        tasks=("cartpole-swingup", "cup-catch", "reacher-easy", "walker-walk"),
+        method="tdmpc2",
+        credit="Hansen et al.",
+        tag="eval/return",
     ),
     "dreamer_v3_nature": Comparison(
-        ("cartpole-swingup", "walker-walk", "boxing"), "dreamerv3", "Hafner et al.", "charts/episodic_return"
+        tasks=("cartpole-swingup", "walker-walk", "boxing"),
+        method="dreamerv3",
+        credit="Hafner et al.",
+        tag="charts/episodic_return",
     ),
     "dreamer": Comparison(
-        ("cartpole-balance-pixels", "cartpole-swingup-pixels"), "dreamer", "Hafner et al.'s Dreamer", "eval/return",
-        width=25_000, last=205_000, rivals=("planet",),
+        tasks=("cartpole-balance-pixels", "cartpole-swingup-pixels"),
+        method="dreamer",
+        credit="Hafner et al.'s Dreamer",
+        tag="eval/return",
+        width=25_000,
+        last=205_000,
+        rivals=("planet",),
     ),
-}  # fmt: skip
+}
 
 
-def read(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
-
-
-def replace_rows(rows: list[dict[str, Any]], path: Path) -> None:
-    """Add the rows of one run to a file of curves, in place of any earlier ones."""
-
-    def run_of(row: dict[str, Any]) -> tuple[str, str, int]:
-        return row["script"], row["task"], int(row["seed"])
-
-    others = [row for row in read(path) if run_of(row) != run_of(rows[0])] if path.exists() else []
-    write_rows(sorted([*others, *rows], key=run_of), path)
-
-
-def keep(script: str, task: str, tag: str, folder: Path, width: int = 10_000) -> None:
-    """Keep a run's curve, as the mean of `tag` over each `width` steps."""
+def binned(folder: Path, tag: str, width: int) -> dict[int, float]:
+    """The mean of a run's `tag` over each `width` steps, by the last of those steps."""
     bins = defaultdict(list)
-    for row in read(folder / "metrics.csv"):
-        if row["tag"] == tag:
-            bins[-(-int(row["step"]) // width) * width].append(float(row["value"]))
-    run = {"script": script, "task": task, "seed": folder.name.removeprefix("seed-")}
-    replace_rows([run | {"step": step, "score": round(mean(bins[step]), 1)} for step in sorted(bins)], CURVES)
+    for step, _, logged_tag, value in read_rows(folder / "metrics.csv"):
+        if logged_tag == tag:
+            bins[math.ceil(step / width) * width].append(value)
+    return {step: round(mean(bins[step]), 1) for step in sorted(bins)}
 
 
-def by_seed(rows: list[dict[str, str]], **wanted: str) -> list[list[tuple[float, float]]]:
+def keep_curves(script: str, task: str, comparison: Comparison, runs: Path) -> None:
+    """Put the curves of a task's finished runs in the table, in place of any earlier ones."""
+    for result in runs.glob(f"{script}/{task}/seed-*/result.json"):
+        folder = result.parent
+        run = {"script": script, "task": task, "seed": folder.name.removeprefix("seed-")}
+        curve = binned(folder, comparison.tag, comparison.width)
+        rows = [{**run, "step": step, "score": score} for step, score in curve.items()]
+        replace_rows(rows, CURVES, by=("script", "task", "seed"))
+
+
+def by_seed(rows: list[Row], **wanted: str) -> list[list[tuple[float, float]]]:
     curves = defaultdict(list)
     for row in rows:
         if wanted.items() <= row.items():
@@ -84,29 +94,37 @@ def by_seed(rows: list[dict[str, str]], **wanted: str) -> list[list[tuple[float,
     return [sorted(curve) for curve in curves.values()]
 
 
-def main(script: str, published: tuple[Path, ...], /, runs: Path = Path("runs/benchmarks")) -> None:
-    common.require(script in COMPARISONS, f"Choose a script from: {' '.join(COMPARISONS)}")
-    comparison, theirs = COMPARISONS[script], [row for path in published for row in read(path)]
+def draw_published(axes: Axes, rows: list[Row], task: str, comparison: Comparison) -> None:
+    frames = FRAMES.get(task, 1)
+    for curve in by_seed(rows, task=task.removesuffix("-pixels"), method=comparison.method):
+        points = [(step / frames / 1000, score) for step, score in curve if step / frames <= comparison.last]
+        style = "o" if len(points) <= 3 else "-"  # no line is drawn through steps that were not measured
+        axes.plot(*zip(*points, strict=True), style, color="0.6", label=f"{comparison.credit}, each seed")
+
+
+def draw_ours(axes: Axes, script: str, task: str, colour: str) -> None:
+    for curve in by_seed(read_table(CURVES), script=script, task=task):
+        steps, scores = zip(*curve, strict=True)
+        axes.plot([step / 1000 for step in steps], scores, ".-", color=colour, label=f"{script}.py")
+
+
+def main(
+    script: Literal["tdmpc2", "dreamer_v3_nature", "dreamer"], published: tuple[Path, ...], /, runs: Path = RUNS
+) -> None:
+    comparison = COMPARISONS[script]
+    theirs = [row for path in published for row in read_table(path)]
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     for task, axes in zip(comparison.tasks, figure.subplots(1, len(comparison.tasks)), strict=True):
-        for curve in by_seed(theirs, task=task.removesuffix("-pixels"), method=comparison.method):
-            points = [(step / FRAMES.get(task, 1) / 1000, score) for step, score in curve]
-            points = [point for point in points if point[0] <= comparison.last / 1000]
-            style = "o" if len(points) <= 3 else "-"  # no line is drawn through steps that were not measured
-            axes.plot(*zip(*points, strict=True), style, color="0.6", label=f"{comparison.credit}, each seed")
-
-        for colour, name in enumerate([script, *comparison.rivals]):
-            for result in runs.glob(f"{name}/{task}/seed-*/result.json"):
-                keep(name, task, comparison.tag, result.parent, comparison.width)
-            for curve in by_seed(read(CURVES), script=name, task=task):
-                steps, scores = zip(*curve, strict=True)
-                axes.plot([step / 1000 for step in steps], scores, f"C{colour}.-", label=f"{name}.py")
+        draw_published(axes, theirs, task, comparison)
+        for index, name in enumerate([script, *comparison.rivals]):
+            keep_curves(name, task, comparison, runs)
+            draw_ours(axes, name, task, f"C{index}")
         axes.set(title=task, xlabel="thousand steps")
 
     figure.axes[0].set_ylabel("return")
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
-    figure.savefig(ROOT / "docs" / "images" / f"{script}-curves.png", dpi=110)
+    figure.savefig(IMAGES / f"{script}-curves.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -8,46 +8,65 @@ They come from scores/dmc_proprio-dreamerv3.json.gz in https://github.com/danija
 Our curves are kept in benchmarks/results/dmc-curves.csv.
 """
 
-import csv
 import json
+import sys
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import numpy as np
 import tyro
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from run import RESULTS, ROOT, write_rows
+
+from benchmarks.shared import IMAGES, RESULTS, RUNS, Row, read_table, write_table
+from common.logger import read_rows
 
 TASKS = ("cartpole-balance", "cartpole-swingup", "walker-walk")
 
 
-def read(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+def draw_published(axes: Axes, rows: list[Row], task: str) -> None:
+    points = []
+    for row in rows:
+        if row["method"] == "dreamer_v3_proprio" and row["task"] == task and float(row["env_steps"]) <= 100_000:
+            points.append([float(row[column]) for column in ("env_steps", "mean", "std")])
+    steps, mean, std = np.array(points).T
+    axes.plot(steps / 1000, mean, "k--", label="Hafner et al.: small model, ratio 512")
+    axes.fill_between(steps / 1000, mean - std, mean + std, color="k", alpha=0.12, linewidth=0)
 
 
-def main(published: Path, /, runs: Path = Path("runs/benchmarks/dreamer_v3"), sampled: bool = False) -> None:
-    theirs = [row for row in read(published) if row["method"] == "dreamer_v3_proprio"]
-    figure, rows = Figure(figsize=(10, 3.6), layout="constrained"), []
+def draw_ours(axes: Axes, runs: Path, task: str) -> list[Row]:
+    """Returns the points that it drew."""
+    folders = sorted(path.parent for path in runs.glob(f"{task}/seed-*/result.json"))
+    if not folders:
+        sys.exit(f"{runs / task} has no finished run. Make one: python benchmarks/run.py dreamer_v3 {task}")
+
+    rows = []
+    for folder in folders:
+        args = json.loads((folder / "args.json").read_text(encoding="utf-8"))
+        ratio = args["batch_size"] * args["batch_length"] * args["action_repeat"] / args["update_every"]
+        label = f"dreamer_v3.py: default model, ratio {ratio:g}" if folder == folders[0] else None
+
+        logged = read_rows(folder / "metrics.csv")
+        curve = {step: round(value, 1) for step, _, tag, value in logged if tag == "eval/return"}
+        axes.plot([step / 1000 for step in curve], list(curve.values()), "C0.-", label=label)
+        rows += [{"task": task, "seed": args["seed"], "step": step, "return": curve[step]} for step in curve]
+    return rows
+
+
+def main(published: Path, /, runs: Path = RUNS / "dreamer_v3", sampled: bool = False) -> None:
+    theirs = read_table(published)
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    rows = []
     for task, axes in zip(TASKS, figure.subplots(1, len(TASKS), sharey=True), strict=True):
-        points = [[float(row[key]) for key in ("env_steps", "mean", "std")] for row in theirs if row["task"] == task]
-        steps, mean, std = np.array([point for point in points if point[0] <= 100_000]).T
-        axes.plot(steps / 1000, mean, "k--", label="Hafner et al.: small model, ratio 512")
-        axes.fill_between(steps / 1000, mean - std, mean + std, color="k", alpha=0.12, linewidth=0)
-
-        ours = f"{task}-sampled" if sampled else task
-        for index, result in enumerate(sorted(runs.glob(f"{ours}/seed-*/result.json"))):
-            args = json.loads(result.with_name("args.json").read_text())
-            ratio = args["batch_size"] * args["batch_length"] * args["action_repeat"] / args["update_every"]
-            logged = [row for row in read(result.with_name("metrics.csv")) if row["tag"] == "eval/return"]
-            curve = {int(row["step"]): round(float(row["value"]), 1) for row in logged}
-            label = None if index else f"dreamer_v3.py: default model, ratio {ratio:g}"
-            axes.plot(np.array(list(curve)) / 1000, list(curve.values()), "C0.-", label=label)
-            rows += [{"task": ours, "seed": args["seed"], "step": step, "return": x} for step, x in curve.items()]
+        draw_published(axes, theirs, task)
+        rows += draw_ours(axes, runs, f"{task}-sampled" if sampled else task)
         axes.set(title=task, xlabel="thousand steps", ylim=(0, 1020))
         axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2), frameon=False)
 
     figure.axes[0].set_ylabel("return")
-    figure.savefig(ROOT / "docs" / "images" / "dmc.png", dpi=110)
-    write_rows(rows, RESULTS / "dmc-curves.csv")
+    figure.savefig(IMAGES / "dmc.png", dpi=110)
+    write_table(rows, RESULTS / "dmc-curves.csv")
 
 
 if __name__ == "__main__":

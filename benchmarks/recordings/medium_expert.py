@@ -11,32 +11,38 @@ import sys
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
 import numpy as np
 import tyro
 
-ROOT = Path(__file__).resolve().parents[1]
-PPO = "--algo rl --total-timesteps 100000 --gamma 0.99 --lam 0.95 --policy-lr 1e-3 --num-envs 8 --eval-every 0 --export"
+from benchmarks.shared import ROOT, with_project
+
+DATA = Path("runs", "data")
+PPO = """--algo rl --total-timesteps 100000 --gamma 0.99 --lam 0.95 --actor-lr 1e-3 --num-envs 8 --eval-every 0
+    --seed 101 --export"""
 
 
 def python(*words: object) -> None:
-    subprocess.run([sys.executable, *map(str, words)], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, *map(str, words)], env=with_project(), check=True)
 
 
 def main(env_id: str, /, steps: int = 50_000, noise: float = 0.1) -> None:
     """Record `steps` steps of each policy, with Gaussian action noise of this standard deviation."""
-    runs, halves = ROOT / "runs", []
-    python("gail.py", *PPO.split(), "--env", env_id, "--seed", 101, "--run-dir", runs / "medium" / env_id)
-    (runs / "data").mkdir(exist_ok=True)
+    python(ROOT / "gail.py", *PPO.split(), "--env", env_id, "--run-dir", Path("runs", "medium", env_id))
+    DATA.mkdir(exist_ok=True)
 
+    halves = []
     for seed, quality in enumerate(["medium", "experts"]):
-        policy, half = runs / quality / env_id / "policy.pt2", runs / "data" / f"{env_id}-{quality}.npz"
+        policy = Path("runs", quality, env_id, "policy.pt2")
+        path = DATA / f"{env_id}-{quality}.npz"
         flags = ["--env", env_id, "--expert", policy, "--steps", steps, "--noise", noise, "--seed", seed]
-        python("-m", "tools", "record", *flags, "--out", half, "--overwrite")
-        halves.append(np.load(half))
+        python("-m", "tools", "record", *flags, "--out", path, "--overwrite")
+        halves.append(np.load(path))
 
-    columns = [name for name in halves[0] if halves[0][name].ndim]
+    columns = [name for name, array in halves[0].items() if array.ndim > 0]
     mixed: dict[str, Any] = {name: np.concatenate([half[name] for half in halves]) for name in columns}
-    np.savez(runs / "data" / f"{env_id}-medium-expert.npz", **mixed)
+    np.savez(DATA / f"{env_id}-medium-expert.npz", **mixed)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@
     python benchmarks/recordings/point_maze.py    # writes runs/data/point_maze.npz
 
 The start and the goal are 10 cells apart, and a trip joins two random cells at most 6 apart. So an offline learner must
-stitch trips together. Score it with `--env benchmarks.point_maze:Maze-v0`, where the return is the success rate.
+stitch trips together. Score it with `--env benchmarks.recordings.point_maze:Maze-v0`.
+The return is the success rate.
 """
 
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ import tyro
 from gymnasium.wrappers import FilterObservation, FlattenObservation
 
 Cell = tuple[int, int]
+Row = dict[str, Any]
+
 # The medium maze of Gymnasium-Robotics: 1 is a wall, r the start and g the goal.
 ROWS = ["11111111", "1r011001", "10010001", "11000111", "10010001", "10100101", "100010g1", "11111111"]
 CELLS = [(row, column) for row, marks in enumerate(ROWS) for column, mark in enumerate(marks) if mark != "1"]
@@ -44,33 +47,49 @@ def routes_from(start: Cell) -> dict[Cell, list[Cell]]:
     return routes
 
 
+def short_trips(longest: int) -> list[tuple[Cell, list[Cell]]]:
+    """Each start but the goal, with each route from it of up to `longest` cells."""
+    trips = []
+    for row, column in CELLS:
+        if ROWS[row][column] != "g":
+            routes = routes_from((row, column)).values()
+            trips += [((row, column), route) for route in routes if 0 < len(route) <= longest]
+    return trips
+
+
+def drive(env: gym.Env, start: Cell, route: list[Cell], noise: float, random: np.random.Generator) -> Iterator[Row]:
+    """The time steps of one trip by a PD controller."""
+    waypoints = [env.get_wrapper_attr("maze").cell_rowcol_to_xy(cell) for cell in route]
+    obs, _ = env.reset(seed=int(random.integers(2**31)), options={"reset_cell": start})
+    ended = False
+    while not ended:
+        position, velocity = obs[:2], obs[2:]
+        force = np.clip(10 * (waypoints[0] - position) - 2 * velocity, -1, 1)
+        action = np.clip(force + random.normal(0, noise, 2), -1, 1)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+
+        near_enough = 0.4 if len(waypoints) > 1 else 0.1
+        if np.linalg.norm(waypoints[0] - next_obs[:2]) < near_enough:
+            waypoints.pop(0)
+
+        ended = terminated or truncated or not waypoints
+        timeout = ended and not terminated
+        yield {"observations": obs, "actions": action, "rewards": reward, "terminals": terminated, "timeouts": timeout}
+        obs = next_obs
+
+
 def main(steps: int = 100_000, longest: int = 6, noise: float = 0.3) -> None:
-    """Record trips of up to `longest` cells by a PD controller, with Gaussian action noise, until there are `steps`."""
-    trips = [(start, route) for start in CELLS for route in routes_from(start).values() if 0 < len(route) <= longest]
-    trips = [(start, route) for start, route in trips if ROWS[start[0]][start[1]] != "g"]
-    env, draw = gym.make("Maze-v0"), np.random.default_rng(0)
-    columns: dict[str, Any] = defaultdict(list)
+    """Record trips of up to `longest` cells, with Gaussian action noise, until there are `steps`."""
+    trips = short_trips(longest)
+    random = np.random.default_rng(0)
+    rows: list[Row] = []
+    with gym.make("Maze-v0") as env:
+        while len(rows) < steps:
+            start, route = trips[random.integers(len(trips))]
+            rows += drive(env, start, route, noise, random)
 
-    while len(columns["rewards"]) < steps:
-        start, route = trips[draw.integers(len(trips))]
-        waypoints = [env.get_wrapper_attr("maze").cell_rowcol_to_xy(cell) for cell in route]
-        obs, _ = env.reset(seed=int(draw.integers(2**31)), options={"reset_cell": start})
-        over = False
-        while not over:
-            action = np.clip(
-                np.clip(10 * (waypoints[0] - obs[:2]) - 2 * obs[2:], -1, 1) + draw.normal(0, noise, 2), -1, 1
-            )
-            after, reward, terminated, truncated, _ = env.step(action)
-            if np.linalg.norm(waypoints[0] - after[:2]) < (0.4 if len(waypoints) > 1 else 0.1):
-                waypoints.pop(0)
-
-            over = terminated or truncated or not waypoints
-            row = {"observations": obs, "actions": action, "rewards": reward, "terminals": terminated}
-            for name, value in (row | {"timeouts": over and not terminated}).items():
-                columns[name].append(value)
-            obs = after
-
-    out = Path(__file__).resolve().parents[1] / "runs" / "data" / "point_maze.npz"
+    columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+    out = Path("runs", "data", "point_maze.npz")
     out.parent.mkdir(parents=True, exist_ok=True)
     np.savez(out, allow_pickle=False, **columns)
     arrivals = sum(columns["terminals"])

@@ -21,15 +21,21 @@ def main(path: Path, /, calls: int = 800) -> None:
     """
     torch.set_num_threads(1)
     program = torch.export.load(path)
-    policy, (obs, state) = program.module(), program.example_inputs[0]
+    policy = program.module()
+    obs, state = program.example_inputs[0]
 
-    sampling, waiting = list[float](), list[float]()
+    sampling = []
+    waiting = []
     for call in range(-100, calls):
         began = time.perf_counter()
         _, state = policy(obs, state)
         milliseconds = 1e3 * (time.perf_counter() - began)
-        if call >= 0:
-            (sampling if state[0] == 1 else waiting).append(milliseconds)  # the state counts the actions used
+        if call < 0:
+            continue
+        if state[0] == 1:  # the state counts the actions used
+            sampling.append(milliseconds)
+        else:
+            waiting.append(milliseconds)
 
     print(f"sampling: {statistics.median(sampling):.2f} ms")
     if waiting:

@@ -1,20 +1,27 @@
 """Time one decision of each script's exported policy, and write benchmarks/results/export-time.csv.
 
-python benchmarks/speed/export_time.py    # on an idle machine; the networks have their default sizes, and are barely trained
+    python benchmarks/speed/export_time.py    # on an idle machine; needs the onnx extra
+
+The networks have their default sizes, and are barely trained.
 """
 
 import importlib
 import statistics
+import sys
 import timeit
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import onnxruntime
 import torch
-from run import RESULTS, write_rows
 
 import common
+from benchmarks.shared import RESULTS, Row, fresh_run, write_table
 
+BARELY = "--total-timesteps 2 --eval-episodes 1 --eval-max-steps 2 --onnx"
 SCRIPTS = {
     "dreamer": "",
     "dreamer_v3": "",
@@ -31,19 +38,21 @@ SCRIPTS = {
 }
 
 
-def milliseconds(work: Any) -> float:
+def milliseconds(work: Callable[[], object]) -> float:
     return round(1e3 * statistics.median(timeit.repeat(work, number=1, repeat=50)), 3)
 
 
-def measure(name: str, flags: str) -> dict[str, Any]:
-    script, folder = importlib.import_module(name), Path("runs/benchmarks/export", name)
-    if not (folder / "policy.onnx").exists():
-        shared = f"--total-timesteps 2 --eval-episodes 1 --eval-max-steps 2 --onnx --device cpu --run-dir {folder}"
-        script.train(common.parse_args(script.Args, f"{shared} {flags}".split()))
-
-    program, options = torch.export.load(folder / "policy.pt2"), onnxruntime.SessionOptions()
+def measure(name: str, flags: str) -> Row:
+    script = importlib.import_module(name)
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    policy, session = program.module(), onnxruntime.InferenceSession(folder / "policy.onnx", options)
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        script.train(common.parse_args(script.Args, fresh_run(f"{BARELY} {flags}", folder)))
+        program = torch.export.load(folder / "policy.pt2")
+        session = onnxruntime.InferenceSession(folder / "policy.onnx", options)
+
+    policy = program.module()
     obs, state = program.example_inputs[0]
     inputs = {"obs": obs.numpy(), "state": state.numpy()}
     return {
@@ -55,4 +64,4 @@ def measure(name: str, flags: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    write_rows([measure(name, flags) for name, flags in SCRIPTS.items()], RESULTS / "export-time.csv")
+    write_table([measure(name, flags) for name, flags in SCRIPTS.items()], RESULTS / "export-time.csv")

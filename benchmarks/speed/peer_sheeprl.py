@@ -3,7 +3,7 @@
 PYTHON benchmarks/speed/peer_sheeprl.py race SETTINGS LIMIT      # prints the seconds and steps to the goal
 PYTHON benchmarks/speed/peer_sheeprl.py time SETTINGS UPDATES    # prints an update's median milliseconds
 
-For Box actions it differentiates through the dream. With "reinforce": true it uses dreamer_v3.py's objective.
+For Box actions it differentiates through imagination. With "reinforce": true it uses dreamer_v3.py's objective.
 """
 
 import json
@@ -14,26 +14,42 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
 import gymnasium as gym
 import torch
-from peers import Clock, Finished, evaluate
+
+from benchmarks.speed.peers import Clock, Finished, evaluate
 
 EVAL_EVERY = 500
-NAMES = {
-    "gamma": "gamma", "horizon": "horizon", "learning_starts": "prefill", "per_rank_batch_size": "batch_size",
-    "per_rank_sequence_length": "batch_length", "dense_units": "units", "mlp_layers": "vector_layers",
-    "world_model.stochastic_size": "groups", "world_model.discrete_size": "classes",
+NAMES = {  # sheeprl's settings under algo, and the fields of Args that they take
+    "gamma": "gamma",
+    "horizon": "horizon",
+    "learning_starts": "prefill",
+    "per_rank_batch_size": "batch_size",
+    "per_rank_sequence_length": "batch_length",
+    "dense_units": "units",
+    "mlp_layers": "vector_layers",
+    "world_model.stochastic_size": "groups",
+    "world_model.discrete_size": "classes",
     "world_model.recurrent_model.recurrent_state_size": "deter_size",
-    "world_model.transition_model.hidden_size": "units", "world_model.representation_model.hidden_size": "units",
-    "world_model.reward_model.mlp_layers": "head_layers", "world_model.discount_model.mlp_layers": "head_layers",
-    "world_model.reward_model.bins": "bins", "critic.bins": "bins",
-    "actor.mlp_layers": "actor_layers", "critic.mlp_layers": "critic_layers",
-    "world_model.optimizer.lr": "model_lr", "actor.optimizer.lr": "actor_lr", "critic.optimizer.lr": "critic_lr",
-}  # fmt: skip
+    "world_model.transition_model.hidden_size": "units",
+    "world_model.representation_model.hidden_size": "units",
+    "world_model.reward_model.mlp_layers": "head_layers",
+    "world_model.discount_model.mlp_layers": "head_layers",
+    "world_model.reward_model.bins": "bins",
+    "critic.bins": "bins",
+    "actor.mlp_layers": "actor_layers",
+    "critic.mlp_layers": "critic_layers",
+    "world_model.optimizer.lr": "model_lr",
+    "actor.optimizer.lr": "actor_lr",
+    "critic.optimizer.lr": "critic_lr",
+}
 
 
 def train(settings: dict[str, Any], after_update: Callable[[Any, float], None]) -> None:
@@ -41,7 +57,9 @@ def train(settings: dict[str, Any], after_update: Callable[[Any, float], None]) 
     from sheeprl.algos.dreamer_v3 import dreamer_v3
     from sheeprl.cli import run
 
-    built, build_agent, update = [], dreamer_v3.build_agent, dreamer_v3.train
+    build_agent = dreamer_v3.build_agent
+    update = dreamer_v3.train
+    built = []
 
     def build_and_keep(*arguments: Any) -> Any:
         built.extend(build_agent(*arguments))
@@ -75,7 +93,8 @@ def score(player: Any) -> float:
 
 
 def race(settings: dict[str, Any], limit: float) -> dict[str, Any]:
-    clock, updates = Clock(limit), 0
+    clock = Clock(limit)
+    updates = 0
 
     def after_update(player: Any, _: float) -> None:
         nonlocal updates
@@ -104,6 +123,7 @@ def update_time(settings: dict[str, Any], updates: float) -> float:
 
 if __name__ == "__main__":
     work, settings, limit = sys.argv[1:]
+    measure = race if work == "race" else update_time
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # for its logs
-        print(json.dumps((race if work == "race" else update_time)(json.loads(settings), float(limit))))
+        print(json.dumps(measure(json.loads(settings), float(limit))))

@@ -23,33 +23,44 @@ class Finished(Exception):
     pass
 
 
+def race_row(seconds: float, steps: int, score: float, goal: float) -> dict[str, Any]:
+    return {"reached": bool(score >= goal), "seconds": round(seconds, 1), "steps": steps, "return": round(score)}
+
+
 class Clock:
     """Counts the seconds of training, without those of evaluation. It ends the run at the goal or the limit."""
 
     def __init__(self, limit: float, env_id: str = "Pendulum-v1") -> None:
-        self.limit, self.goal, self.began = limit, GOALS[env_id], time.perf_counter()
+        self.limit = limit
+        self.goal = GOALS[env_id]
+        self.began = time.perf_counter()
         self.row: dict[str, Any] = {}
 
     def check(self, steps: int, evaluate: Callable[[], float]) -> None:
         paused = time.perf_counter()
-        seconds, score = paused - self.began, evaluate()
+        seconds = paused - self.began
+        score = evaluate()
         self.began += time.perf_counter() - paused
-        reached = bool(score >= self.goal)
-        self.row = {"reached": reached, "seconds": round(seconds, 1), "steps": steps, "return": round(score)}
-        if reached or seconds > self.limit:
+        self.row = race_row(seconds, steps, score, self.goal)
+        if self.row["reached"] or seconds > self.limit:
             raise Finished
 
 
 def evaluate(model: Any, make: Callable[[], gym.Env], prepare: Callable = np.asarray) -> float:
     """The most likely actions, on the 20 starts that the scripts use."""
-    envs, state, total, playing = [make() for _ in range(20)], None, 0.0, set(range(20))
+    envs = [make() for _ in range(20)]
     obs = [env.reset(seed=1000 + index)[0] for index, env in enumerate(envs)]
+    playing = set(range(20))
+    state = None
+    total = 0.0
     while playing:
-        actions, state = model.predict(prepare(np.stack(obs)), state, np.full(20, state is None), deterministic=True)
+        starts = np.full(20, state is None)
+        actions, state = model.predict(prepare(np.stack(obs)), state, starts, deterministic=True)
         for index in sorted(playing):
             obs[index], reward, terminated, truncated, _ = envs[index].step(actions[index])
             total += float(reward)
-            playing -= {index} if terminated or truncated else set()
+            if terminated or truncated:
+                playing.remove(index)
     return total / 20
 
 
@@ -63,9 +74,14 @@ def imitation_gail(seed: int, limit: float, like_ours: bool) -> Clock:
     from imitation.util.util import make_vec_env
     from stable_baselines3 import PPO
 
-    clock, file = Clock(limit), np.load(DEMOS)
-    obs, acts, done = file["obs"].astype(np.float32), file["actions"].clip(-2, 2), np.roll(file["episode_starts"], -1)
-    demos = Transitions(obs, acts, np.full(len(obs), {}), np.roll(obs, -1, 0), done)  # GAIL ignores the next state
+    clock = Clock(limit)
+    file = np.load(DEMOS)
+    obs = file["obs"].astype(np.float32)
+    actions = file["actions"].clip(-2, 2)
+    infos = np.full(len(obs), {})
+    next_obs = np.roll(obs, -1, 0)  # wrong at an episode's end, but GAIL ignores it
+    ended = np.roll(file["episode_starts"], -1)
+    demos = Transitions(obs, actions, infos, next_obs, ended)
     envs = make_vec_env("Pendulum-v1", rng=np.random.default_rng(seed), n_envs=8)
     spaces = envs.observation_space, envs.action_space
 
@@ -96,11 +112,11 @@ def recurrent_ppo(seed: int, limit: float) -> Clock:
     from stable_baselines3.common.vec_env import VecNormalize
 
     def make() -> gym.Env:
-        return gym.wrappers.TransformObservation(
-            gym.make("Pendulum-v1"), lambda obs: obs * np.array([1, 1, 0], np.float32), None
-        )
+        without_velocity = np.array([1, 1, 0], np.float32)
+        return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda obs: obs * without_velocity, None)
 
-    clock, envs = Clock(limit), VecNormalize(make_vec_env(make, 4, seed), gamma=0.9)
+    clock = Clock(limit)
+    envs = VecNormalize(make_vec_env(make, 4, seed), gamma=0.9)
     sizes = {"lstm_hidden_size": 64, "enable_critic_lstm": True, "net_arch": {"pi": [64], "vf": [64]}}
     ppo = RecurrentPPO(
         "MlpLstmPolicy", envs, learning_rate=1e-3, n_steps=1024, gamma=0.9, use_sde=True, sde_sample_freq=4,
@@ -114,7 +130,8 @@ def recurrent_ppo(seed: int, limit: float) -> Clock:
 
 
 def sb3_ppo(env_id: str, limit: float, every: int, build: Callable[[], Any]) -> Clock:
-    clock, ppo = Clock(limit, env_id), build()
+    clock = Clock(limit, env_id)
+    ppo = build()
     prepare = getattr(ppo.get_vec_normalize_env(), "normalize_obs", np.asarray)
 
     def check(*_: object) -> bool:
@@ -169,4 +186,6 @@ ENTRIES: dict[str, Callable[[int, float], Clock]] = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(json.dumps(ENTRIES[sys.argv[1]](int(sys.argv[2]), float(sys.argv[3])).row))
+    entry, seed, limit = sys.argv[1:]
+    clock = ENTRIES[entry](int(seed), float(limit))
+    print(json.dumps(clock.row))

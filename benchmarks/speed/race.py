@@ -7,63 +7,61 @@
     python benchmarks/speed/race.py ppo-cartpole /tmp/sb3/bin/python
     python benchmarks/speed/race.py ppo-hopper /tmp/sb3/bin/python --limit 180
 
-The clock runs from building the agent to the first evaluation at the goal, and stops during evaluations. The entries
+The clock runs from building the agent to the first policy that scores the goal, and leaves out evaluation. The entries
 take turns, on one thread. Run it on an idle machine.
 """
 
-import importlib
 import json
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
-from unittest.mock import patch
+from typing import Literal, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import peers
 import tyro
-from run import RESULTS, write_rows
+
+from benchmarks.shared import RESULTS, Row, write_table
+from benchmarks.speed import peers
+from benchmarks.timed_scores import timed_scores
+
+
+class Entry(NamedTuple):
+    script: str
+    flags: str
+    every: int  # steps between the policies that are scored
+    goal: float = peers.GOALS["Pendulum-v1"]
+
 
 # These settings were chosen on seeds from 101, as the peers' are their libraries' tuned ones.
-GAIL: dict[str, Any] = {
-    "num_envs": 16, "batch_size": 512, "policy_lr": 4e-3, "critic_lr": 5e-3,
-    "discriminator_lr": 4e-3, "discriminator_steps": 6,
-}  # fmt: skip
-PPO: dict[str, Any] = {"algo": "rl", "num_envs": 16, "gamma": 0.99, "lam": 0.95, "entropy_bonus": 0.0}
-HOPPER: dict[str, Any] = {
-    "env": "Hopper-v5", "total_timesteps": 10**6, "gamma": 0.995, "rollout_steps": 2048, "batch_size": 512,
-    "first_log_std": -0.5,
-}  # fmt: skip
-RACES: dict[str, tuple[str, dict[str, Any], list[str]]] = {  # our script, its settings, and the peers
-    "gail": ("gail", GAIL | {"demos": peers.DEMOS, "eval_every": 4096}, ["imitation", "imitation-like-ours"]),
-    "sac_rnn": ("sac_rnn", {"eval_every": 1000}, ["recurrent-ppo"]),
-    "ppo-cartpole": ("gail", PPO | {"env": "CartPole-v1", "eval_every": 2048}, ["sb3-cartpole"]),
-    "ppo-hopper": ("gail", PPO | HOPPER | {"eval_every": 8192}, ["sb3-hopper"]),
+GAIL = f"""--dataset {peers.DEMOS} --num-envs 16 --batch-size 512 --actor-lr 4e-3 --critic-lr 5e-3
+    --discriminator-lr 4e-3 --discriminator-steps 6"""
+PPO = "--algo rl --num-envs 16 --lam 0.95 --entropy-bonus 0"
+CARTPOLE = f"{PPO} --env CartPole-v1 --gamma 0.99"
+HOPPER = f"""{PPO} --env Hopper-v5 --gamma 0.995 --total-timesteps 1000000 --rollout-steps 2048 --batch-size 512
+    --first-log-std -0.5"""
+
+RACES = {  # our entry, and those of peers.py
+    "gail": (Entry("gail", GAIL, 4096), ["imitation", "imitation-like-ours"]),
+    "sac_rnn": (Entry("sac_rnn", "", 1000), ["recurrent-ppo"]),
+    "ppo-cartpole": (Entry("gail", CARTPOLE, 2048, peers.GOALS["CartPole-v1"]), ["sb3-cartpole"]),
+    "ppo-hopper": (Entry("gail", HOPPER, 8192, peers.GOALS["Hopper-v5"]), ["sb3-hopper"]),
 }
 
 
-def ours(name: str, seed: int, limit: float, **settings: Any) -> dict[str, Any]:
-    script, folder = importlib.import_module(name), Path("runs/benchmarks/race", name)
-    args = script.Args(**settings, seed=seed, run_dir=folder, overwrite=True, device="cpu")
-    clock, evaluate, scores = (
-        peers.Clock(limit, args.env if args.env in peers.GOALS else "Pendulum-v1"),
-        script.evaluate,
-        {},
-    )
+def ours(entry: Entry, seed: int, limit: float) -> Row:
+    """The row of the first policy at the goal or past the limit, or else of the last."""
+    row: Row = {}
+    for result in timed_scores(entry.script, f"{entry.flags} --seed {seed}", entry.every, limit):
+        row = peers.race_row(result["seconds"], int(result["steps"]), result["return_mean"], entry.goal)
+        if row["reached"] or row["seconds"] > limit:
+            break
+    return {"entry": entry.script, "seed": seed} | row
 
-    def timed(*arguments: Any) -> dict[str, float]:
-        def score() -> float:
-            scores.update(evaluate(*arguments))
-            return scores["return_mean"]
 
-        clock.check(clock.row.get("steps", 0) + args.eval_every, score)
-        return scores
-
-    with patch.object(script, "evaluate", timed), suppress(peers.Finished):
-        script.train(args)
-    return clock.row
+def theirs(python: Path, name: str, seed: int, limit: float) -> Row:
+    output = subprocess.check_output([python, peers.__file__, name, str(seed), str(limit)], text=True)
+    return {"entry": name, "seed": seed} | json.loads(output.splitlines()[-1])
 
 
 def main(race: Literal["gail", "sac_rnn", "ppo-cartpole", "ppo-hopper"], python: Path, /, limit: float = 300) -> None:
@@ -74,13 +72,12 @@ def main(race: Literal["gail", "sac_rnn", "ppo-cartpole", "ppo-hopper"], python:
         python: of the peer's virtual environment
         limit: seconds of training after which an entry gives up
     """
-    rows, (script, settings, entries) = [], RACES[race]
+    entry, rivals = RACES[race]
+    rows = []
     for seed in (1, 2, 3):
-        rows.append({"entry": script, "seed": seed} | ours(script, seed, limit, **settings))
-        for entry in entries:
-            output = subprocess.check_output([python, peers.__file__, entry, str(seed), str(limit)], text=True)
-            rows.append({"entry": entry, "seed": seed} | json.loads(output.splitlines()[-1]))
-        write_rows(rows, RESULTS / f"race-{race}.csv")
+        rows.append(ours(entry, seed, limit))
+        rows += [theirs(python, name, seed, limit) for name in rivals]
+        write_table(rows, RESULTS / f"race-{race}.csv")
 
 
 if __name__ == "__main__":

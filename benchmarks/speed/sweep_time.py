@@ -4,30 +4,41 @@ python benchmarks/speed/sweep_time.py    # on an idle machine; writes benchmarks
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from run import RESULTS, ROOT, write_rows
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from benchmarks.shared import RESULTS, ROOT, with_project, write_table
 
 SEEDS = [str(seed) for seed in range(1, 7)]
 
 
 def seconds(commands: list[list[str]], at_once: int, folder: Path) -> float:
     def call(arguments: list[str]) -> None:
-        variables = os.environ | {"PYTHONPATH": str(ROOT)}
-        subprocess.run([sys.executable, *arguments], cwd=folder, env=variables, check=True, capture_output=True)
+        subprocess.run([sys.executable, *arguments], cwd=folder, env=with_project(), check=True, capture_output=True)
 
     folder.mkdir(exist_ok=True)
     began = time.perf_counter()
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(call, commands))
     return round(time.perf_counter() - began, 1)
+
+
+def copy_runs(source: Path, target: Path, count: int) -> None:
+    """Copies of the finished runs in `source`, labelled as settings of 10 seeds each."""
+    finished = [path.parent for path in source.rglob("result.json")]
+    for index in range(count):
+        copy = target / str(index)
+        shutil.copytree(finished[index % len(finished)], copy)
+        args = json.loads((copy / "args.json").read_text(encoding="utf-8"))
+        args |= {"seed": index % 10, "units": index // 10}
+        (copy / "args.json").write_text(json.dumps(args), encoding="utf-8")
 
 
 def main(folder: Path) -> None:
@@ -39,15 +50,11 @@ def main(folder: Path) -> None:
         "sweep": seconds([sweep], 1, folder / "sweep"),
     }
 
-    finished = [path.parent for path in folder.glob("sweep/**/result.json")]
-    for index in range(200):  # copies, labelled as 20 settings of 10 seeds
-        copy = Path(shutil.copytree(finished[index % 6], folder / "many" / str(index)))
-        args = json.loads((copy / "args.json").read_text())
-        (copy / "args.json").write_text(json.dumps(args | {"seed": index % 10, "units": index // 10}))
+    copy_runs(folder / "sweep", folder / "many", 200)
     times["report on 200 runs"] = seconds([["-m", "tools", "report", "many"]], 1, folder)
-    write_rows([{"what": what, "seconds": value} for what, value in times.items()], RESULTS / "sweep-time.csv")
+    write_table([{"what": what, "seconds": value} for what, value in times.items()], RESULTS / "sweep-time.csv")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -13,19 +13,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import peer_sheeprl
 import torch
 import tyro
-from race import ours
-from run import RESULTS, write_rows
 from torch.utils.flop_counter import FlopCounterMode
-from update_time import ready_to_update, seconds
 
 import dreamer_v3
+from benchmarks.shared import RESULTS, Row, write_table
+from benchmarks.speed import peer_sheeprl
+from benchmarks.speed.race import Entry, ours
+from benchmarks.speed.update_time import seconds, world_model_work
 
-Rows = Iterator[dict[str, Any]]
+REPEATS = {"default": 50, "1M": 5, "paper": 3}  # updates that are timed at each size
 
 
 def peer(python: Path, work: str, args: dreamer_v3.Args, limit: float, reinforce: bool = False) -> Any:
@@ -34,40 +34,48 @@ def peer(python: Path, work: str, args: dreamer_v3.Args, limit: float, reinforce
     return json.loads(output.splitlines()[-1])
 
 
-def update(python: Path) -> Rows:
-    """`matmul_share` is the update's rate of matrix arithmetic over that of one large matrix product."""
+def peak_rate() -> float:
+    """Floating-point operations a second, in one large matrix product."""
     matrix = torch.randn(1024, 1024)
-    best_rate = 2 * 1024**3 / seconds(lambda: (matrix @ matrix)[0, 0], 20)
+    return 2 * 1024**3 / seconds(lambda: (matrix @ matrix)[0, 0], 20)
 
-    for size, preset, repeats in [
-        ("default", {}, 50),
-        ("1M", dreamer_v3.PRESETS["1M"], 5),
-        ("paper", dreamer_v3.PAPER, 3),
-    ]:
-        args = dreamer_v3.Args(**preset)
-        for every in sorted({args.dream_every, 1}):  # sheeprl dreams from every state
-            work, _ = ready_to_update("dreamer_v3", replace(args, dream_every=every), "cpu")
-            with FlopCounterMode(display=False) as counter:
-                work()
-            taken = seconds(work, repeats)
-            share = round(counter.get_total_flops() / taken / best_rate, 2)
-            entry = f"dreamer_v3 --dream-every {every}"
-            yield {"size": size, "entry": entry, "update_ms": round(1e3 * taken), "matmul_share": share}
+
+def our_update(args: dreamer_v3.Args, repeats: int, best_rate: float) -> Row:
+    """`matmul_share` is the update's rate of matrix arithmetic over `best_rate`."""
+    work = world_model_work("dreamer_v3", args, "cpu").update
+    with FlopCounterMode(display=False) as counter:
+        work()
+    taken = seconds(work, repeats)
+    rate = counter.get_total_flops() / taken
+    return {
+        "entry": f"dreamer_v3 --dream-every {args.dream_every}",
+        "update_ms": round(1e3 * taken),
+        "matmul_share": round(rate / best_rate, 2),
+    }
+
+
+def update(python: Path) -> Iterator[Row]:
+    best_rate = peak_rate()
+    for size, repeats in REPEATS.items():
+        args = dreamer_v3.Args(**dreamer_v3.PRESETS.get(size, {}))
+        for every in sorted({args.dream_every, 1}):  # sheeprl imagines from every state
+            yield {"size": size} | our_update(replace(args, dream_every=every), repeats, best_rate)
         for entry, reinforce in [("sheeprl", False), ("sheeprl-reinforce", True)]:
-            yield {"size": size, "entry": entry, "update_ms": round(peer(python, "time", args, repeats, reinforce))}
+            milliseconds = peer(python, "time", args, repeats, reinforce)
+            yield {"size": size, "entry": entry, "update_ms": round(milliseconds)}
 
 
-def race(python: Path, limit: float = 300) -> Rows:
+def race(python: Path, limit: float = 300) -> Iterator[Row]:
     for seed in (1, 2, 3):
-        for name in ("dreamer", "dreamer_v3"):
-            row = ours(name, seed, limit, num_envs=4, eval_every=peer_sheeprl.EVAL_EVERY)
-            yield {"entry": name, "seed": seed} | row
+        for script in ("dreamer", "dreamer_v3"):
+            yield ours(Entry(script, "--num-envs 4", peer_sheeprl.EVAL_EVERY), seed, limit)
         yield {"entry": "sheeprl", "seed": seed} | peer(python, "race", dreamer_v3.Args(seed=seed), limit)
 
 
 def main(part: Literal["update", "race"], python: Path, /) -> None:
     torch.set_num_threads(1)
-    write_rows(list(update(python) if part == "update" else race(python)), RESULTS / f"sheeprl-{part}.csv")
+    rows = update(python) if part == "update" else race(python)
+    write_table(list(rows), RESULTS / f"sheeprl-{part}.csv")
 
 
 if __name__ == "__main__":
