@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,15 @@ from torch.utils._pytree import tree_map
 
 Arrays = dict[str, np.ndarray]
 COLUMNS = ("obs", "action", "reward", "terminal", "end")
+
+
+@dataclass
+class Labels:
+    """What a file says of its episodes, as `Recording.labels`. Each has one value an episode, or is None if unsaid."""
+
+    success: np.ndarray | None = None  # bool: it succeeded at some step
+    task: Sequence[str] | None = None  # in words
+    masks: dict[str, np.ndarray] = field(default_factory=dict)  # bool: it is in robomimic's subset of that name
 
 
 @dataclass

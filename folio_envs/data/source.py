@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from .._common import common, require
 from .column import NOT_NUMBERS, Column, Entries, end_to_end
+from .episodes import Labels
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Recording:
     terminal: np.ndarray
     end: np.ndarray
     discrete: bool = False  # the file says that its actions are
+    labels: Labels = field(default_factory=Labels)
 
 
 class Source:
