@@ -1,17 +1,22 @@
-"""A log with a row for each step: `episode`, `obs_*`, `action_*` and optionally `reward`, `terminated`, `truncated`."""
+"""A log with a row for each step, in a CSV or Parquet file: `episode`, `obs_*`, `action_*` and optional columns."""
 
+import math
 import re
+from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .._common import common, require
-from .arrow import as_array
+from .arrow import as_array, with_gaps
 from .column import Column, Entries
 from .ends import fell_short
-from .source import Recording, Source, one_per_row
+from .log_rows import TOTAL, Label, Log, Steps, steps_of
+from .source import Recording, Source
+from .spreadsheet import MISSING, TITLE_LINES, Sheet, number
 
 SPELLINGS = {
     "episode": ("episode", "episode_id", "episode_index"),
@@ -19,109 +24,181 @@ SPELLINGS = {
     "terminated": ("terminated", "terminations", "terminal", "terminals"),
     "truncated": ("truncated", "truncations", "timeout", "timeouts"),
 }
+USUAL = {spelling: usual for usual, spellings in SPELLINGS.items() for spelling in spellings}
+ENVS = ("env", "env_id", "env_index", "env_idx", "environment")  # all that a log has tell its episodes apart
+STEPS = ("step", "step_id", "step_index", "step_idx", "frame_index", "timestep", "time_step")  # the first one counts
 PART = re.compile(r"(obs|action)(?:(?<=obs)ervation)?s?(?:[_.](.+?))??(?:[_.]?(\d+))?")  # the kind, entry and number
 NEEDS = "A log needs the columns episode, obs_0, obs_1, ... and action_0, action_1, ..."
+WORDS = MISSING | {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+ROW_BYTES = 80  # of memory for sorting a row into its episode, besides its numbers
+GATHERED = 2**18  # numbers put in order at a time
 
 
-def tidy(heading: str) -> str:
-    """A column's name, whatever its case and spacing."""
-    name = re.sub(r"[\s\[\]-]+", "_", heading.strip().lower()).strip("_")
-    return next((usual for usual, spellings in SPELLINGS.items() if name in spellings), name)
+def recognise(headings: Sequence[str]) -> list[str]:
+    """Each column's name, whatever its case and spacing, or "" if it is not one of a log's."""
+
+    def name_of(heading: str) -> str:
+        name = re.sub(r"[\s\[\]-]+", "_", heading.lower()).strip("_")
+        return name if name in ENVS or name in STEPS or PART.fullmatch(name) else USUAL.get(name, "")
+
+    return ["" if heading.lstrip("-")[:1].isdigit() else name_of(heading) for heading in headings]
 
 
-def wanted_columns(source: Source, headings: Sequence[str]) -> dict[str, int]:
-    """The place of each column that is read."""
-    names = list(map(tidy, headings))
-    wanted = [name for name in names if name in SPELLINGS or PART.fullmatch(name)]
-    twice = [name for name, count in Counter(wanted).items() if count > 1]
+def wanted_columns(source: Source, headings: Sequence[str]) -> tuple[list[int], dict[str, int]]:
+    """The places of the columns that label an episode, and by name those of the columns of numbers."""
+    names = recognise(headings)
+    twice = [name for name, count in Counter(names).items() if name and count > 1]
     require(not twice, f"{source.name} has more than one column named {', '.join(twice)}.")
+    places = {name: place for place, name in enumerate(names) if name}
 
-    kinds = {found[1] if (found := PART.fullmatch(name)) else name for name in wanted}
+    kinds = {found[1] if (found := PART.fullmatch(name)) else name for name in places}
     missing = [kind for kind in ("episode", "obs", "action") if kind not in kinds]
     require(not missing, f"{source.name} has no {' or '.join(missing)} column, only {headings!r:.200}.\n{NEEDS}")
-    if others := [heading for heading, name in zip(headings, names, strict=True) if name and name not in wanted]:
+
+    labels = [places.pop(name) for name in ("episode", *ENVS) if name in places]
+    if steps := [places.pop(name) for name in STEPS if name in places]:
+        places["step"] = steps[0]
+    used = {*labels, *places.values()}
+    if others := [heading for place, heading in enumerate(headings) if heading and place not in used]:
         source.note(f"These columns are not used: {', '.join(map(repr, others))}.")
-    return {name: names.index(name) for name in wanted}
+    return labels, places
+
+
+def read_csv(source: Source, path: Path) -> Recording:
+    sheet = Sheet(path, source.name, recognise)
+    problem = f"{source.name} has no header in its first {TITLE_LINES} lines, read as CSV UTF-8."
+    require(any(sheet.columns), f"{problem}\n{NEEDS}")
+    labelled, places = wanted_columns(source, sheet.headings)
+    step = places.pop("step", None)  # it may turn out to be text
+    numeric = list(places.values())
+    size = sheet.estimated_rows(numeric) * (8 * len(places) + ROW_BYTES)
+    common.require_memory(size, source.name, "Save fewer episodes.")
+
+    columns = {name: array("f" if PART.fullmatch(name) else "d") for name in places}
+    steps = array("d")
+    lines = array("q")
+    episode = array("q")
+    labels: dict[Label, int] = {}
+    first_lines = []  # of each episode
+    totals = []
+    for line, cells, numbers in sheet.read(numeric, WORDS):
+        episode.append(labels.setdefault(tuple([cells[place] for place in labelled]), len(labels)))
+        if len(first_lines) < len(labels):
+            first_lines.append(line)
+        if first_lines[episode[-1]] < sheet.repeated_header and not TOTAL.fullmatch(cells[labelled[0]]):
+            problem = f"its episode began before the second header, in line {sheet.repeated_header}."
+            sheet.refuse(line, f"{problem}\nGive each episode its own number, or remove that header if it goes on.")
+        if TOTAL.fullmatch(cells[0]):
+            totals.append(line)
+
+        lines.append(line)
+        for column, value in zip(columns.values(), numbers, strict=True):
+            column.append(value)
+        if step is not None:
+            count = number(cells[step], sheet.mark)
+            steps.append(math.nan if count is None else count)
+
+    require(lines, f"{source.name} has a header but no rows.")
+    if totals == [lines[-1]]:  # where the word is in another column, `episode` is summed like the rest
+        episode[-1] = labels.setdefault(("Total",), len(labels))
+    table = {name: np.asarray(column) for name, column in columns.items()}
+    if step is not None:
+        table["step"] = np.asarray(steps)
+    return as_recording("CSV log", Log(source, table, list(labels), np.asarray(episode), lambda i: f"line {lines[i]}"))
 
 
 def read_parquet(source: Source, path: Path) -> Recording:
-    """A column may also hold a list in each row."""
+    """A column may also hold a list in each row. One column is read at a time."""
     with source.library("pyarrow.parquet", "parquet").ParquetFile(path) as file:
         headings = file.schema_arrow.names
-        metadata = file.metadata
-        wanted = {name: headings[place] for name, place in wanted_columns(source, headings).items()}
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
-        count = sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith((*wanted.values(),)))
-        common.require_memory(24 * count, source.name, "Save fewer episodes.")
-        table = file.read(list(wanted.values()))
+        labelled, places = wanted_columns(source, headings)
+        require(file.metadata.num_rows, f"{source.name} has no rows.")
+        count = count_values(file.metadata, tuple(headings[place] for place in places.values()))
+        common.require_memory(24 * count + ROW_BYTES * file.metadata.num_rows, source.name, "Save fewer episodes.")
 
-    require(len(table), f"{source.name} has no rows.")
-    require(not table[wanted["episode"]].null_count, f"{source.name}: episode is empty in some rows.")
-    columns = {name: as_array(table[heading], f"{source.name}: {heading}") for name, heading in wanted.items()}
-    return as_recording(source, "Parquet log", columns, lambda row: f"row {row}")
+        def stored(place: int) -> tuple[Any, str]:
+            heading = headings[place]
+            return file.read([heading], use_threads=False)[heading], f"{source.name}: {heading}"
 
-
-def as_recording(source: Source, kind: str, table: dict[str, np.ndarray], where: Callable[[int], str]) -> Recording:
-    """`table` has NaN for an empty cell. `where` says which place in the file a row came from."""
-    rows, end = in_episodes(source, table.pop("episode"))
-    for name, values in table.items():
-        require(values.dtype.kind in "biuf", f"{source.name}: {name} holds something other than numbers.")
-    empty = {name: ~np.isfinite(values[rows]).reshape(len(rows), -1).all(1) for name, values in table.items()}
-    flags = {name: np.nan_to_num(table[name][rows]) != 0 for name in table if name in ("terminated", "truncated")}
-
-    final = end & ~np.roll(end, 1) & np.all([empty[name] for name in table if name.startswith("action")], 0)
-    if final.any():
-        source.note("Where an episode's last row has no action, it is the final observation, and is left out.")
-        if "reward" in table and np.nan_to_num(table["reward"][rows[final]]).any():
-            source.note("So is the reward in that row. A reward belongs in the row of the action that earned it.")
-        end = (end | np.roll(final, -1))[~final]
-        flags = {name: (flag | np.roll(flag & final, -1))[~final] for name, flag in flags.items()}
-    for name in table:
-        gaps = empty[name] & ~final
-        if name not in flags and gaps.any():
-            raise common.UserError(f"{source.name}, {where(rows[gaps][0])}: {name} is empty or not finite.")
-
-    kept = {name: Column.of(values[rows[~final]], f"{source.name}: {name}") for name, values in table.items()}
-    reward = one_per_row(kept["reward"], len(end)) if "reward" in kept else np.full(len(end), np.nan)
-    obs, action = (entries(source, kept, kind) for kind in ("obs", "action"))
-    return Recording(kind, obs, action, reward, terminals(source, flags, end), end)
+        labels, episode = numbered([as_array(*stored(place)) for place in labelled])
+        table = {name: as_numbers(source, name, with_gaps(*stored(place))) for name, place in places.items()}
+    return as_recording("Parquet log", Log(source, table, labels, episode, lambda row: f"row {row}"))
 
 
-def in_episodes(source: Source, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows episode by episode, and which of them are last. Several environments' rows may be interleaved."""
-    numbers: dict[object, int] = {}
-    episode = np.array([numbers.setdefault(label, len(numbers)) for label in labels.tolist()])
-    rows = np.argsort(episode, kind="stable")
-    if (np.diff(episode) < 0).any():
-        source.note("Some episodes' rows lie apart. All rows with the same `episode` count as one, in their order.")
-    return rows, np.append(np.diff(episode[rows]) != 0, True)
+def count_values(metadata: Any, headings: tuple[str, ...]) -> int:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(place) for group in groups for place in range(group.num_columns))
+    return sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith(headings))
 
 
-def terminals(source: Source, flags: dict[str, np.ndarray], end: np.ndarray) -> np.ndarray:
-    for name, flag in flags.items():
-        goes_on = flag & ~end & ~np.roll(flag, -1)  # a flag may stay set up to the end
-        problem = f"{source.name}: episode {end[: goes_on.argmax()].sum() + 1} of the file goes on after it is {name}."
-        require(not goes_on.any(), f"{problem}\nGive each episode its own number, and keep its rows in time order.")
-    if "terminated" in flags:
-        return flags["terminated"] & end
-    return end & ~flags["truncated"] if flags else fell_short(source, end)
+def numbered(columns: Sequence[np.ndarray]) -> tuple[list[Label], np.ndarray]:
+    """The labels in the order in which they first appear, and each row's place among them."""
+    cells = [np.where(column != column, None, column.astype(object)).ravel() for column in columns]  # NaN is missing
+    labels: dict[tuple[Any, ...], int] = {}
+    episode = np.fromiter((labels.setdefault(label, len(labels)) for label in zip(*cells, strict=True)), np.int64)
+    return [tuple("" if cell is None else str(cell) for cell in label) for label in labels], episode
 
 
-def entries(source: Source, columns: Entries, kind: str) -> Entries:
+def as_numbers(source: Source, name: str, values: np.ndarray) -> np.ndarray:
+    is_numeric = values.dtype.kind in "biuf"
+    if name == "step" and not is_numeric:
+        return np.full(len(values), np.nan)
+    require(is_numeric, f"{source.name}: {name} holds something other than numbers.")
+    if not PART.fullmatch(name):
+        require(values.size == len(values), f"{source.name}: {name} has more than one number in a row.")
+        return values.ravel()
+    with np.errstate(over="ignore"):
+        return values if Column.of(values, name).is_image else values.astype(np.float32, copy=False)
+
+
+def as_recording(kind: str, log: Log) -> Recording:
+    if "step" in log.columns and not varies(log.columns["step"]):
+        log.source.note("Its column of steps does not count, so it is not used.")
+        del log.columns["step"]
+    steps = steps_of(log)
+    obs = entries(log, steps.rows, "obs")
+    action = entries(log, steps.rows, "action")
+    return Recording(kind, obs, action, steps.reward, terminals(log.source, steps), steps.end)
+
+
+def varies(values: np.ndarray) -> bool:
+    known = values[np.isfinite(values)]
+    return bool((known != known[:1]).any())
+
+
+def terminals(source: Source, steps: Steps) -> np.ndarray:
+    if "terminated" in steps.flags:
+        return steps.flags["terminated"] & steps.end
+    return steps.end & ~steps.flags["truncated"] if steps.flags else fell_short(source, steps.end)
+
+
+def entries(log: Log, rows: np.ndarray, kind: str) -> Entries:
     """obs_0 and obs_1 make one vector. obs_goal_0 and obs_goal_1 make the entry `goal`."""
     groups: dict[str, list[tuple[int, str]]] = {}
-    for name in columns:
+    for name in log.columns:
         if (found := PART.fullmatch(name)) and found[1] == kind:
             groups.setdefault(found[2] or "", []).append((int(found[3] or -1), name))
-    remedy = "Number them all, or name them all."
-    require(len(groups) == 1 or "" not in groups, f"{source.name} mixes numbered and named {kind} columns. {remedy}")
+    problem = f"{log.source.name} mixes numbered and named {kind} columns."
+    require(len(groups) == 1 or "" not in groups, f"{problem} Number them all, or name them all.")
 
-    def joined(name: str, members: list[tuple[int, str]]) -> Column:
-        arrays = [columns[member].load() for _, member in sorted(members)]
-        whole = arrays[0] if len(arrays) == 1 else np.hstack([array.reshape(len(array), -1) for array in arrays])
-        is_image = len(arrays) == 1 and columns[members[0][1]].is_image
+    def entry(name: str, members: list[tuple[int, str]]) -> Column:
         label = "_".join(filter(None, (kind, name, "*")))
-        return columns[members[0][1]] if is_image else Column.of(whole, f"{source.name}: {label}")
+        return gathered([log.columns[member] for _, member in sorted(members)], rows, f"{log.source.name}: {label}")
 
-    return {name: joined(name, members) for name, members in groups.items()}
+    return {name: entry(name, members) for name, members in groups.items()}
+
+
+def gathered(arrays: list[np.ndarray], rows: np.ndarray, name: str) -> Column:
+    """Those rows of one array, or of several side by side. No second copy is made until it is loaded."""
+    if len(arrays) == 1:
+        shape = arrays[0].shape[1:]
+    else:
+        arrays = [part.reshape(len(part), -1).astype(np.float32, copy=False) for part in arrays]
+        shape = (sum(part.shape[1] for part in arrays),)
+    size = math.ceil(GATHERED / max(1, math.prod(shape)))
+
+    def blocks() -> Iterator[np.ndarray]:
+        for start in range(0, len(rows), size):
+            yield np.concatenate([part[rows[start : start + size]] for part in arrays], -1)
+
+    return Column(name, (len(rows), *shape), arrays[0].dtype, blocks)

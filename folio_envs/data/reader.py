@@ -1,6 +1,5 @@
 """From a name to episodes: a file, a folder, a D4RL id or a Minari id. Nothing is unpickled."""
 
-import csv
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +19,12 @@ from .episodes import Episodes
 from .fit import episodes_of
 from .imitation import read_imitation, read_imitation_folder
 from .lerobot import read_lerobot
-from .log import read_parquet
+from .log import read_csv, read_parquet
 from .minari import minari_folder, read_minari
 from .npz import columns_in
 from .plain import read_plain
 from .robomimic import read_robomimic
 from .source import Recording, Source
-from .spreadsheet import read_csv
 
 # What the formats' libraries raise at a file that is not as it should be.
 DAMAGE = (
@@ -38,7 +36,6 @@ DAMAGE = (
     RuntimeError,
     zipfile.BadZipFile,
     zlib.error,
-    csv.Error,
 )
 
 
