@@ -79,7 +79,7 @@ def read_csv(source: Source, path: Path) -> Recording:
     lines = array("q")
     episode = array("q")
     labels: dict[Label, int] = {}
-    first_lines = []  # of each episode
+    first_lines: list[int] = []  # of each episode
     totals = []
     for line, cells, numbers in sheet.read(numeric, WORDS):
         episode.append(labels.setdefault(tuple([cells[place] for place in labelled]), len(labels)))
@@ -133,7 +133,7 @@ def count_values(metadata: Any, headings: tuple[str, ...]) -> int:
 
 def numbered(columns: Sequence[np.ndarray]) -> tuple[list[Label], np.ndarray]:
     """The labels in the order in which they first appear, and each row's place among them."""
-    cells = [np.where(column != column, None, column.astype(object)).ravel() for column in columns]  # NaN is missing
+    cells = [np.where(column != column, "", column.astype(object)).ravel() for column in columns]  # NaN is missing
     labels: dict[tuple[Any, ...], int] = {}
     episode = np.fromiter((labels.setdefault(label, len(labels)) for label in zip(*cells, strict=True)), np.int64)
     return [tuple("" if cell is None else str(cell) for cell in label) for label in labels], episode
