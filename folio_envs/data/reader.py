@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from .._common import common, require, say
+from .aloha import episode_files, is_aloha, read_aloha
 from .baselines import read_baselines
 from .d3rlpy import read_d3rlpy
 from .d4rl import d4rl_task, download, read_task
@@ -126,8 +127,11 @@ def in_folder(source: Source, folder: Path) -> Recording:
         return read_imitation_folder(source, folder)
     if (folder / ENDS).is_dir():
         return read_zarr(source, folder)
+    if paths := episode_files(folder):
+        return read_aloha(source, paths)
     holds = ", ".join(sorted(path.name for path in folder.iterdir())[:8]) or "nothing"
-    problem = f"{source.name} is not a folder of LeRobot, Minari, imitation or Diffusion Policy. It holds: {holds}."
+    formats = "LeRobot, ALOHA, Minari, imitation or Diffusion Policy"
+    problem = f"{source.name} is not a folder of {formats}. It holds: {holds}."
     raise common.UserError(f"{problem}\nName the recording itself.")
 
 
@@ -139,6 +143,8 @@ def in_file(source: Source, path: Path) -> Recording:
             return read_parquet(source, path)
     if h5py.is_hdf5(path):
         source.file = source.closing.enter_context(h5py.File(path))
+        if is_aloha(source.file):
+            return read_aloha(source, [path])
         return in_arrays(source)
 
     if zipfile.is_zipfile(path):
