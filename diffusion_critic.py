@@ -34,19 +34,26 @@ from tqdm import tqdm
 
 import common
 from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
-from folio_envs.data import Episodes, NoEnv, choose_env, is_locomotion, make_env, normalised, read_offline
+from folio_envs.data import (
+    DataArgs,
+    Episodes,
+    NoEnv,
+    choose_env,
+    is_locomotion,
+    make_env,
+    normalised,
+    read_offline,
+    weighted,
+)
 
 Tensors = dict[str, Tensor]
 
 
 @dataclass
-class Args(common.RunArgs):
+class Args(DataArgs, common.RunArgs):
     """SfBC, from offline data. Rerun a command to resume its run."""
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:Car-v0
-    dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
-    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
-    join_entries: bool = False  # take every entry, joined in sorted order, instead of matching them by name
     total_timesteps: Whole = 0  # training budget, in updates; 0 is all stages, and more lengthens the last round
     preset: Literal["paper"] | None = None  # the authors' hyperparameters; other flags override them
     scale_updates: bool = True  # scale the preset's stage lengths, set for a million transitions, with the data
@@ -422,7 +429,7 @@ def learn(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
         if stage > 0 and not has_targets:
             begin_round(agent, data, state, run)
 
-        rows = torch.randint(len(state), (args.batch_size,))
+        rows = data.pool[torch.randint(len(data.pool), (args.batch_size,))]
         if stage == 0:
             share = 1 - run.step / args.behavior_updates if args.anneal_lr else 1
             agent.optimizers["behavior"].param_groups[0]["lr"] = share * args.behavior_lr
@@ -542,12 +549,13 @@ def fingerprint(*tensors: Tensor, text: str = "") -> str:
 class Transitions:
     """Episodes end to end, in the environment's units. A checkpoint holds the round's targets and the scores so far."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: Episodes, weights: Sequence[float] = ()) -> None:
         self.obs = torch.from_numpy(episodes.vectors())  # (N, S)
         self.action = torch.from_numpy(episodes.action.reshape(len(self.obs), -1))  # (N, A)
         self.reward = torch.from_numpy(episodes.reward)
         self.end = torch.from_numpy(episodes.end)  # true in each episode's last row
         self.target = torch.zeros(0)  # (N,), once a round has begun
+        self.pool = weighted(episodes.origins(), weights)  # the rows that batches are drawn from
 
         self.name = episodes.name
         self.files = episodes.files
@@ -612,14 +620,14 @@ def open_task(args: Args) -> tuple[common.Recorder, Transitions | None]:
             Units(env.observation_space, env.action_space)  # refuse its spaces before any download
             if args.evaluate:
                 return env, None
-            return env, Transitions(read_offline(args.dataset, env, args.obs_keys, args.join_entries))
+            return env, Transitions(read_offline(args, env), args.dataset_weights)
 
     common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
         units = common.read_checkpoint(args.evaluate)["networks"]["units"]
         return common.Recorder(NoEnv(len(units["mean"]), units["low"], units["high"])), None
-    episodes = read_offline(args.dataset, None, args.obs_keys, args.join_entries)
-    return common.Recorder(NoEnv.around(episodes)), Transitions(episodes)
+    episodes = read_offline(args, None)
+    return common.Recorder(NoEnv.around(episodes)), Transitions(episodes, args.dataset_weights)
 
 
 def count_updates(args: Args, rows: int) -> Args:
@@ -661,10 +669,6 @@ def start(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
     run.initialise(agent, args.init, statistics=Units, keep=[agent.units.low, agent.units.high])
     run.start(env, agent, None, sources, data=data, **agent.optimizers)
 
-    beyond = agent.units.share_beyond(data.action)
-    if beyond > 0.05:
-        common.say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
-
 
 def final_scores(agent: SfBC, data: Transitions | None, step: int, args: Args) -> dict[str, float]:
     """The policy's; and after training, those of the data and the stages."""
@@ -684,7 +688,6 @@ def final_scores(agent: SfBC, data: Transitions | None, step: int, args: Args) -
 def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, paper=PAPER))
     require(not (args.behavior and args.init), "Pass --behavior or --init, not both.")
-    require(not (args.obs_keys and args.join_entries), "Pass --obs-keys or --join-entries, not both.")
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps, files=["behavior.pt", "candidates/*.pt"]) as run:

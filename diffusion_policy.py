@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 import common
 from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
-from folio_envs.data import Episodes, choose_env, entry_indices, make_env, open_demonstrations
+from folio_envs.data import DataArgs, Episodes, choose_env, entry_indices, make_env, open_demonstrations, weighted
 
 Inputs = list[Tensor]  # observations as the policy takes them: the vector, and then each image
 Denoise = Callable[[Tensor, Tensor | float], Tensor]  # the network, given its observations: (x, step) -> (B, H, A)
@@ -40,12 +40,10 @@ IMAGE_FEATURES = 64  # that it makes of them
 
 
 @dataclass
-class Args(common.RunArgs):
+class Args(DataArgs, common.RunArgs):
     """Diffusion Policy, from demonstrations. Rerun a command to resume its run."""
 
     env: str = ""  # Gymnasium id, to score in; by default the dataset's own, or with no dataset folio_envs:TwoRoutes-v0
-    dataset: str = ""  # a file, folder, D4RL id or Minari id (docs/data.md); by default the environment's get_dataset()
-    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use; NEW=OLD renames one
     num_demos: Whole = 0  # episodes to train on, with the rest held out; 0 is all, or 90% if there is no environment
     total_timesteps: Count = 10_000  # the budget, in updates
     preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
@@ -659,6 +657,8 @@ class Windows:
         self.training = torch.cat(windows[:count])
         self.held_out = torch.cat(windows)[len(self.training) :]
         common.say(f"Data: {episodes.summary()}. Training on {len(self.training):,} windows of {count:,} episodes.")
+        origins = episodes.origins()[self.training[:, 0].numpy()]
+        self.training = self.training[weighted(origins, args.dataset_weights)]
 
     def batch(self, rows: Tensor) -> tuple[Inputs, Tensor]:
         """(B, H) -> each input (B, O, ...), and the actions (B, H, A)"""

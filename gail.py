@@ -3,6 +3,7 @@
     python gail.py                                           # Pendulum from a scripted expert, in about a minute
     python gail.py --env CartPole-v1 --dataset my_demos.npz
     python gail.py --algo bc                                 # behaviour cloning alone; --algo rl is plain PPO
+    python gail.py --algo bc --dataset arm.npz --export      # cloning needs no environment
 
 Papers: Ho and Ermon, Generative Adversarial Imitation Learning, NeurIPS 2016, https://arxiv.org/abs/1606.03476;
 Schulman et al., Proximal Policy Optimization Algorithms, https://arxiv.org/abs/1707.06347; and for absorbing states
@@ -29,6 +30,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+import tyro
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
 
@@ -40,19 +43,17 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass
-class Args(common.RunArgs):
+class Args(data.DataArgs, common.RunArgs):
     """GAIL. Rerun a command to resume its run."""
 
-    env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
+    env: str = ""  # Gymnasium id, or my_module:MyEnv-v0; by default the dataset's own, or with no dataset Pendulum-v1
     total_timesteps: Count = 100_000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     eval_every: Whole = 25_000  # steps between evaluations during training, which choose best.pt; 0 is none
     algo: Literal["gail", "rl", "bc"] = "gail"  # rl is PPO on the environment's reward; bc is behaviour cloning
 
-    # Demonstrations
-    dataset: str = ""  # a recording's file or folder, or a D4RL or Minari id (docs/data.md)
-    obs_keys: tuple[str, ...] = ()  # the entries of --dataset's observations to use, in order; NEW=OLD renames one
-    expert: str = ""  # or roll out module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
+    # Demonstrations, beside --dataset
+    expert: str = ""  # roll out module:function or FILE.pt2; by default a scripted one, or info["expert_action"]
     num_demos: Whole = 0  # demonstration episodes to use; 0 is all of a file's, or 20 of an expert's
     subsample: Count = 1  # keep one demonstrated transition in this many
     random_steps: Count = 1000  # steps of random actions, pooled with the expert's to standardise observations
@@ -89,6 +90,7 @@ class Args(common.RunArgs):
     units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
     first_log_std: float = 0.0  # initial log σ of continuous actions, where the bounds are ±1
+    data_range: tyro.conf.Suppress[tuple[float, ...]] = ()  # a clone's bounds, with no environment: lows, then highs
 
 
 # ---- The policy and the critic ----
@@ -351,8 +353,11 @@ class GAIL(nn.Module):
         self.device = device
         self.progress = Progress(surrogate_return=[0.0] * args.num_envs)
         obs_size = common.vector_size(observation_space)
+        if args.data_range:  # also in an environment that scores the clone later
+            action_space = data.box_of(args.data_range, action_space)
         actions = common.make_actions(action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
+        require(not (args.dataset_weights and args.rnn), "--dataset-weights repeats single steps, so not with --rnn.")
         require(cloning_epochs(args) >= 0, "--bc-epochs must be at least 0.")
         require(cloning_epochs(args) > 0 or args.algo != "bc", "--algo bc needs --bc-epochs of at least 1.")
 
@@ -552,11 +557,11 @@ def make_player(agent: GAIL) -> common.Player:
 # ---- Before step 1: observation statistics, and the expert's transitions ----
 
 
-def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs, run: common.Run) -> None:
+def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs | None, run: common.Run) -> None:
     """Fit the observation statistics. The expert's states and a random policy's count equally."""
     if agent.progress.standardised:
         return
-    if not agent.policy.moments.inherited:
+    if envs is not None and not agent.policy.moments.inherited:
         agent.policy.moments.track(random_states(agent, envs))
     if demos.rows:
         agent.policy.moments.track(demos.rows["obs"])
@@ -585,6 +590,8 @@ def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: 
     k = args.subsample
     offsets = np.random.default_rng(args.seed)
     kept = np.concatenate([np.arange(size) % k == offsets.integers(min(k, size)) for size in lengths(first)])
+    drawn = demos.drawn().numpy()
+    kept = drawn[kept[drawn]]
 
     obs = policy.moments.standardise(rows["obs"])
     action = policy.actions.from_env(rows["action"])
@@ -593,7 +600,7 @@ def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: 
 
 def expert_samples(expert: Tensors, demos: data.Demonstrations, args: Args) -> Tensor:
     """A kept transition also stands for those that --subsample dropped, or terminations would seem more frequent."""
-    copies = round(len(demos.rows["obs"]) / len(expert["obs"]))
+    copies = round(len(demos.drawn()) / len(expert["obs"]))
     rows = {name: torch.cat([column] * copies) for name, column in expert.items()}
     absorbed = demos.terminations() if args.absorbing else 0
     return discriminator_inputs(rows, absorbed)
@@ -619,7 +626,7 @@ def cloning_epochs(args: Args) -> int:
     return 0
 
 
-def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> None:
+def clone(agent: GAIL, expert: Tensors, envs: common.Envs | None, run: common.Run) -> None:
     """Fit the policy to the expert's actions, and keep it as bc.pt."""
     args = agent.args
     progress = agent.progress
@@ -634,7 +641,7 @@ def clone(agent: GAIL, expert: Tensors, envs: common.Envs, run: common.Run) -> N
         if progress.cloning_epochs == cloning_epochs(args):
             run.log(metrics)
             run.keep("bc.pt")
-            if args.algo != "bc":
+            if envs is not None and args.algo != "bc":
                 hand_over(agent, envs, run)
         run.checkpoint()
 
@@ -700,13 +707,51 @@ class Moments(nn.Module):
 # ---- The command line ----
 
 
+def clone_alone(args: Args, run: common.Run) -> dict[str, float]:
+    """With no environment. The spaces are the data's, or under --evaluate the checkpoint's."""
+    problem = f"--algo {args.algo} acts in an environment, and this --dataset names none."
+    require(args.algo == "bc", f"{problem} Pass --env, or --algo bc, which needs none.")
+    common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
+    if args.evaluate:
+        env = common.Recorder(spaces_in(args.evaluate, args))
+        agent = run.build(GAIL, env.observation_space, env.action_space, args)
+        run.load(agent, args.evaluate)
+    else:
+        episodes = data.read(args, images=False)
+        env = common.Recorder(data.NoEnv.around(episodes))
+        args = replace(args, data_range=data.range_of(env.action_space))
+        run.args = args
+        agent = run.build(GAIL, env.observation_space, env.action_space, args)
+        demos = data.Demonstrations(env, args, episodes=episodes)
+        run.initialise(agent, args.init, Moments)
+        run.start(env, agent, None, demos.files, progress=agent.progress, **agent.optimizers)
+        if not run.result:
+            standardise(agent, demos, None, run)
+            clone(agent, expert_rows(demos, agent.policy, args, agent.device), None, run)
+
+    run.finish(agent.progress.scores)
+    facts = {"state_size": agent.policy.net.state_size, **agent.policy.actions.facts}
+    return common.conclude(run, env, make_player(agent), agent.policy, facts, plot="losses/cloning")
+
+
+def spaces_in(checkpoint: Path, args: Args) -> data.NoEnv:
+    """Those of a clone that was trained with no environment."""
+    policy = common.read_checkpoint(checkpoint)["networks"]["policy"]
+    outputs = torch.ones(len(policy["net.mlp.4.bias"]))
+    env = data.NoEnv(len(policy["moments.mean"]), -outputs, outputs)
+    env.action_space = data.box_of(args.data_range, env.action_space) if args.data_range else Discrete(len(outputs))
+    return env
+
+
 def train(args: Args) -> dict[str, float]:
-    args = common.resolve(args)
-    common.check_rendering(args)
+    args = data.choose_env(common.resolve(args), default="Pendulum-v1")
+    common.check_rendering(args, data.make_env)
 
     budget = cloning_epochs(args) if args.algo == "bc" else args.total_timesteps
     with common.Run(args, budget, files=["bc.pt"]) as run:
-        with common.make_env(args) as env:
+        if not args.env:
+            return clone_alone(args, run)
+        with data.make_env(args) as env:
             agent = run.build(GAIL, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

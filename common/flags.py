@@ -94,6 +94,7 @@ class RunArgs(NamedFields):
     resolved: tyro.conf.Suppress[bool] = False  # the preset or the stored settings have been applied
 
     UNSTORED: ClassVar[tuple[str, ...]] = ()  # a script's flags that change nothing that is learned or scored
+    REPEATABLE: ClassVar[tuple[str, ...]] = ()  # a script's lists to which a repeated flag adds
 
     def env_options(self) -> EnvOptions:
         return EnvOptions()

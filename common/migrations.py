@@ -88,9 +88,23 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["keeps_normalizers"] = True
     if script in ("dreamer_v3_nature", "tdmpc2"):
         flags["scale_by_bounds"] = False
+    if script in ("gail", "diffusion_critic", "diffusion_policy"):
+        flags |= data_settings_from_1(flags)
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
+    if script == "gail":
+        flags["data_range"] = []
     return flags
+
+
+def data_settings_from_1(flags: Stored) -> Stored:
+    """There was one recording. Every entry and row of it was taken unchecked, and matched in sorted order."""
+    return {
+        "dataset": [flags["dataset"]] if flags.get("dataset") else [], "dataset_weights": [],
+        "only_successful": False, "only_tasks": [], "only_mask": "",
+        "action_keys": [], "join_entries": False, "flat_order": "sorted",
+        "accept": ["units", "order", "resets", "env", "tasks", "counters", "integers"],
+    }  # fmt: skip
 
 
 # ---- From format 1: the rest of a checkpoint ----
@@ -133,7 +147,7 @@ def parts_from_1(old: Stored, script: str, flags: Stored) -> Stored:
     if script == "gail":
         returns = np.broadcast_to(old["progress"]["surrogate_return"], count).tolist()
         parts["progress"] = old["progress"] | {"surrogate_return": returns}
-    if script == "diffusion_critic" and is_from_0_1_0(flags):  # it covered episode ends that were found wrongly
+    if script == "diffusion_critic" and (is_from_0_1_0(flags) or flags["dataset"]):  # it covered wrongly read rows
         parts["data"] = old["data"] | {"fingerprint": None}
     return parts
 

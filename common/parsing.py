@@ -4,6 +4,7 @@ Each layer overrides the one before: the script's defaults, a preset, the defaul
 A run that is resumed or evaluated has its stored settings in place of the first three.
 """
 
+import argparse
 import copy
 import json
 import sys
@@ -24,17 +25,29 @@ Values = dict[str, Any]
 
 def parse_args(cls: type[A], argv: list[str] | None = None, **presets: Values) -> A:
     argv = sys.argv[1:] if argv is None else argv
-    args = tyro.cli(cls, args=argv)
+    args = tyro.cli(cls, args=joined_repeats(argv, cls.REPEATABLE))
     typed = {word.partition("=")[0].replace("_", "-") for word in argv}
     args.named = {field.name for field in fields(args) if {flag(field.name), flag(f"no_{field.name}")} & typed}
     return resolve(args, **presets)
+
+
+def joined_repeats(argv: list[str], names: tuple[str, ...]) -> list[str]:
+    """`--a 1 --a 2` as `--a 1 2`, for those names. tyro would keep only the last."""
+    for name in names:
+        spellings = {flag(name), f"--{name}"}
+        if sum(word.partition("=")[0] in spellings for word in argv) > 1:
+            parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            parser.add_argument(*spellings, dest="values", nargs="*", action="extend")
+            found, others = parser.parse_known_args(argv)
+            argv = [*others, flag(name), *found.values]
+    return argv
 
 
 def resolve(args: A, **presets: Values) -> A:
     """A copy with plain, checked values, in which the fields that the user left alone are filled in."""
     defaults = vars(type(args)())
     given = args.named
-    args = with_checked_values(args)
+    args = with_checked_values(replace(args))  # its __post_init__ also sees what was assigned since
     if args.resolved:
         return args
     given = given | {name for name, value in vars(args).items() if value != defaults[name]}

@@ -5,18 +5,24 @@ from .demonstrations import Demonstrations
 from .episodes import Episodes
 from .reader import read, read_offline
 from .sequences import entry_indices, open_demonstrations
-from .tasks import NoEnv, choose_env, make_env, normalised
+from .sets import weighted
+from .settings import DataArgs
+from .tasks import NoEnv, box_of, choose_env, make_env, normalised, range_of
 
 __all__ = [
+    "DataArgs",
     "Demonstrations",
     "Episodes",
     "NoEnv",
+    "box_of",
     "choose_env",
     "entry_indices",
     "is_locomotion",
     "make_env",
     "normalised",
     "open_demonstrations",
+    "range_of",
     "read",
     "read_offline",
+    "weighted",
 ]

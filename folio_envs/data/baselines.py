@@ -12,5 +12,4 @@ def read_baselines(source: Source) -> Recording:
     action = source.entries("actions", rows)
     reward = source.optional("rewards", rows, np.nan)
     end = np.append(source.take("episode_starts", rows)[1:] != 0, True)
-    discrete = source.looks_discrete(action)
-    return Recording("Stable-Baselines 2", obs, action, reward, fell_short(source, end), end, discrete)
+    return Recording("Stable-Baselines 2", obs, action, reward, fell_short(source, end), end)

@@ -22,8 +22,7 @@ def read_d3rlpy(source: Source) -> Recording:
     terminated = np.concatenate([source.take(f"terminated_{number}", 1) for number in numbers]) != 0
 
     end = from_lengths(sizes)
-    discrete = action[""].dtype.kind in "iu"
-    return Recording("d3rlpy 2", obs, action, reward, end & np.repeat(terminated, sizes), end, discrete)
+    return Recording("d3rlpy 2", obs, action, reward, end & np.repeat(terminated, sizes), end)
 
 
 def observations(source: Source, number: int, rows: int) -> Entries:

@@ -19,7 +19,9 @@ from tqdm import tqdm
 
 from .._common import common, require
 from .ends import timeouts
+from .episodes import Labels
 from .plain import read_plain
+from .settings import Names, names_in
 from .source import Recording, Source
 
 D4RL_URL = "http://rail.eecs.berkeley.edu/datasets/offline_rl/"
@@ -124,14 +126,14 @@ def d4rl_registers(dataset: str) -> bool:
     return True
 
 
-def is_locomotion(dataset: str) -> bool:
-    return bool(re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", dataset))
+def is_locomotion(dataset: Names) -> bool:
+    return any(re.fullmatch(r"(halfcheetah|hopper|walker2d)-.*-v\d", name) for name in names_in(dataset))
 
 
 def read_task(source: Source, task: Task) -> Recording:
     """With the repairs that its family needs."""
     source.limit = task.limit
-    recording = replace(read_plain(source), format="D4RL")
+    recording = replace(read_plain(source), format="D4RL", discrete=False)
     rows = len(recording.end)
 
     if task.env == "Ant-v4" and source.env and source.env.observation_space.shape == (27,):
@@ -141,17 +143,11 @@ def read_task(source: Source, task: Task) -> Recording:
     if source.name.startswith("maze2d"):
         source.note("It is one unbroken path, whose timeouts only mark waypoints.")
         kept = np.arange(rows) < rows - 1
-        end = np.arange(rows - 1) == rows - 2
-        return with_rows(recording, kept, recording.reward[kept], recording.terminal[kept], end)
+        return replace(recording.select(kept), end=np.arange(rows - 1) == rows - 2)
     if source.name.startswith("antmaze"):
         source.note("The rows that repeat a goal are left out.")
         return without_repeated_goals(source, recording)
     return recording
-
-
-def with_rows(old: Recording, kept: np.ndarray, reward: np.ndarray, terminal: np.ndarray, end: np.ndarray) -> Recording:
-    obs, action = ({name: column.select(kept) for name, column in each.items()} for each in (old.obs, old.action))
-    return replace(old, obs=obs, action=action, reward=reward, terminal=terminal, end=end)
 
 
 def without_repeated_goals(source: Source, recording: Recording) -> Recording:
@@ -175,4 +171,4 @@ def without_repeated_goals(source: Source, recording: Recording) -> Recording:
             end[last] = True
     require(kept.any(), f"{source.name} has no episode of 5 rows or more.")
     at_goal = end & (reward > 0)
-    return with_rows(recording, kept, reward[kept], at_goal[kept], end[kept])
+    return replace(recording, reward=reward, terminal=at_goal, end=end, labels=Labels(at_goal[end])).select(kept)

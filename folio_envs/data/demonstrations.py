@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .._common import common, require
 from ..experts import EXPERT_FLAGS, Expert, scripted
-from .episodes import COLUMNS, as_rows, summary
+from .episodes import COLUMNS, Episodes, as_rows, summary
 from .reader import read
+from .sets import weighted
 
 Tensors = dict[str, Tensor]
 LONG_EPISODE = 10_000  # steps at which a demonstration with no time limit is cut
@@ -24,23 +25,27 @@ class Demonstrations:
 
     Of --dataset it takes --num-demos episodes, or all. If there is none but some are `needed`, an expert plays that
     many, or 20: --expert, or else a scripted one for --env, or else info["expert_action"].
+    `episodes` are those of --dataset, if they have been read already.
     """
 
-    def __init__(self, env: common.Recorder, args: Any, needed: bool = True) -> None:
+    def __init__(self, env: common.Recorder, args: Any, needed: bool = True, episodes: Episodes | None = None) -> None:
         require(not (args.dataset and args.expert), "Pass --dataset or --expert, not both.")
+        chooses = args.dataset_weights or args.only_successful or args.only_tasks or args.only_mask
+        require(args.dataset or not chooses, "--dataset-weights and --only-... choose among the episodes of --dataset.")
         self.env = env
         self.count = args.num_demos
         self.rows: Tensors = {}
         self.files: list[Path] = []
         self.expert: Expert | None = None
+        self.pool: Tensor | None = None
 
         if args.dataset:
-            episodes = read(args.dataset, env, keys=args.obs_keys)
+            episodes = episodes or read(args, env)
+            if self.count:
+                episodes = episodes.first(self.count)
             self.rows = as_rows(episodes.columns(), env)
             self.files = list(episodes.files)
-            if self.count:
-                episode = self.rows["end"].cumsum(0) - self.rows["end"].long()  # each row's, from 0
-                self.rows = {name: column[episode < self.count] for name, column in self.rows.items()}
+            self.pool = weighted(episodes.origins(), args.dataset_weights)
         elif args.expert or needed:
             self.expert = Expert(args.expert or scripted(args.env), env, f"--dataset, {EXPERT_FLAGS}")
             self.files = self.expert.files
@@ -55,8 +60,12 @@ class Demonstrations:
             self.play_episode()
             after_each()
 
+    def drawn(self) -> Tensor:
+        """The rows' numbers, each as often as --dataset-weights has it."""
+        return torch.arange(len(self.rows["end"])) if self.pool is None else self.pool
+
     def terminations(self) -> int:
-        return int(self.rows["terminal"].sum()) if self.rows else 0
+        return int(self.rows["terminal"][self.drawn()].sum()) if self.rows else 0
 
     def is_over(self) -> bool:
         """An episode with no time limit is cut at a fixed length: --eval-max-steps must not change what is learned."""
@@ -88,8 +97,10 @@ class Demonstrations:
         common.say(f"Demonstrations: {summary(rows['reward'], rows['terminal'], rows['end'])}")
 
         space = self.env.action_space
-        if isinstance(space, Box) and (beyond := np.mean((rows["action"] < space.low) | (rows["action"] > space.high))):
-            common.say(f"{beyond:.1%} of their action values lie beyond the bounds, and are clipped.")
+        if self.expert and isinstance(space, Box):  # a recording's were counted as it was read
+            beyond = np.mean((rows["action"] < space.low) | (rows["action"] > space.high))
+            if beyond:
+                common.say(f"{beyond:.1%} of their action values lie beyond the bounds, and are clipped.")
 
         episodes = int(rows["end"].sum())
         mean_return = float(self.rows["reward"].double().sum() / episodes)

@@ -25,18 +25,22 @@ def without_finals(end: np.ndarray) -> np.ndarray:
 
 
 def fell_short(source: Source, end: np.ndarray) -> np.ndarray:
-    """Where a format does not say why an episode ended, one that is shorter than the time limit terminated."""
-    sizes = lengths(end)
-    cut = np.sum(sizes == sizes.max()) > len(sizes) / 2  # they were recorded under a limit of their own
-    if not (source.limit or cut) and np.sum(sizes == sizes.max()) == 1:
-        source.note("It does not say why episodes ended, and shows no time limit, so all count as terminated.")
-        return end.copy()
+    """Where a format does not say why an episode ended, it was truncated, unless it is shorter than a time limit.
 
-    limit = source.limit if source.limit and not cut else sizes.max()
+    That is the longest length if most episodes share it, or else the environment's limit if no episode outlasts it.
+    """
+    sizes = lengths(end)
+    longest = sizes.max()
+    limit = 0
+    if np.mean(sizes == longest) > 0.5:
+        limit = longest
+    elif source.limit and longest <= source.limit:
+        limit = source.limit
+
     if (sizes < limit).any():
         source.note(f"It does not say why episodes ended, so those under {limit:,} steps count as terminated.")
-    elif source.limit and limit < source.limit:
-        source.note(f"It does not say why episodes ended. All last {limit:,} steps, which counts as a time limit.")
+    elif limit != source.limit:
+        source.note("It does not say why episodes ended, so all count as truncated.")
     return end & np.repeat(sizes < limit, sizes)
 
 

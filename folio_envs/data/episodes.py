@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ class Labels:
     task: Sequence[str] | None = None  # in words
     masks: dict[str, np.ndarray] = field(default_factory=dict)  # bool: it is in robomimic's subset of that name
 
+    def select(self, kept: np.ndarray) -> "Labels":
+        success = None if self.success is None else self.success[kept]
+        task = None if self.task is None else list(compress(self.task, kept))
+        return Labels(success, task, {name: mask[kept] for name, mask in self.masks.items()})
+
 
 @dataclass
 class Episodes:
@@ -43,6 +48,10 @@ class Episodes:
     format: str = ""
     notes: Sequence[str] = ()  # what was assumed
     ordered: bool = True  # each row leads to the next
+    origin: np.ndarray | None = None  # of several recordings, the number of each row's own
+
+    def origins(self) -> np.ndarray:
+        return np.zeros(len(self.end), int) if self.origin is None else self.origin
 
     def vectors(self) -> np.ndarray:
         """The observations, with each row's entries flattened and joined. For an environment, as `common.flat` does."""
@@ -55,7 +64,23 @@ class Episodes:
 
     def select(self, rows: np.ndarray | slice) -> "Episodes":
         obs = {name: entry[rows] for name, entry in self.obs.items()} if isinstance(self.obs, dict) else self.obs[rows]
-        return replace(self, obs=obs, **{name: getattr(self, name)[rows] for name in COLUMNS[1:]})
+        columns = {name: getattr(self, name)[rows] for name in COLUMNS[1:]}
+        return replace(self, obs=obs, origin=self.origins()[rows], **columns)
+
+    def first(self, count: int) -> "Episodes":
+        """So many episodes: each recording's earliest, in proportion to its number of them."""
+        kept = np.zeros(self.end.sum(), bool)
+        kept[self.dealt(np.arange(len(kept)))[:count]] = True
+        return self.select(np.repeat(kept, lengths(self.end)))
+
+    def dealt(self, episodes: np.ndarray) -> np.ndarray:
+        """These episodes' numbers, with each recording's in their order but spread evenly among the others'."""
+        origin = self.origins()[self.end][episodes]
+        place = np.zeros(len(episodes))
+        for number in np.unique(origin):
+            own = origin == number
+            place[own] = np.arange(own.sum()) / own.sum()
+        return episodes[place.argsort(kind="stable")]
 
     def tensors(self) -> tuple[Any, Tensor]:
         """The observations, a tensor or a dict of them, and the flattened actions. They share the arrays' memory."""
@@ -64,7 +89,7 @@ class Episodes:
     def shuffled_spans(self) -> list[tuple[int, int]]:
         """Each episode's first row and the one after its last. The order is always the same, whatever a run's seed."""
         spans = list(pairwise([0, *(self.end.nonzero()[0] + 1).tolist()]))
-        return [spans[index] for index in np.random.default_rng(0).permutation(len(spans))]
+        return [spans[index] for index in self.dealt(np.random.default_rng(0).permutation(len(spans)))]
 
     def summary(self) -> str:
         return summary(self.reward, self.terminal, self.end)
@@ -72,6 +97,11 @@ class Episodes:
 
 def lengths(end: np.ndarray) -> np.ndarray:
     return np.diff(end.nonzero()[0], prepend=-1)
+
+
+def at_some_step(flags: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """For each episode, whether any of its rows is flagged."""
+    return returns(flags != 0, end) > 0
 
 
 def returns(reward: np.ndarray, end: np.ndarray) -> np.ndarray:

@@ -26,8 +26,7 @@ def read_imitation(source: Source) -> Recording:
     end = from_lengths(sizes)
     obs = {name: column.select(without_finals(end)) for name, column in source.entries("obs", rows + len(over)).items()}
     terminal = fell_short(source, end) & np.repeat(over, sizes)  # `over` is true at a time limit too
-    discrete = source.looks_discrete(action)
-    return Recording("imitation", obs, action, source.optional("rews", rows, np.nan), terminal, end, discrete)
+    return Recording("imitation", obs, action, source.optional("rews", rows, np.nan), terminal, end)
 
 
 def read_imitation_folder(source: Source, folder: Path) -> Recording:

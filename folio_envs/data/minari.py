@@ -14,6 +14,7 @@ from .._common import common, require
 from .column import Column
 from .d4rl import d4rl_file
 from .ends import from_lengths
+from .episodes import Labels
 from .frames import decode_images
 from .source import Recording, Source, entry_name, leaves
 
@@ -42,7 +43,8 @@ def minari_metadata(folder: Path) -> dict[str, Any]:
         metadata = json.loads((folder / "metadata.json").read_bytes())
         for key in ("observation_space", "action_space"):
             metadata[key]  # without it, Minari would import and run the entry point that the file names
-        return metadata | {"spec": json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")}
+        specs = [json.loads(metadata[key]) for key in ("eval_env_spec", "env_spec") if metadata.get(key)]
+        return metadata | {"specs": specs}
     except (ValueError, KeyError, TypeError) as error:
         raise common.UserError(f"Cannot read {folder / 'metadata.json'}: {error!r:.200}") from None
 
@@ -70,7 +72,20 @@ def read_minari(source: Source, folder: Path) -> Recording:
     entries = [source.entries(key, len(end)) for key in ("observations", "actions")]
     reward, terminated = (source.take(key, len(end)) for key in SCALARS)
     discrete = "Discrete" in metadata["action_space"]
-    return Recording("Minari", entries[0], entries[1], reward, end & (terminated != 0), end, discrete)
+    terminal = end & (terminated != 0)
+    labels = Labels(successes(episodes))
+    specs = metadata["specs"]
+    if specs and not source.env:
+        source.limit = specs[0].get("max_episode_steps")
+    return Recording("Minari", entries[0], entries[1], reward, terminal, end, discrete, labels, specs)
+
+
+def successes(episodes: list[Any]) -> np.ndarray | None:
+    infos = [episode.get("infos") or {} for episode in episodes]
+    for key in common.env.recorder.SUCCESS:
+        if all(key in info for info in infos):
+            return np.array([np.any(info[key]) for info in infos])
+    return None
 
 
 def stored_episodes(source: Source, folder: Path, metadata: dict[str, Any], shapes: dict[str, Any]) -> list[Any]:
@@ -83,9 +98,8 @@ def stored_episodes(source: Source, folder: Path, metadata: dict[str, Any], shap
     numbers = metadata["total_steps"] * sum(math.prod(shape) for shape in shapes.values() if shape)
     common.require_memory(2 * numbers, source.name, "Save fewer episodes.")
     dataset = importlib.import_module("minari").MinariDataset(folder)
-    return [
-        {key: as_groups(getattr(episode, key)) for key in ("observations", "actions", *SCALARS)} for episode in dataset
-    ]
+    keys = ("observations", "actions", "infos", *SCALARS)
+    return [{key: as_groups(getattr(episode, key)) for key in keys} for episode in dataset]
 
 
 def as_groups(value: Any) -> Any:

@@ -5,10 +5,13 @@ import re
 import numpy as np
 
 from .._common import require
+from .column import Column
 from .ends import marked_timeouts, timeouts, without_finals
+from .episodes import Labels, at_some_step
 from .source import Recording, Source, rows_of
 
 TERMINALS = ("terminals", "terminations", "terminated")
+SUCCESSES = ("success", "successes", "is_success", "infos/success", "infos/is_success")
 NEAR_MISS = re.compile(r"reward|rews?|terminal|termination|is_terminal|timeout|truncation|episode_end|is_last")
 
 
@@ -38,9 +41,20 @@ def read_plain(source: Source) -> Recording:
     problem = f"{source.name} has {rows_of(obs):,} observations for {rows:,} actions in {end.sum():,} episodes."
     require(rows_of(obs) == rows, f"{problem}\nSave one for each action, and at most each episode's final one too.")
 
-    discrete = "discrete_action" in source.file and source.take("discrete_action").any()
+    discrete = bool(source.take("discrete_action").any()) if "discrete_action" in source.file else None
     name = "d3rlpy 1" if "episode_terminals" in source.file else "flat arrays"
-    return Recording(name, obs, action, source.optional("rewards", rows, np.nan), terminal, end, bool(discrete))
+    reward = source.optional("rewards", rows, np.nan)
+    return Recording(name, obs, action, reward, terminal, end, discrete, Labels(successes(source, end)))
+
+
+def successes(source: Source, end: np.ndarray) -> np.ndarray | None:
+    """From a flag for each row, or for each episode. An array of another shape is not that, and is not read."""
+    for key in filter(source.file.__contains__, SUCCESSES):
+        column = Column.of(source.file[key], f"{source.name}: {key}")
+        if column.is_numeric and column.width == 1 and column.rows in (len(end), end.sum()):
+            flags = np.concatenate(list(column.blocks())).ravel() > 0
+            return at_some_step(flags, end) if len(flags) == len(end) else flags
+    return None
 
 
 def terminals(source: Source, rows: int) -> np.ndarray:

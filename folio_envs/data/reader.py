@@ -4,7 +4,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import h5py
@@ -13,10 +15,11 @@ import numpy as np
 from .._common import common, require, say
 from .aloha import episode_files, is_aloha, read_aloha
 from .baselines import read_baselines
+from .checks import check, repaired
 from .d3rlpy import read_d3rlpy
 from .d4rl import d4rl_task, download, read_task
 from .diffusion_policy import ENDS, read_replay_buffer, read_zarr
-from .episodes import Episodes
+from .episodes import Episodes, Labels
 from .fit import episodes_of
 from .imitation import read_imitation, read_imitation_folder
 from .lerobot import read_lerobot
@@ -25,6 +28,8 @@ from .minari import minari_folder, read_minari
 from .npz import columns_in
 from .plain import read_plain
 from .robomimic import read_robomimic
+from .sets import joined, require_known
+from .settings import DataArgs, Names, check_settings, names_in
 from .source import Recording, Source
 
 # What the formats' libraries raise at a file that is not as it should be.
@@ -40,30 +45,47 @@ DAMAGE = (
 )
 
 
-def read(name: str, env: gym.Env | None = None, *, keys: Sequence[str] = (), images: bool = True) -> Episodes:
+def read(
+    name: Names | DataArgs, env: gym.Env | None = None, *, keys: Sequence[str] = (), images: bool = True, **flags: Any
+) -> Episodes:
     """Checked against the environment and converted as its observations are, if there is one.
 
-    `keys` choose and rename the observation's entries. With no environment, `images=False` leaves images undecoded.
-    Whatever had to be assumed is printed.
+    `name` is one recording, several, or a script's Args. `flags` are fields of `DataArgs`; `keys` is `obs_keys`.
+    With no environment, `images=False` leaves images undecoded. Whatever had to be assumed is printed.
     """
-    return episodes_in(Source(str(name), {}, env), keys, images)
+    args = settings_of(name, keys, flags)
+    return episodes_in([Source(each, {}, env, args=args) for each in args.dataset or [""]], images)
 
 
-def read_offline(name: str, env: gym.Env | None, keys: Sequence[str] = (), join_entries: bool = False) -> Episodes:
+def read_offline(name: Names | DataArgs, env: gym.Env | None, keys: Sequence[str] = (), **flags: Any) -> Episodes:
     """Vectors in time order, with rewards. With no name, the data that the environment itself gives, as D4RL's do."""
-    arrays = {} if name else own_data(env)
-    source = Source(name or "get_dataset()", arrays, env, offline=True, join_entries=join_entries)
-    return episodes_in(source, keys, images=False)
-
-
-def read_demonstrations(name: str, env: gym.Env | None, keys: Sequence[str] = ()) -> Episodes:
-    """Continuous actions in time order, with any images. Rewards are not needed. With no name, as `read_offline`."""
-    arrays = {} if name else own_data(env)
-    episodes = episodes_in(Source(name or "get_dataset()", arrays, env), keys)
-    require_continuous(episodes.name, episodes.action.dtype.kind == "i")
-    problem = f"{episodes.name}: most rows do not lead to the next, so they hold no sequences of actions."
-    require(episodes.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
+    episodes = episodes_in(sources_of(settings_of(name, keys, flags), env, offline=True), images=False)
+    require_continuous(episodes)
     return episodes
+
+
+def read_demonstrations(args: DataArgs, env: gym.Env | None) -> Episodes:
+    """Continuous actions in time order, with any images. Rewards are not needed. With no name, as `read_offline`."""
+    episodes = episodes_in(sources_of(args, env))
+    require_continuous(episodes)
+    require_ordered(episodes)
+    return episodes
+
+
+def settings_of(name: Names | DataArgs, keys: Sequence[str], flags: dict[str, Any]) -> DataArgs:
+    if isinstance(name, DataArgs):
+        given = {field.name: getattr(name, field.name) for field in fields(DataArgs)}
+    else:
+        given = {"dataset": names_in(name)}
+    if keys:
+        given["obs_keys"] = tuple(keys)
+    return DataArgs(**given | flags)
+
+
+def sources_of(args: DataArgs, env: gym.Env | None, offline: bool = False) -> list[Source]:
+    if not args.dataset:
+        return [Source("get_dataset()", own_data(env), env, offline, args)]
+    return [Source(name, {}, env, offline, args) for name in args.dataset]
 
 
 def own_data(env: gym.Env | None) -> Mapping[str, np.ndarray]:
@@ -74,14 +96,25 @@ def own_data(env: gym.Env | None) -> Mapping[str, np.ndarray]:
     return arrays
 
 
-def episodes_in(source: Source, keys: Sequence[str] = (), images: bool = True) -> Episodes:
-    with opened(source) as recording:
-        if source.offline:
-            require_returns(source, recording)
-        episodes = episodes_of(source, recording, keys, images)
-    for note in episodes.notes:
-        say(f"{source.name}: {note}")
-    return episodes
+def episodes_in(sources: Sequence[Source], images: bool = True) -> Episodes:
+    """Every format passes through here."""
+    args = sources[0].args
+    check_settings(args)
+    sets = []
+    labels: list[Labels] = []
+    for source in sources:
+        with opened(source) as recording:
+            labels.append(recording.labels)
+            if source is sources[-1]:
+                require_known(labels, args)
+            kept = repaired(source, recording)
+            check(source, kept)
+            if source.offline:
+                require_returns(source, kept)
+            sets.append(episodes_of(source, kept, images))
+        for note in source.notes:
+            say(f"{source.name}: {note}")
+    return joined(sets)
 
 
 def require_returns(source: Source, recording: Recording) -> None:
@@ -89,11 +122,16 @@ def require_returns(source: Source, recording: Recording) -> None:
     require(not np.isnan(recording.reward).any(), f"{source.name} has no rewards, which offline RL needs. {remedy}")
     problem = f"{source.name}: most rows do not lead to the next, so returns cannot be summed."
     require(source.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
-    require_continuous(source.name, recording.discrete)
 
 
-def require_continuous(name: str, discrete: bool) -> None:
-    require(not discrete, f"{name} has discrete actions. This script takes continuous ones; gail.py takes both.")
+def require_continuous(episodes: Episodes) -> None:
+    problem = f"{episodes.name} has discrete actions. This script takes continuous ones; gail.py takes both."
+    require(episodes.action.dtype.kind != "i", problem)
+
+
+def require_ordered(episodes: Episodes) -> None:
+    problem = f"{episodes.name}: most rows do not lead to the next, so they hold no sequences of actions."
+    require(episodes.ordered, f"{problem}\nSave the rows in time order, episode by episode.")
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
     """
     if not args.env:
         say("There is no environment, so only held-out episodes score the policy. Name one with --env.")
-        episodes = read_demonstrations(args.dataset, None, args.obs_keys)
+        episodes = read_demonstrations(args, None)
         return common.Recorder(NoEnv.like(episodes)), episodes
 
     with make_env(args) as env:
@@ -31,11 +31,9 @@ def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
         require(not isinstance(env.observation_space, Graph), "No recording holds Graph observations. Use dagger.py.")
         if args.evaluate:
             return env, None
-        episodes = read_demonstrations(args.dataset, env, args.obs_keys)
+        episodes = read_demonstrations(args, env)
 
     clipped = episodes.action.clip(box.low, box.high).astype(np.float32)
-    if (beyond := np.mean(clipped != episodes.action)) > 0.05:
-        say(f"{beyond:.0%} of the data's actions lie beyond the bounds, and are clipped. Check their units.")
     return env, replace(episodes, action=clipped)
 
 

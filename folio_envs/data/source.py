@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from .._common import common, require
 from .column import NOT_NUMBERS, Column, Entries, end_to_end
 from .episodes import Labels
+from .settings import Acceptable, DataArgs
 
 
 @dataclass
@@ -27,14 +28,27 @@ class Recording:
     reward: np.ndarray
     terminal: np.ndarray
     end: np.ndarray
-    discrete: bool = False  # the file says that its actions are
+    discrete: bool | None = None  # what the file says of its actions, if anything
     labels: Labels = field(default_factory=Labels)
+    env_specs: Sequence[dict[str, Any]] = ()  # the environments that the file names, each an EnvSpec as JSON
+
+    def select(self, kept: np.ndarray) -> "Recording":
+        """The rows at which `kept` is true. An episode goes with its last row."""
+        return replace(
+            self,
+            obs={name: column.select(kept) for name, column in self.obs.items()},
+            action={name: column.select(kept) for name, column in self.action.items()},
+            reward=self.reward[kept],
+            terminal=self.terminal[kept],
+            end=self.end[kept],
+            labels=self.labels.select(kept[self.end]),
+        )
 
 
 class Source:
     """`file` has the arrays by name, in the formats that are one container of arrays.
 
-    Data for offline RL (`offline`) need rewards. With `join_entries`, the observation is every entry, in sorted order.
+    Data for offline RL (`offline`) need rewards.
     """
 
     def __init__(
@@ -43,23 +57,26 @@ class Source:
         file: Mapping[str, Any],
         env: gym.Env | None,
         offline: bool = False,
-        join_entries: bool = False,
+        args: DataArgs | None = None,
     ) -> None:
         self.name = name
         self.file = file
         self.env = env
         self.files: Sequence[Path] = ()  # those that it is read from
         self.offline = offline
-        self.join_entries = join_entries
+        self.args = args or DataArgs()
         self.limit = env.spec.max_episode_steps if env and env.spec else None
         self.notes: list[str] = []
         self.ordered = True  # each row leads to the next
-        self.order = "sorted order"  # in which the entries are joined
         self.closing = ExitStack()  # for what must stay open until the columns are read
 
     def note(self, assumption: str) -> None:
         if assumption not in self.notes:
             self.notes.append(assumption)
+
+    def refuse(self, finding: Acceptable, problem: str, remedy: str) -> None:
+        """Unless the user accepts it."""
+        require(finding in self.args.accept, f"{problem}.\n{remedy}, or pass --accept {finding}.")
 
     def library(self, module: str, extra: str) -> Any:
         try:
@@ -120,14 +137,6 @@ class Source:
         column = Column.of(self.stored(key), f"{self.name}: {key}")
         require(math.prod(column.shape) or rows == 0, f"{column.name} is empty: it has shape {column.shape}.")
         return one_per_row(column, column.rows if rows is None else rows)
-
-    def looks_discrete(self, action: Entries) -> bool:
-        """For a format that does not say. Whole numbers may be continuous actions too, if the environment's are."""
-        whole = all(column.dtype.kind in "iu" for column in action.values())
-        if whole and self.env and isinstance(self.env.action_space, gym.spaces.Box):
-            self.note("Its actions are whole numbers, but count as continuous, as the environment's are.")
-            return False
-        return whole
 
     def optional(self, key: str, rows: int, default: float) -> np.ndarray:
         return self.take(key, rows) if key in self.file else np.full(rows, float(default))

@@ -5,11 +5,11 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import Tensor
 
 from .._common import common, require
@@ -17,42 +17,79 @@ from .d4rl import D4RL_SHIM, d4rl_file, d4rl_registers, d4rl_task
 from .episodes import Episodes
 from .minari import minari_folder, minari_metadata
 
-Args = Any  # a script's settings, with `dataset` among them
+Args = Any  # a script's settings: DataArgs and RunArgs
+
+# Wrappers that change nothing that an agent sees or does, or whose work gym.make or a script does itself.
+WATCHERS = {"Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering", "DataCollector"}
+WATCHERS |= {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "ClipAction"}
+# Gymnasium's wrappers that a file may ask for: they only compute, and keep no statistics.
+REBUILT = re.compile(
+    r"(Rescale|Sticky)Action|ClipReward"
+    r"|(Delay|Filter|Flatten|FrameStack|Grayscale|MaxAndSkip|Rescale|Reshape|Resize|TimeAware)Observation"
+)
 
 
 def choose_env(args: Args, default: str = "folio_envs:Car-v0") -> Args:
-    """Fill in --env from the dataset, or with no dataset the default. It stays empty where there is none.
+    """Fill in --env from the data sets, or with none the default. It stays empty where they name no environment.
 
     A run that has begun keeps its choice, even of none, whatever has been installed since.
     """
     resumes = args.run_dir and (args.run_dir / "last.pt").exists() and not args.overwrite
     if args.env or args.evaluate or resumes:
         return args
+    if not args.dataset:
+        return replace(args, env=default)
 
-    env = "" if args.dataset else default
-    kwargs: dict[str, Any] = {}
-    if task := d4rl_task(args.dataset):
-        env = newest(task.env) if "Adroit" in task.env else task.env
-        kwargs = {"max_episode_steps": task.limit} if env else {}
-        if d4rl_registers(args.dataset):
+    named = [own for own in map(own_env, args.dataset) if own.name]
+    if not named:
+        return args
+    own = named[0]
+    problem = f"The data sets come from different environments or settings: {', '.join(each.name for each in named)}."
+    require(all(each == own for each in named), f"{problem} Choose one with --env.")
+    needs_robotics = own.name.startswith("gymnasium_robotics:") and not importlib.util.find_spec("gymnasium_robotics")
+    require(not needs_robotics, f"This --dataset is scored in {own.name}. Run: pip install gymnasium-robotics")
+    kwargs = json.dumps(own.kwargs | json.loads(args.env_kwargs))
+    return replace(args, env=own.name, env_kwargs=kwargs, wrappers=args.wrappers or own.wrappers)
+
+
+class OwnEnv(NamedTuple):
+    name: str
+    kwargs: dict[str, Any]
+    wrappers: tuple[str, ...] = ()
+
+
+def own_env(dataset: str) -> OwnEnv:
+    if task := d4rl_task(dataset):
+        if d4rl_registers(dataset):
             require(importlib.util.find_spec("shimmy"), "Scoring in D4RL's own environment needs: pip install shimmy")
-            env = D4RL_SHIM
-            kwargs = {"env_id": args.dataset}
-    elif folder := minari_folder(args.dataset):
-        spec = minari_metadata(folder)["spec"]  # its entry point is never imported, as a file must not name code
-        if str(spec.get("entry_point")).startswith("gymnasium_robotics."):
-            env = f"gymnasium_robotics:{spec['id']}"
-        elif spec.get("id") in gym.registry:
-            env = spec["id"]
-        if env:
+            return OwnEnv(D4RL_SHIM, {"env_id": dataset})
+        return OwnEnv(newest(task.env) if "Adroit" in task.env else task.env, {"max_episode_steps": task.limit})
+
+    folder = minari_folder(dataset)
+    for spec in minari_metadata(folder)["specs"] if folder else ():
+        is_robotics = str(spec.get("entry_point")).startswith("gymnasium_robotics.")  # a file's is never imported
+        if is_robotics or spec.get("id") in gym.registry:
+            name = f"gymnasium_robotics:{spec['id']}" if is_robotics else spec["id"]
             kwargs = spec["kwargs"] | {"max_episode_steps": spec["max_episode_steps"] or -1}  # -1 is no limit
             kwargs.pop("render_mode", None)
-            if names := ", ".join(wrapper["name"] for wrapper in spec.get("additional_wrappers", ())):
-                common.say(f"The data was recorded through {names}, which {env} lacks. Pass an --env that has them.")
+            return OwnEnv(name, kwargs, tuple(map(as_flag, filter(can_rebuild, wrappers_in(spec)))))
+    return OwnEnv("", {})
 
-    needs_robotics = env.startswith("gymnasium_robotics:") and not importlib.util.find_spec("gymnasium_robotics")
-    require(not needs_robotics, f"--dataset {args.dataset} is scored in {env}. Run: pip install gymnasium-robotics")
-    return replace(args, env=env, env_kwargs=json.dumps(kwargs | json.loads(args.env_kwargs)))
+
+def wrappers_in(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of an EnvSpec, as JSON, that matter to an agent."""
+    return [wrapper for wrapper in spec.get("additional_wrappers", ()) if wrapper["name"] not in WATCHERS]
+
+
+def can_rebuild(wrapper: dict[str, Any]) -> bool:
+    is_gymnasiums = wrapper["entry_point"].startswith("gymnasium.") and REBUILT.fullmatch(wrapper["name"])
+    return bool(is_gymnasiums) and wrapper["kwargs"] is not None
+
+
+def as_flag(wrapper: dict[str, Any]) -> str:
+    """As --wrappers takes it. JSON has made each tuple a list."""
+    values = {name: tuple(value) if name == "shape" else value for name, value in wrapper["kwargs"].items()}
+    return f"gymnasium.wrappers:{wrapper['name']}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
 
 def newest(env: str) -> str:
@@ -76,8 +113,9 @@ def worth(env: str) -> str:
 
 
 def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
-    """On the dataset's own scale of 0 to 100, if it has one."""
-    task = d4rl_task(args.dataset)
+    """On the first data set's own scale of 0 to 100, if it has one."""
+    dataset = args.dataset[0] if args.dataset else ""
+    task = d4rl_task(dataset)
     name = "normalised_score"
     if task:
         low, high = task.scores
@@ -87,7 +125,7 @@ def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:
     else:
         low = high = 0.0
         with suppress(common.UserError):  # under --evaluate, the data may be gone
-            if folder := minari_folder(args.dataset):
+            if folder := minari_folder(dataset):
                 low, high = (minari_metadata(folder).get(key, 0) for key in ("ref_min_score", "ref_max_score"))
     return {name: 100 * (scores["return_mean"] - low) / (high - low)} if high > low else {}
 
@@ -104,7 +142,12 @@ class NoEnv(gym.Env):
         """The range of the data's actions is taken for their bounds."""
         actions = Tensor(episodes.action.clip(-1, 1) if d4rl_file(episodes.name) else episodes.action)
         actions = actions.reshape(len(actions), -1)
-        return cls(episodes.select(slice(1)).vectors().shape[1], actions.amin(0), actions.amax(0))
+        env = cls(episodes.select(slice(1)).vectors().shape[1], actions.amin(0), actions.amax(0))
+        if episodes.action.dtype.kind == "i":
+            problem = f"{episodes.name} has discrete actions that are not one number from 0 up."
+            require(actions.shape[1] == 1 and actions.min() >= 0, f"{problem} Name their environment with --env.")
+            env.action_space = Discrete(int(actions.max()) + 1)
+        return env
 
     @classmethod
     def like(cls, episodes: Episodes) -> "NoEnv":
@@ -120,10 +163,24 @@ class NoEnv(gym.Env):
         return env
 
 
+def range_of(space: gym.Space) -> tuple[float, ...]:
+    """A Box's lows and then its highs, as a setting can store them. Nothing for another space."""
+    return (*space.low.tolist(), *space.high.tolist()) if isinstance(space, Box) else ()
+
+
+def box_of(bounds: tuple[float, ...], space: gym.Space) -> Box:
+    """The reverse, in the shape of `space`."""
+    problem = f"This policy has {len(bounds) // 2} continuous actions, but the environment's are {space}."
+    require(isinstance(space, Box) and 2 * space.low.size == len(bounds), problem)
+    shape = space.shape or ()
+    low, high = np.array(bounds, np.float32).reshape(2, *shape)
+    return Box(low, high)
+
+
 def make_env(args: Args, render_mode: str | None = None) -> common.Recorder:
     """D4RL's own environments exist only once its package has been imported."""
     require(args.env, "This data set has no environment to show. Pass --env, or drop --video and --render.")
     if args.env == D4RL_SHIM:
-        task = json.loads(args.env_kwargs).get("env_id", args.dataset)
+        task = json.loads(args.env_kwargs).get("env_id", "")
         require(d4rl_registers(task), f"The d4rl package does not import here, or has no {task}. Pass another --env.")
     return common.make_env(args, render_mode)

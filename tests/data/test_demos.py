@@ -83,7 +83,8 @@ def test_a_minari_dataset_runs_no_code(minari_folder, spy):
 def test_other_peoples_files(name, env_id, episodes, rows, mean_return):
     env = gym.make(env_id if isinstance(env_id, str) else "Pendulum-v1")
     if not isinstance(env_id, str):  # MuJoCo's widths, without MuJoCo
-        env.observation_space, env.action_space = (Box(-1, 1, (width,)) for width in env_id)
+        env.observation_space = Box(-np.inf, np.inf, env_id[:1])
+        env.action_space = Box(-1, 1, env_id[1:])
     demos = data.Demonstrations(common.Recorder(env), gail.Args(dataset=str(shared_file(f"demos/{name}"))))
     assert demos.summary() == pytest.approx({"demo_episodes": episodes, "demo_return_mean": mean_return}, abs=0.06)
     assert len(demos.rows["obs"]) == rows
@@ -92,7 +93,7 @@ def test_other_peoples_files(name, env_id, episodes, rows, mean_return):
 def test_actions_beyond_the_bounds_are_clipped_and_rewards_are_optional(capsys):
     np.savez("demos.npz", observations=OBS, actions=np.tile([9, 2.75], (10, 1)))
     result = GAIL.train("--dataset demos.npz --total-timesteps 5")
-    assert "50.0% of their action values" in capsys.readouterr().err and "demo_return_mean" not in result
+    assert "50.0% of its action values" in capsys.readouterr().err and "demo_return_mean" not in result
 
     assert for_training("--dataset demos.npz")["action"].tolist() == [[1, -0.5]] * 10
 

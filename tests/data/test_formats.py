@@ -204,7 +204,8 @@ def test_shuffled_rows_serve_imitation_but_not_offline_rl(capsys):
 
 
 @pytest.mark.parametrize(
-    "stops, limit, terminals", [([5, 7, 10], None, [4, 6, 9]), ([5, 7, 10], 5, [6, 9]), ([4, 6, 10], 9, [5])]
+    "stops, limit, terminals",
+    [([5, 7, 10], None, []), ([5, 7, 10], 5, [6, 9]), ([5, 7, 10], 4, []), ([4, 6, 10], 9, [5])],
 )
 def test_where_no_reason_is_recorded_an_episode_under_the_time_limit_terminated(stops, limit, terminals):
     np.savez("data.npz", **LAYOUTS["diffusion policy"] | {"episode_ends": stops})
@@ -236,10 +237,12 @@ def test_entries_are_matched_by_name_and_size(capsys):
     assert_the_episodes(read(path, env_with(Dict(x=NUMBER, y=NUMBER)), keys=["x=b", "y=a"]))
 
 
-def test_where_one_side_has_no_names_the_order_is_sorted_and_said(capsys):
+def test_where_one_side_has_no_names_the_order_is_the_users_or_gymnasiums(capsys):
     path = with_obs(b=OBS[:, 0], a=OBS[:, 1])
-    assert_the_episodes(read(path, env_with()), OBS[:, ::-1])
-    assert "sorted order: a (1,), b (1,)" in capsys.readouterr().err
+    with refused("unknown order", "--obs-keys a b"):
+        read(path, env_with())
+    assert_the_episodes(read(path, env_with(), flat_order="sorted"), OBS[:, ::-1])
+    assert "is made of a (1,), b (1,)" in capsys.readouterr().err
     assert_the_episodes(read(path, env_with(), keys=["b", "a"]))
     with refused("a (1,), b (1,)", "(3,)"):
         read(path, env_with(Box(0, 1, (3,))))
@@ -248,7 +251,7 @@ def test_where_one_side_has_no_names_the_order_is_sorted_and_said(capsys):
 
     write_both("data", D4RL)
     episodes = read("data.npz", env_with(Dict([("b", NUMBER), ("a", NUMBER)])))
-    assert episodes.obs["b"].tolist() == OBS[:, 1:].tolist() and "sorted order: a (1), b (1)" in capsys.readouterr().err
+    assert episodes.obs["b"].tolist() == OBS[:, :1].tolist() and "this order: b (1), a (1)" in capsys.readouterr().err
     with refused("(10, 2)", "a (1), b (2)"):
         read("data.npz", env_with(Dict(a=NUMBER, b=VECTOR)))
 

@@ -73,12 +73,14 @@ def test_marks_that_say_nothing_do_not_join_or_split_episodes(extra):
     assert_the_three_episodes(read("data.npz"))
 
 
-def test_actions_in_other_units_are_pointed_out(capsys):
+def test_actions_in_other_units_are_refused_or_accepted(capsys):
     write_both("data", D4RL | {"actions": 57 * ACTIONS})
-    SFBC.train("--dataset data.npz --total-timesteps 1")
+    with refused("actions is in other units", "--accept units"):
+        SFBC.train("--dataset data.npz")
+    SFBC.train("--dataset data.npz --total-timesteps 1 --accept units")
     printed = capsys.readouterr().err
     assert "Data: 3 episodes (1 terminated), 10 rows, mean return 15.0" in printed
-    assert "100% of the data's actions" in printed and "0 of the critic's 2 rounds" in printed
+    assert "100.0% of its action values" in printed and "0 of the critic's 2 rounds" in printed
 
 
 def test_a_behaviour_model_must_suit_the_data_and_lie_elsewhere(capsys):
@@ -423,18 +425,17 @@ def test_a_minari_dataset_brings_its_environment_and_its_scale(spy):
     assert SFBC.cli("--evaluate run/last.pt")["normalised_score"] == result["normalised_score"]
 
 
-def test_a_minari_datasets_wrappers_are_named_and_its_lack_of_a_limit_is_kept(capsys):
+def test_a_minari_datasets_lack_of_a_limit_is_kept():
     write_minari("probe/mine-v0", env=gym.wrappers.ClipAction(gym.make("probe_envs:Probe-v0")))
     train("--dataset probe/mine-v0")
-    assert "recorded through ClipAction" in capsys.readouterr().err
     assert '"max_episode_steps": -1' in checkpoint()["args"]["env_kwargs"]
 
 
 def test_a_dicts_entries_lie_side_by_side_in_the_order_of_their_names():
     space = Dict([(key, Box(-99, 99, (1,), np.float64)) for key in "ba"])
     write_minari("probe/goals-v0", lambda obs: {"b": obs[:, 1:], "a": obs[:, :1]}, observation_space=space)
-    assert_the_three_episodes(read("probe/goals-v0"))
+    assert_the_three_episodes(transitions("probe/goals-v0"))
     arrays = D4RL | {"observations": {"b": OBS[:, 1:], "a": OBS[:, :1]}}
     env = gym.make("probe_envs:Probe-v0")
     env.unwrapped.get_dataset = lambda: arrays
-    assert_the_three_episodes(transitions("", env))
+    assert_the_three_episodes(sfbc.Transitions(read_offline("", env, keys=["a", "b"])))

@@ -33,8 +33,8 @@ LAYOUTS = {
     "d3rlpy with two terminals": D4RL | {"terminals": np.isin(np.arange(10), [4, 5]), "episode_terminals": END},
     "gymnasium": BARE | {"rewards": REWARDS, "terminations": TERMINAL, "truncations": END & ~TERMINAL},
     "final observations": D4RL | {"observations": np.insert(OBS, [4, 6, 10], -1, 0)},
-    "named entries": {key: rows for key, rows in D4RL.items() if key != "observations"}
-    | {"observations/y": OBS[:, 1], "observations/x": OBS[:, :1]},
+    "a Tuple's entries": {key: rows for key, rows in D4RL.items() if key != "observations"}
+    | {"observations/1": OBS[:, 1], "observations/0": OBS[:, :1]},
     "jumps": D4RL | {"timeouts": np.arange(10) == 9, "next_observations": OBS + np.where(END[:, None], 50, 2)},
     "diffusion policy": {"state": OBS, "action": ACTIONS, "reward": REWARDS, "episode_ends": [4, 6, 10]},
     "baselines": {"obs": OBS, "actions": ACTIONS, "rewards": REWARDS, "episode_starts": np.roll(END, 1)},

@@ -59,6 +59,16 @@ def test_data_says_why_a_recording_does_not_fit(folio, capsys):
         folio("data data.npz --out data.npz")
 
 
+def test_data_counts_the_episodes_that_succeed_and_that_outlast_the_limit(folio, spy, capsys):
+    spy.at_step[10] = lambda: {"info": {"success": True, "expert_action": np.float32([0, 3])}}
+    folio(f"record {PROBE} --steps 25 --out data.npz")
+    folio(f"""data data.npz {PROBE} --env-kwargs '{{"max_episode_steps": 5}}'""")
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert {"Successful 1 of 4 (25%)", "Over the limit of 5 steps 3 of 4 (75%)"} <= lines
+    folio("data data.npz --only-successful")
+    assert "--only-successful leaves 1 of its 4 episodes" in capsys.readouterr().out
+
+
 def test_a_recording_holds_what_the_expert_saw_and_did(folio, capsys):
     folio("record --env CartPole-v1 --expert folio_envs.experts:cartpole --steps 520 --out cartpole.npz")
     episodes = read("cartpole.npz")

@@ -3,24 +3,26 @@
   folio-rl data my_demos.npz
   folio-rl data my_demos.npz --env Pendulum-v1
 
-With --env it also says whether the two fit, and exits with status 1 if they do not.
+It makes the scripts' check of the recording, and of how it fits --env. If that fails, it exits with status 1.
 """
 
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from folio_envs._common import common, require
-from folio_envs.data import fit
+from folio_envs.data import checks, fit
 from folio_envs.data.column import Column, in_order
 from folio_envs.data.episodes import lengths, returns
 from folio_envs.data.reader import opened
+from folio_envs.data.sets import quoted, require_known
+from folio_envs.data.settings import Acceptable, DataArgs
 from folio_envs.data.source import Recording, Source
 
 from ..cli import parser_for
@@ -38,16 +40,27 @@ def spread(values: np.ndarray) -> str:
     return f"mean {number(values.mean())}, from {number(values.min())} to {number(values.max())}"
 
 
-def overview(recording: Recording) -> tables.Rows:
+def share(episodes: np.ndarray) -> str:
+    return f"{episodes.sum():,} of {len(episodes):,} ({episodes.mean():.0%})"
+
+
+def overview(recording: Recording, limit: int | None) -> tables.Rows:
     end = recording.end
+    labels = recording.labels
     earned = returns(recording.reward, recording.end)
-    return [
+    rows = [
         ["Format", recording.format],
         ["Episodes", f"{end.sum():,} ({recording.terminal.sum():,} terminated)"],
         ["Rows", f"{len(end):,}"],
         ["Length", spread(lengths(end))],
         ["Return", spread(earned) if np.isfinite(earned).all() else "no rewards"],
+        ["Successful", "not recorded" if labels.success is None else share(labels.success)],
     ]
+    if limit:
+        rows.append([f"Over the limit of {limit:,} steps", share(lengths(end) > limit)])
+    if labels.task is not None:
+        rows.append(["Tasks", quoted(labels.task)])
+    return rows + [[f"Mask {name}", share(mask)] for name, mask in labels.masks.items()]
 
 
 def describe(name: str, array: np.ndarray, column: Column) -> list[str]:
@@ -71,15 +84,13 @@ def entries(recording: Recording) -> tuple[tables.Rows, dict[str, np.ndarray]]:
     return rows, frames
 
 
-def misfit(source: Source, recording: Recording, keys: Sequence[str]) -> str:
-    """Why the recording does not fit the source's environment, or nothing."""
+def misfit(source: Source, recording: Recording) -> str:
+    """Why a script would refuse the recording, or nothing."""
     try:
-        actions = fit.check(source, recording, keys)
+        checks.check(source, recording)
+        fit.try_out(source, recording)
     except common.UserError as error:
         return str(error)
-    space = source.env.action_space if source.env else None
-    if isinstance(space, Box) and (beyond := np.mean((actions < space.low) | (actions > space.high))):
-        source.note(f"{beyond:.1%} of the action values lie beyond the environment's bounds, and will be clipped.")
     return ""
 
 
@@ -88,6 +99,13 @@ def parse(argv: list[str]) -> Namespace:
     parser.add_argument("path", metavar="PATH", help="a file, a folder, a D4RL id or a Minari id")
     add_env_flags(parser, required=False)
     parser.add_argument("--obs-keys", nargs="+", default=(), metavar="KEY", help="the entries to use; NEW=OLD renames")
+    parser.add_argument("--action-keys", nargs="+", default=(), metavar="KEY", help="the same for the actions")
+    parser.add_argument("--flat-order", choices=("gymnasium", "sorted"), default="gymnasium", help="of unnamed entries")
+    parser.add_argument("--only-successful", action="store_true", help="keep only the episodes that succeed")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument("--only-tasks", **several, metavar="TASK", help="keep only the episodes of these tasks")
+    parser.add_argument("--only-mask", default="", metavar="NAME", help="keep only the episodes in robomimic's mask")
+    parser.add_argument("--accept", **several, choices=get_args(Acceptable), help="take these as they are")
     parser.add_argument("--out", type=Path, metavar="FILE", help="the figure, a .png; runs/data/NAME.png by default")
     options = parser.parse_args(argv)
 
@@ -99,15 +117,19 @@ def parse(argv: list[str]) -> Namespace:
 
 def main(argv: list[str]) -> None:
     options = parse(argv)
+    flags = {field.name: vars(options)[field.name] for field in fields(DataArgs) if field.name in options}
+    args = DataArgs(dataset=(options.path,), **flags)
     with open_env(options) if options.env else nullcontext() as env:
-        source = Source(options.path, {}, env)
-        with opened(source) as recording:
-            problem = misfit(source, recording, options.obs_keys) if env else ""
+        source = Source(options.path, {}, env, args=args)
+        with opened(source) as whole:
+            require_known([whole.labels], args)
+            recording = checks.repaired(source, whole)
+            problem = misfit(source, recording)
             if options.obs_keys and not env:
-                recording.obs = fit.chosen(source, recording.obs, options.obs_keys)
+                recording.obs = fit.chosen(source, recording.obs, "observation")
             table, frames = entries(recording)
 
-    print(tables.plain(overview(recording)), tables.plain(table), sep="\n\n")
+    print(tables.plain(overview(recording, source.limit)), tables.plain(table), sep="\n\n")
     if frames:
         print(f"The range of an image is that of the first {len(next(iter(frames.values()))):,} frames.")
     if source.notes:

@@ -10,6 +10,9 @@ from folio_envs._common import common
 class Settings(common.RunArgs):
     pixels: bool = False
 
+    def env_options(self) -> common.EnvOptions:
+        return common.EnvOptions(pixels=self.pixels)
+
 
 def add_env_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument("--env", required=required, default="", metavar="ID", help="a Gymnasium id, as in the scripts")

@@ -47,7 +47,9 @@ def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> I
     steps = 0
     episodes = 0
     while steps < options.steps and episodes < options.episodes:
-        env.reset(seed=FIRST_SEED + SEED_GAP * options.seed + steps)
+        seed = FIRST_SEED + SEED_GAP * options.seed + steps
+        common.seed_globals(seed)  # many environments draw from np.random and random
+        env.reset(seed=seed)
         rows = []
         while env.playing and steps < options.steps:
             row = writer.observation_row(env)
@@ -57,6 +59,7 @@ def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> I
 
             cut = not terminated and (not env.playing or steps == options.steps)
             outcome = {"rewards": reward, "terminals": terminated, "timeouts": cut}
+            outcome["successes"] = env.scores.get("success_rate", math.nan)  # so far in the episode
             rows.append(row | writer.action_row(env, action) | outcome)
         episodes += 1
         yield {name: np.array([row[name] for row in rows]) for name in rows[0]}
@@ -84,6 +87,8 @@ def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) ->
         out = next(numbered)
 
     arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+    if np.isnan(arrays["successes"]).all():  # the environment reports none
+        del arrays["successes"]
     writer.write(arrays | {"discrete_action": np.array(discrete)}, out)
     print(f"{out}: {summary(arrays['rewards'], arrays['terminals'], arrays['terminals'] | arrays['timeouts'])}")
     require(out == options.out, f"{options.out} appeared during the recording, so that is in {out}.")
@@ -139,7 +144,7 @@ def main(argv: list[str]) -> None:
     writer.require_writable(options.out)
     torch.set_num_threads(1)
 
-    with open_env(options, options.seed) as env, env.seeding_globals():
+    with open_env(options, options.seed) as env:
         torch.manual_seed(options.seed)  # for a policy that samples
         env.role = "recording"
         check_noise(options, env.action_space)

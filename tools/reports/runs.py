@@ -94,6 +94,8 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
     deciding = common.flags.settings(args)
     deciding |= {name: args.get(name) for name in ("total_timesteps", "eval_sampled", "eval_max_steps")}
+    if isinstance(deciding.get("dataset"), list):
+        deciding["dataset"] = " + ".join(map(str, deciding["dataset"]))
     names = sorted(deciding.keys() - {"seed", "versions", "format"})
     return args, {name: as_text(deciding[name]) for name in names} | {"method": method_of(args)}
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from ..loader import load, with_its_common
@@ -43,7 +44,8 @@ def as_flags(option: str, name: str, value: str, default: Any) -> list[str]:
         if value.lower() not in ("true", "false"):
             sys.exit(f"{option} {name} takes true and false, not {value}.")
         return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
-    if isinstance(default, tuple):
+    is_one_path = name == "dataset" and value and Path(value).expanduser().exists()  # which may have spaces
+    if isinstance(default, tuple) and not is_one_path:
         return [f"--{name}", *filter(None, split_outside_brackets(value, " \t\n"))]
     return [f"--{name}={value}"]
 

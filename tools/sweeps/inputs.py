@@ -42,18 +42,22 @@ def files_in(folder: Path, outputs: list[Path]) -> Iterator[Path]:
 def data_files(args: Any, outputs: list[Path]) -> Iterator[Path]:
     """The files that settings name, and those in a dataset's folder."""
     flags = load("common").flags
-    for name, value in sorted(flags.settings(vars(args)).items()):
-        if not (value and isinstance(value, str | Path)):
-            continue
-        with suppress(OSError, RuntimeError):  # it cannot be a path
-            path = Path(value).expanduser().resolve()
-            if path.is_file():
-                yield path
-            elif name in DATA_FLAGS and path.is_dir():
-                yield from files_in(path, outputs)
-            elif name in DATA_FLAGS:  # perhaps a Minari id
-                minari = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
-                yield from files_in(minari / value, outputs)
+    for name, setting in sorted(flags.settings(vars(args)).items()):
+        for value in setting if name in DATA_FLAGS and isinstance(setting, tuple) else [setting]:
+            if value and isinstance(value, str | Path):
+                with suppress(OSError, RuntimeError):  # it cannot be a path
+                    yield from files_named(value, name in DATA_FLAGS, outputs)
+
+
+def files_named(value: str | Path, is_dataset: bool, outputs: list[Path]) -> Iterator[Path]:
+    path = Path(value).expanduser().resolve()
+    if path.is_file():
+        yield path
+    elif is_dataset and path.is_dir():
+        yield from files_in(path, outputs)
+    elif is_dataset:  # perhaps a Minari id
+        minari = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+        yield from files_in(minari / value, outputs)
 
 
 def digest(space: Space, flags: list[str], outputs: list[Path]) -> str:
