@@ -43,7 +43,7 @@ IMPLIED: dict[str, Stored] = {
     "diffusion_critic": {"obs_keys": [], "scale_updates": False},
     "dreamer": {"precision": "float32"},
     "dreamer_v3": {"precision": "float32", "rewarded_windows": 0},
-    "gail": {"obs_keys": []},
+    "gail": {"obs_keys": [], "data_range": []},
     "planet": {"precision": "float32", "transition": "rssm", "correlation": 0.0},
     "pvn_bidomain": {"real_episodes": 0},
     "sac_rnn": {"entropy_share": 0.5, "discrete_alpha": 0.5},
@@ -81,6 +81,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     dropped = {"rules", *NO_LONGER_STORED.get(script, ())}
     complete = IMPLIED_FOR_ALL | IMPLIED.get(script, {}) | old
     flags = {renamed.get(name, name): value for name, value in complete.items() if name not in dropped}
+    if script in ("gail", "diffusion_critic", "diffusion_policy"):
+        flags |= data_settings_from_1(flags)
 
     flags["eval_max_steps"] = flags["eval_max_steps"] or 200_000  # 0 cut long episodes at 10,000 steps
     flags["frames_as_vector"] = is_from_0_1_0(old)
@@ -88,12 +90,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["keeps_normalizers"] = True
     if script in ("dreamer_v3_nature", "tdmpc2"):
         flags["scale_by_bounds"] = False
-    if script in ("gail", "diffusion_critic", "diffusion_policy"):
-        flags |= data_settings_from_1(flags)
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
-    if script == "gail":
-        flags["data_range"] = []
     return flags
 
 

@@ -28,9 +28,7 @@ def repaired(source: Source, recording: Recording) -> Recording:
     if is_step_log(recording) and source.ordered and "resets" not in source.args.accept:
         false = reset_rows(source, recording)
         if false.any():
-            source.note(
-                f"Left out {false.sum():,} rows after episodes' ends: next-step autoreset made them of no step."
-            )
+            source.note(f"Left out the false row that next-step autoreset leaves after each end: {false.sum():,}.")
             recording = recording.select(~false)
     return kept_episodes(source, recording)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,6 +73,7 @@ def joined(sets: Sequence[Episodes]) -> Episodes:
         require(layout(other) == layout(first), f"{problem}\nChoose the entries that they share with --obs-keys.")
 
     columns = {name: np.concatenate([getattr(each, name) for each in sets]) for name in COLUMNS[2:]}
+    obs: Any
     if isinstance(first.obs, dict):
         obs = {name: np.concatenate([each.obs.pop(name) for each in sets]) for name in list(first.obs)}
     else:
