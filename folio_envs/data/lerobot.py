@@ -271,4 +271,5 @@ def depth_table(info: dict[str, Any]) -> np.ndarray:
         metres = np.geomspace(near + shift, far + shift, 2**DEPTH_BITS) - shift
     else:
         metres = np.linspace(near, far, 2**DEPTH_BITS)
-    return np.float32(metres if info.get("depth_unit") == "m" else np.round(1000 * metres))
+    distances = metres if info.get("depth_unit") == "m" else np.round(1000 * metres)
+    return distances.astype(np.float32)
