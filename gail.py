@@ -30,7 +30,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-import tyro
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
@@ -90,7 +89,7 @@ class Args(data.DataArgs, common.RunArgs):
     units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
     first_log_std: float = 0.0  # initial log σ of continuous actions, where the bounds are ±1
-    data_range: tyro.conf.Suppress[tuple[float, ...]] = ()  # a clone's bounds, with no environment: lows, then highs
+    action_range: tuple[float, ...] = ()  # bounds to act within, lows and then highs; with no environment, the data's
 
 
 # ---- The policy and the critic ----
@@ -353,8 +352,8 @@ class GAIL(nn.Module):
         self.device = device
         self.progress = Progress(surrogate_return=[0.0] * args.num_envs)
         obs_size = common.vector_size(observation_space)
-        if args.data_range:  # also in an environment that scores the clone later
-            action_space = data.box_of(args.data_range, action_space)
+        if args.action_range:  # also in an environment that scores the clone later
+            action_space = data.box_of(args.action_range, action_space)
         actions = common.make_actions(action_space)
         require(args.subsample == 1 or not args.rnn, "--rnn needs whole episodes, so it cannot go with --subsample.")
         require(not (args.dataset_weights and args.rnn), "--dataset-weights repeats single steps, so not with --rnn.")
@@ -719,7 +718,7 @@ def clone_alone(args: Args, run: common.Run) -> dict[str, float]:
     else:
         episodes = data.read(args, images=False)
         env = common.Recorder(data.NoEnv.around(episodes))
-        args = replace(args, data_range=data.range_of(env.action_space))
+        args = replace(args, action_range=args.action_range or data.range_of(env.action_space))
         run.args = args
         agent = run.build(GAIL, env.observation_space, env.action_space, args)
         demos = data.Demonstrations(env, args, episodes=episodes)
@@ -739,7 +738,7 @@ def spaces_in(checkpoint: Path, args: Args) -> data.NoEnv:
     policy = common.read_checkpoint(checkpoint)["networks"]["policy"]
     outputs = torch.ones(len(policy["net.mlp.4.bias"]))
     env = data.NoEnv(len(policy["moments.mean"]), -outputs, outputs)
-    env.action_space = data.box_of(args.data_range, env.action_space) if args.data_range else Discrete(len(outputs))
+    env.action_space = data.box_of(args.action_range, env.action_space) if args.action_range else Discrete(len(outputs))
     return env
 
 

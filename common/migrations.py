@@ -43,7 +43,7 @@ IMPLIED: dict[str, Stored] = {
     "diffusion_critic": {"obs_keys": [], "scale_updates": False},
     "dreamer": {"precision": "float32"},
     "dreamer_v3": {"precision": "float32", "rewarded_windows": 0},
-    "gail": {"obs_keys": [], "data_range": []},
+    "gail": {"obs_keys": [], "action_range": []},
     "planet": {"precision": "float32", "transition": "rssm", "correlation": 0.0},
     "pvn_bidomain": {"real_episodes": 0},
     "sac_rnn": {"entropy_share": 0.5, "discrete_alpha": 0.5},

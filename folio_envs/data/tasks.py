@@ -170,10 +170,11 @@ def range_of(space: gym.Space) -> tuple[float, ...]:
 
 def box_of(bounds: tuple[float, ...], space: gym.Space) -> Box:
     """The reverse, in the shape of `space`."""
-    problem = f"This policy has {len(bounds) // 2} continuous actions, but the environment's are {space}."
+    problem = f"The policy's --action-range has {len(bounds)} lows and highs, which do not fit the actions {space}."
     require(isinstance(space, Box) and 2 * space.low.size == len(bounds), problem)
     shape = space.shape or ()
     low, high = np.array(bounds, np.float32).reshape(2, *shape)
+    require((low <= high).all(), "--action-range takes every low and then every high, none below its low.")
     return Box(low, high)
 
 
