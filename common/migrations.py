@@ -43,7 +43,7 @@ IMPLIED: dict[str, Stored] = {
     "diffusion_critic": {"obs_keys": [], "scale_updates": False},
     "dreamer": {"precision": "float32"},
     "dreamer_v3": {"precision": "float32", "rewarded_windows": 0},
-    "gail": {"obs_keys": []},
+    "gail": {"obs_keys": [], "action_range": []},
     "planet": {"precision": "float32", "transition": "rssm", "correlation": 0.0},
     "pvn_bidomain": {"real_episodes": 0},
     "sac_rnn": {"entropy_share": 0.5, "discrete_alpha": 0.5},
@@ -81,6 +81,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     dropped = {"rules", *NO_LONGER_STORED.get(script, ())}
     complete = IMPLIED_FOR_ALL | IMPLIED.get(script, {}) | old
     flags = {renamed.get(name, name): value for name, value in complete.items() if name not in dropped}
+    if script in ("gail", "diffusion_critic", "diffusion_policy"):
+        flags |= data_settings_from_1(flags)
 
     flags["eval_max_steps"] = flags["eval_max_steps"] or 200_000  # 0 cut long episodes at 10,000 steps
     flags["frames_as_vector"] = is_from_0_1_0(old)
@@ -93,6 +95,16 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
     return flags
+
+
+def data_settings_from_1(flags: Stored) -> Stored:
+    """There was one recording. Every entry and row of it was taken unchecked, and matched in sorted order."""
+    return {
+        "dataset": [flags["dataset"]] if flags.get("dataset") else [], "dataset_weights": [],
+        "only_successful": False, "only_tasks": [], "only_mask": "",
+        "action_keys": [], "join_entries": False, "flat_order": "sorted",
+        "accept": ["units", "order", "resets", "env", "tasks", "counters", "integers"],
+    }  # fmt: skip
 
 
 # ---- From format 1: the rest of a checkpoint ----
@@ -135,7 +147,7 @@ def parts_from_1(old: Stored, script: str, flags: Stored) -> Stored:
     if script == "gail":
         returns = np.broadcast_to(old["progress"]["surrogate_return"], count).tolist()
         parts["progress"] = old["progress"] | {"surrogate_return": returns}
-    if script == "diffusion_critic" and is_from_0_1_0(flags):  # it covered episode ends that were found wrongly
+    if script == "diffusion_critic" and (is_from_0_1_0(flags) or flags["dataset"]):  # it covered wrongly read rows
         parts["data"] = old["data"] | {"fingerprint": None}
     return parts
 

@@ -59,6 +59,7 @@ def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> I
 
             cut = not terminated and (not env.playing or steps == options.steps)
             outcome = {"rewards": reward, "terminals": terminated, "timeouts": cut}
+            outcome["successes"] = env.scores.get("success_rate", math.nan)  # so far in the episode
             rows.append(row | writer.action_row(env, action) | outcome)
         episodes += 1
         yield {name: np.array([row[name] for row in rows]) for name in rows[0]}
@@ -86,6 +87,8 @@ def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) ->
         out = next(numbered)
 
     arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+    if np.isnan(arrays["successes"]).all():  # the environment reports none
+        del arrays["successes"]
     writer.write(arrays | {"discrete_action": np.array(discrete)}, out)
     print(f"{out}: {summary(arrays['rewards'], arrays['terminals'], arrays['terminals'] | arrays['timeouts'])}")
     require(out == options.out, f"{options.out} appeared during the recording, so that is in {out}.")
