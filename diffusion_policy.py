@@ -337,24 +337,19 @@ def narrow_range(space: Box) -> tuple[int, int] | None:
     return (low, high) if 0 < high - low < 255 else None
 
 
-class ImageEncoder(nn.Module):
-    """A ResNet that ends in keypoints. Stacked frames are channels."""
+class Shrink:
+    """A camera's image as the policy takes it: (channels, height, width), shrunk, and still uint8 if it was.
+
+    A recording's images pass through this as they are read, and a live camera's when the policy acts.
+    """
 
     def __init__(self, space: Box, args: Args) -> None:
-        super().__init__()
         frames, channels, height, width = common.as_frames(torch.empty(space.shape)).shape
+        self.channels = frames * channels
         self.size = (min(height, args.image_size), min(width, args.image_size))
-        self.share = args.crop
         self.stretched = narrow_range(space) if args.scale_by_bounds else None  # becomes 0 to 255
 
-        depths = args.cnn_channels
-        stem = [normed_conv(frames * channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-        blocks = [ResNetBlock(inputs, outputs) for inputs, outputs in pairwise([depths[0], *depths])]
-        self.maps = nn.Sequential(*stem, *blocks, nn.Conv2d(depths[-1], KEYPOINTS, 1))
-        self.last = nn.Linear(2 * KEYPOINTS, IMAGE_FEATURES)
-
-    def prepare(self, image: Tensor) -> Tensor:
-        """As the data set stores it: (channels, height, width), shrunk, and still uint8 if it was."""
+    def __call__(self, image: Tensor) -> Tensor:
         frames = common.as_frames(image)
         if self.stretched:
             low, high = self.stretched
@@ -362,6 +357,21 @@ class ImageEncoder(nn.Module):
         if frames.shape[2:] != self.size:
             frames = F.adaptive_avg_pool2d(frames.float(), self.size)
         return frames.flatten(0, 1).to(image.dtype)
+
+
+class ImageEncoder(nn.Module):
+    """A ResNet that ends in keypoints. Stacked frames are channels."""
+
+    def __init__(self, space: Box, args: Args) -> None:
+        super().__init__()
+        self.shrink = Shrink(space, args)
+        self.share = args.crop
+
+        depths = args.cnn_channels
+        stem = [normed_conv(self.shrink.channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+        blocks = [ResNetBlock(inputs, outputs) for inputs, outputs in pairwise([depths[0], *depths])]
+        self.maps = nn.Sequential(*stem, *blocks, nn.Conv2d(depths[-1], KEYPOINTS, 1))
+        self.last = nn.Linear(2 * KEYPOINTS, IMAGE_FEATURES)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
@@ -442,12 +452,17 @@ class Policy(nn.Module):
         denoiser = ResidualMLP if args.network == "mlp" else UNet
         self.denoiser = denoiser(self.action_size, args.step_features + history_size, args)
 
-    def prepare(self, obs: Any) -> Inputs:
-        """One observation, on the CPU: MPS can shrink an image only by a whole factor."""
+    def split(self, obs: Any) -> Inputs:
+        """One observation, with its images as they are."""
         entries = common.by_name(obs)
-        images = [encoder.prepare(entries.pop(name)) for name, encoder in zip(self.images, self.encoders, strict=True)]
+        images = [entries.pop(name) for name in self.images]
         vector = common.flat(entries) if entries else torch.zeros(0)
         return [vector, *images]
+
+    def prepare(self, obs: Any) -> Inputs:
+        """One observation, on the CPU: MPS can shrink an image only by a whole factor."""
+        vector, *images = self.split(obs)
+        return [vector, *(encoder.shrink(image) for encoder, image in zip(self.encoders, images, strict=True))]
 
     def encode(self, inputs: Inputs) -> Tensor:
         vectors, *images = inputs
@@ -649,7 +664,10 @@ class Windows:
         self.obs_horizon = args.obs_horizon
         self.device = policy.bounds.low.device
         obs, self.actions = episodes.tensors()
-        self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
+        if episodes.shrunk_from:
+            self.inputs = torch.vmap(policy.split)(obs)  # the images are not copied
+        else:
+            self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
 
         windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]  # of each episode
         count = training_episodes(len(windows), args)
@@ -714,10 +732,10 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps) as run:
-        env, episodes = open_demonstrations(args)
+        env, episodes = open_demonstrations(args, lambda space: Shrink(space, args))
         agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
         data = None if episodes is None else Windows(episodes, agent.policy, args)
-        del episodes  # images would be held twice
+        del episodes  # vectors would be held twice
         if args.evaluate:
             run.load(agent, args.evaluate)
         elif data is not None:

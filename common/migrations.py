@@ -100,8 +100,8 @@ def data_settings_from_1(flags: Stored) -> Stored:
     return {
         "dataset": [flags["dataset"]] if flags.get("dataset") else [], "dataset_weights": [],
         "only_successful": False, "only_tasks": [], "only_mask": "",
-        "action_keys": [], "join_entries": False, "flat_order": "sorted",
-        "accept": ["units", "order", "resets", "env", "tasks", "counters", "integers"],
+        "action_keys": [], "join_entries": False, "flat_order": "sorted", "depth_as_colour": True,
+        "accept": ["units", "order", "resets", "env", "tasks", "counters", "integers", "frames"],
     }  # fmt: skip
 
 

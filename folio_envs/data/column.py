@@ -79,19 +79,28 @@ class Column:
         common.require_memory(math.prod(self.shape) * np.dtype(dtype).itemsize, self.name, LESS_DATA)
         array = np.empty(self.shape, dtype)
         row = 0
-        for block in self.blocks():
-            place = array[row : row + len(block)]
-            require(block.shape == place.shape, f"{self.name} should have shape {self.shape}, but part {block.shape}.")
-            with np.errstate(over="ignore", invalid="ignore"):
-                place[:] = block
+        for block in self.checked_blocks(dtype):
+            array[row : row + len(block)] = block
+            row += len(block)
+        return array
 
-            if array.dtype != np.uint8:
-                self.require_rows(np.isfinite(place), row, "is not finite")
+    def checked_blocks(self, dtype: Any) -> Iterator[np.ndarray]:
+        """In that type, and none of them empty."""
+        row = 0
+        for block in self.blocks():
+            fits = block.shape[1:] == self.shape[1:] and row + len(block) <= self.rows
+            require(fits, f"{self.name} should have shape {self.shape}, but part {block.shape}.")
+            with np.errstate(over="ignore", invalid="ignore"):
+                converted = block.astype(dtype, copy=False)
+
+            if converted.dtype != np.uint8:
+                self.require_rows(np.isfinite(converted), row, "is not finite")
             elif block.dtype != np.uint8:
-                self.require_rows(place == block, row, "has pixels that are not whole numbers from 0 to 255")
+                self.require_rows(converted == block, row, "has pixels that are not whole numbers from 0 to 255")
+            if len(block):
+                yield converted
             row += len(block)
         require(row == self.rows, f"{self.name} is cut short: it has {row:,} of its {self.rows:,} rows.")
-        return array
 
     def require_rows(self, good: np.ndarray, first_row: int, problem: str) -> None:
         if not good.all():

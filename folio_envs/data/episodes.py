@@ -49,6 +49,7 @@ class Episodes:
     notes: Sequence[str] = ()  # what was assumed
     ordered: bool = True  # each row leads to the next
     origin: np.ndarray | None = None  # of several recordings, the number of each row's own
+    shrunk_from: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the images' shapes, if read shrunk
 
     def origins(self) -> np.ndarray:
         return np.zeros(len(self.end), int) if self.origin is None else self.origin
@@ -93,6 +94,11 @@ class Episodes:
 
     def summary(self) -> str:
         return summary(self.reward, self.terminal, self.end)
+
+
+def space_of(shape: tuple[int, ...], dtype: Any) -> gym.spaces.Box:
+    """Of a recorded entry, which declares no bounds."""
+    return gym.spaces.Box(0, 255, shape, np.uint8) if dtype == np.uint8 else gym.spaces.Box(-np.inf, np.inf, shape)
 
 
 def lengths(end: np.ndarray) -> np.ndarray:

@@ -16,7 +16,8 @@ from gymnasium.spaces import Box, Discrete, Graph, MultiDiscrete
 from .._common import common, require
 from .checks import check_units
 from .column import LESS_DATA, Column, Entries, in_order, side_by_side
-from .episodes import Episodes
+from .episodes import Episodes, space_of
+from .frames import Shrink, shrunk
 from .source import Recording, Source, entry_name, require_shape
 
 Parts = dict[tuple[Any, ...], Any]  # a nested space's innermost spaces, or something for each of them
@@ -29,7 +30,7 @@ COUNTER = re.compile(
 MOST_CHOICES = 100  # larger whole numbers are amounts, such as a motor's ticks
 
 
-def episodes_of(source: Source, recording: Recording, images: bool = True) -> Episodes:
+def episodes_of(source: Source, recording: Recording, images: bool = True, shrink: Shrink | None = None) -> Episodes:
     """Only the entries that are wanted are read, and only if they fit in memory together."""
     entries = observed(source, recording, images)
     if source.env:
@@ -40,12 +41,22 @@ def episodes_of(source: Source, recording: Recording, images: bool = True) -> Ep
         columns = {(name,): column for name, column in entries.items()}
         dtypes = {path: column.natural_dtype() for path, column in columns.items()}
 
+    cameras: Parts = {}
+    if shrink:
+        cameras = cameras_in(source, columns, dtypes)
+        for path, space in cameras.items():
+            values(source, columns[path].head(1), space, "observation")  # every camera is tried before any is read
+            columns[path] = shrunk(columns[path], dtypes[path], shrink(space))
+
     sizes = [math.prod(columns[path].shape) * (1 if dtypes[path] == np.uint8 else 8) for path in columns]  # and a copy
     common.require_memory(sum(sizes), source.name, LESS_DATA)
     action = actions(source, recording)
     obs: Any
     if source.env:
-        arrays = [values(source, columns[path], part, "observation") for path, part in adapter.parts.items()]
+        arrays = [
+            columns[path].load(dtypes[path]) if path in cameras else values(source, columns[path], part, "observation")
+            for path, part in adapter.parts.items()
+        ]
         obs = converted(adapter, arrays)
     else:
         obs = {path[0]: column.load(dtypes[path]) for path, column in columns.items()}
@@ -54,7 +65,16 @@ def episodes_of(source: Source, recording: Recording, images: bool = True) -> Ep
     used = [*columns.values(), *recording.action.values()]
     files = [*source.files, *(file for column in used for file in column.files)]
     steps = obs, action, recording.reward, recording.terminal, recording.end
-    return Episodes(*steps, source.name, files, recording.format, source.notes, source.ordered)
+    full_shapes = {".".join(map(str, path)): space.shape for path, space in cameras.items()}
+    return Episodes(*steps, source.name, files, recording.format, source.notes, source.ordered, shrunk_from=full_shapes)
+
+
+def cameras_in(source: Source, columns: Parts, dtypes: Parts) -> Parts:
+    """The space of each column that a script sees as an image."""
+    if not source.env:
+        return {path: space_of(column.shape[1:], dtypes[path]) for path, column in columns.items() if column.is_image}
+    adapter = adapters(source.env)[0]
+    return {path: part for path, part in adapter.parts.items() if path in adapter.whole and common.is_image(part)}
 
 
 def try_out(source: Source, recording: Recording) -> None:

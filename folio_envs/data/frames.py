@@ -1,20 +1,26 @@
 """Compressed images and videos, as arrays of (frames, height, width, channels)."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from gymnasium.spaces import Box
 from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
 
 from .._common import common, require
 from .column import Column
 
 LEAVE_OUT = "leave the camera out with --obs-keys"
 DEPTH_BITS = 12
+Shrink = Callable[[Box], Callable[[Tensor], Tensor]]  # from a camera's space to what a script does with each image
 
 
 class Depths(Column):
@@ -22,6 +28,24 @@ class Depths(Column):
 
     def natural_dtype(self) -> Any:
         return np.float32
+
+
+def shrunk(column: Column, dtype: Any, shrink: Callable[[Tensor], Tensor]) -> Column:
+    """Each image is shrunk as it is read, so only a few are ever held at full size."""
+
+    def small(images: np.ndarray) -> np.ndarray:
+        return torch.vmap(shrink)(torch.from_numpy(np.require(images, requirements=["C", "W"]))).numpy()
+
+    def blocks() -> Iterator[np.ndarray]:
+        pause = 0.2 if sys.stderr.isatty() else 10
+        label = f"Reading {column.name.rpartition(': ')[2]}"
+        with tqdm(desc=label, total=column.rows, unit="frame", mininterval=pause, delay=pause) as bar:
+            for block in column.checked_blocks(dtype):
+                yield small(block)
+                bar.update(len(block))
+
+    shape = small(np.zeros((1, *column.shape[1:]), dtype)).shape[1:]
+    return Column(column.name, (column.rows, *shape), np.dtype(dtype), blocks, column.files)
 
 
 # ---- Images ----
@@ -123,7 +147,7 @@ def nearest(clip: Clip, stamps: np.ndarray, unit: float, tolerance: float) -> np
         row = missed.argmax()
         problem = f"{clip.path} has no frame at {clip.times[row]:g} s, for row {row:,} of episode {clip.episode}."
         found = f"The nearest is at {times[index[row]]:g} s."
-        raise common.UserError(f"{problem} {found}\nDelete that episode, or {LEAVE_OUT}.")
+        raise common.UserError(f"{problem} {found}\nDelete that episode, {LEAVE_OUT}, or pass --accept frames.")
     return stamps[index]
 
 

@@ -175,7 +175,7 @@ class Dataset:
                 is_depth = holds_depth(first)
         except OSError:  # it is refused only if this camera is used
             is_depth = False
-        if is_depth:
+        if is_depth and not self.source.args.depth_as_colour:
             sides = (*shape[:2], 1)
             return Depths(name, (self.rows, *sides), np.dtype(np.float32), lambda: decode_images(files(), sides))
         return Column(name, (self.rows, *shape), np.dtype(np.uint8), lambda: decode_images(files(), shape))
@@ -184,15 +184,19 @@ class Dataset:
         """Nothing is asked of the files until the camera is used."""
         feature = self.features[key]
         info = (feature.get("video_info") or {}) | (feature.get("info") or {})
-        is_depth = bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+        args = self.source.args
+        is_marked = bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+        is_depth = is_marked and not args.depth_as_colour
         places = self.places(key)
         files = sorted({path for path, _, _ in places})
 
         @cache
         def video() -> Video:
             av = self.source.library("av", "lerobot")
-            found = Video(av, list(self.clips(name, places)), TOLERANCE / self.info["fps"])
-            require_kind(name, found.channel_bits(), is_depth)
+            tolerance = math.inf if "frames" in args.accept else TOLERANCE / self.info["fps"]
+            found = Video(av, list(self.clips(name, places)), tolerance)
+            if not args.depth_as_colour:
+                require_kind(name, found.channel_bits(), is_depth)
             return found
 
         def depths() -> Iterator[np.ndarray]:
@@ -235,16 +239,18 @@ class Dataset:
 
     def clips(self, name: str, places: list[tuple[Path, float, float | None]]) -> Iterator[Clip]:
         fps = self.info["fps"]
-        remedy = f"Delete that episode with lerobot-edit-dataset, or {LEAVE_OUT}."
+        remedy = f"Delete that episode with lerobot-edit-dataset, {LEAVE_OUT}"
         for episode, times, (path, start, stop) in zip(self.episodes, self.timestamps, places, strict=True):
-            rises = (np.diff(times) > 0).all()
-            require(rises, f"{name}: the timestamps of episode {episode} do not rise from row to row.\n{remedy}")
+            if (np.diff(times) <= 0).any():
+                self.source.refuse("frames", f"{name}: the timestamps of episode {episode} do not rise", remedy)
+                times = np.arange(len(times)) / fps
             if stop is not None:
                 frames = round((stop - start) * fps)
                 spare = frames - (round(times[-1] * fps) + 1)  # one may be the final observation
                 problem = f"{name}: episode {episode} has {len(times):,} rows, but {frames:,} frames of video"
-                cause = "A discarded take may be among them." if spare > 0 else "Some were dropped."
-                require(spare in (0, 1), f"{problem}. {cause}\n{remedy}")
+                cause = "A discarded take may be among them" if spare > 0 else "Some were dropped"
+                if spare not in (0, 1):
+                    self.source.refuse("frames", f"{problem}. {cause}", remedy)
             yield Clip(episode, path, start + times)
 
 

@@ -21,6 +21,7 @@ from .d4rl import d4rl_task, download, read_task
 from .diffusion_policy import ENDS, read_replay_buffer, read_zarr
 from .episodes import Episodes, Labels
 from .fit import episodes_of
+from .frames import Shrink
 from .imitation import read_imitation, read_imitation_folder
 from .lerobot import read_lerobot
 from .log import read_csv, read_parquet
@@ -64,9 +65,9 @@ def read_offline(name: Names | DataArgs, env: gym.Env | None, keys: Sequence[str
     return episodes
 
 
-def read_demonstrations(args: DataArgs, env: gym.Env | None) -> Episodes:
+def read_demonstrations(args: DataArgs, env: gym.Env | None, shrink: Shrink | None = None) -> Episodes:
     """Continuous actions in time order, with any images. Rewards are not needed. With no name, as `read_offline`."""
-    episodes = episodes_in(sources_of(args, env))
+    episodes = episodes_in(sources_of(args, env), shrink=shrink)
     require_continuous(episodes)
     require_ordered(episodes)
     return episodes
@@ -96,7 +97,7 @@ def own_data(env: gym.Env | None) -> Mapping[str, np.ndarray]:
     return arrays
 
 
-def episodes_in(sources: Sequence[Source], images: bool = True) -> Episodes:
+def episodes_in(sources: Sequence[Source], images: bool = True, shrink: Shrink | None = None) -> Episodes:
     """Every format passes through here."""
     args = sources[0].args
     check_settings(args)
@@ -111,7 +112,7 @@ def episodes_in(sources: Sequence[Source], images: bool = True) -> Episodes:
             check(source, kept)
             if source.offline:
                 require_returns(source, kept)
-            sets.append(episodes_of(source, kept, images))
+            sets.append(episodes_of(source, kept, images, shrink))
         for note in source.notes:
             say(f"{source.name}: {note}")
     return joined(sets)

@@ -12,18 +12,20 @@ from torch import Tensor
 
 from .._common import common, require, say
 from .episodes import Episodes
+from .frames import Shrink
 from .reader import read_demonstrations
 from .tasks import Args, NoEnv, make_env
 
 
-def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
+def open_demonstrations(args: Args, shrink: Shrink | None = None) -> tuple[common.Recorder, Episodes | None]:
     """The environment, closed again, for its spaces; and unless under --evaluate, the data, within its bounds.
 
     With no environment the data give the spaces, so they are read under --evaluate too.
+    `shrink(space)` is applied to each of a camera's images as it is read. The spaces stay those of the cameras.
     """
     if not args.env:
         say("There is no environment, so only held-out episodes score the policy. Name one with --env.")
-        episodes = read_demonstrations(args, None)
+        episodes = read_demonstrations(args, None, shrink)
         return common.Recorder(NoEnv.like(episodes)), episodes
 
     with make_env(args) as env:
@@ -31,7 +33,7 @@ def open_demonstrations(args: Args) -> tuple[common.Recorder, Episodes | None]:
         require(not isinstance(env.observation_space, Graph), "No recording holds Graph observations. Use dagger.py.")
         if args.evaluate:
             return env, None
-        episodes = read_demonstrations(args, env)
+        episodes = read_demonstrations(args, env, shrink)
 
     clipped = episodes.action.clip(box.low, box.high).astype(np.float32)
     return env, replace(episodes, action=clipped)

@@ -72,7 +72,7 @@ def joined(sets: Sequence[Episodes]) -> Episodes:
         problem = f"{first.name} has {layout(first)}, but {other.name} has {layout(other)}."
         require(layout(other) == layout(first), f"{problem}\nChoose the entries that they share with --obs-keys.")
 
-    columns = {name: np.concatenate([getattr(each, name) for each in sets]) for name in COLUMNS[2:]}
+    columns: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in sets]) for name in COLUMNS[2:]}
     obs: Any
     if isinstance(first.obs, dict):
         obs = {name: np.concatenate([each.obs.pop(name) for each in sets]) for name in list(first.obs)}

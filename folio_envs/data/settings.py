@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from .._common import require
 
 Names = str | Path | Sequence[str | Path]
-Acceptable = Literal["units", "order", "resets", "env", "tasks", "counters", "integers"]
+Acceptable = Literal["units", "order", "resets", "env", "tasks", "counters", "integers", "frames"]
 GREATEST_RATIO = 100  # of two weights; it bounds the size of the pool that rows are drawn from
 
 
@@ -27,6 +27,7 @@ class DataArgs:
     action_keys: tuple[str, ...] = ()  # the same for the recorded actions
     join_entries: bool = False  # take every entry, joined in sorted order, instead of matching them by name
     flat_order: Literal["gymnasium", "sorted"] = "gymnasium"  # of the entries, where one side is a single array
+    depth_as_colour: bool = False  # read LeRobot's depth cameras as 8-bit colour, which loses their distances
     accept: tuple[Acceptable, ...] = ()  # take these as they are, instead of refusing them or leaving them out
 
     REPEATABLE: ClassVar[tuple[str, ...]] = ("dataset", "dataset_weights", "only_tasks", "accept")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._common import common, require
 from .d4rl import D4RL_SHIM, d4rl_file, d4rl_registers, d4rl_task
-from .episodes import Episodes
+from .episodes import Episodes, space_of
 from .minari import minari_folder, minari_metadata
 
 Args = Any  # a script's settings: DataArgs and RunArgs
@@ -153,13 +153,12 @@ class NoEnv(gym.Env):
     def like(cls, episodes: Episodes) -> "NoEnv":
         """The same, with the observation's entries and images as they were recorded."""
 
-        def box(rows: np.ndarray) -> Box:
-            shape = rows.shape[1:]
-            return Box(0, 255, shape, np.uint8) if rows.dtype == np.uint8 else Box(-np.inf, np.inf, shape)
+        def box(rows: np.ndarray, name: str = "") -> Box:
+            return space_of(episodes.shrunk_from.get(name, rows.shape[1:]), rows.dtype)
 
         env = cls.around(episodes)
         obs = episodes.obs
-        env.observation_space = Dict({name: box(obs[name]) for name in obs}) if isinstance(obs, dict) else box(obs)
+        env.observation_space = Dict({key: box(obs[key], key) for key in obs}) if isinstance(obs, dict) else box(obs)
         return env
 
 

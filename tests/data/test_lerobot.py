@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from scripts import ROOT, refused
 
+from common.migrations import settings_from_1
 from folio_envs.data import read
 from folio_envs.data.reader import opened
 from folio_envs.data.source import Source
@@ -176,6 +177,15 @@ def test_depth_images_keep_their_values(file_format, depths, shape):
     write_set([3], columns={CAMERA: cells}, features={CAMERA: {"dtype": "image", "shape": shape}})
     depth = read("set").obs["images.top"]
     assert depth.shape == (3, 8, 6, 1) and depth[:, 0, 0, 0].tolist() == depths.tolist()
+
+
+def test_a_stored_run_goes_on_with_the_frames_that_it_began_with():
+    stored = settings_from_1({"dataset": "set"}, "diffusion_policy")
+    write_video([0, 4095, 0, 4095, 4095], "libx265", "gray12le", places=[0, 1, 3, 4, 5])
+    write_set([3], [(0, 6)], {"info": {"is_depth_map": True}}, columns={"timestamp": np.zeros(3)})
+    camera = read("set", accept=stored["accept"], depth_as_colour=stored["depth_as_colour"]).obs["images.top"]
+    assert camera.shape == (3, 32, 64, 3) and camera.dtype == np.uint8
+    assert camera[:2, 0, 0].tolist() == [[0, 0, 0], [255, 255, 255]]
 
 
 # ---- Names and labels ----

@@ -6,6 +6,7 @@
 It makes the scripts' check of the recording, and of how it fits --env. If that fails, it exits with status 1.
 """
 
+import math
 import re
 import sys
 from argparse import Namespace
@@ -31,6 +32,7 @@ from .data_picture import draw
 from .env_flags import add_env_flags, open_env
 
 FIRST_FRAMES = 500  # of the first episode's images, no more are decoded
+THUMBNAIL = 160  # pixels along a side that the picture keeps, at most
 
 
 def spread(values: np.ndarray) -> str:
@@ -68,6 +70,19 @@ def describe(name: str, array: np.ndarray, column: Column) -> list[str]:
     return [name, str(column.shape[1:]), stored, f"{array.min():.4g}", f"{array.max():.4g}"]
 
 
+def thumbnails(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """Each image, thinned as it is read, and the least and greatest values of the whole ones."""
+    stride = math.ceil(max(column.shape[1:][-3:]) / THUMBNAIL)
+    steps = [stride if side > 4 else 1 for side in column.shape[1:][-3:]]  # channels stay
+    thinned: Any = (..., *(slice(None, None, step) for step in steps))
+    images = []
+    extremes = []
+    for block in column.checked_blocks(column.natural_dtype()):
+        images.append(block[thinned].copy())
+        extremes += [block.min(), block.max()]
+    return np.concatenate(images), np.array(extremes)
+
+
 def entries(recording: Recording) -> tuple[tables.Rows, dict[str, np.ndarray]]:
     """A table of the entries, and each camera's frames from the first episode."""
     rows = [["Entry", "Shape", "Type", "Least", "Greatest"]]
@@ -76,11 +91,12 @@ def entries(recording: Recording) -> tuple[tables.Rows, dict[str, np.ndarray]]:
         for name in in_order(columns):
             column = columns[name]
             label = f"{kind}: {name}" if name else kind
-            part = column.head(min(lengths(recording.end)[0], FIRST_FRAMES)) if column.is_image else column
-            array = part.load(part.natural_dtype())
-            rows.append(describe(label, array, column))
             if column.is_image:
-                frames[name or kind] = array
+                first = column.head(min(lengths(recording.end)[0], FIRST_FRAMES))
+                frames[name or kind], values = thumbnails(first)
+            else:
+                values = column.load()
+            rows.append(describe(label, values, column))
     return rows, frames
 
 
