@@ -23,8 +23,7 @@ TINY = {
 @pytest.mark.slow
 def test_the_study_goes_from_a_search_to_an_exported_policy(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    commands = importlib.import_module("study").commands()
+    commands = importlib.import_module("benchmarks.experiments.study").commands()
     for pattern, small in TINY.items():
         commands = re.sub(pattern, small, commands)
     done = subprocess.run(["bash", "-ec", commands], capture_output=True, text=True, timeout=900)
@@ -37,5 +36,5 @@ def test_the_study_goes_from_a_search_to_an_exported_policy(monkeypatch):
     (policy,) = Path("runs/gail").rglob("policy.onnx")
     args = json.loads(policy.with_name("args.json").read_text())
     tuned = shlex.split(Path("runs/tune/ppo/best.txt").read_text())
-    assert tuned == [f"--policy-lr={args['policy_lr']}", f"--epochs={args['epochs']}"]
+    assert tuned == [f"--actor-lr={args['actor_lr']}", f"--epochs={args['epochs']}"]
     assert "Already finished" in done.stderr  # the export took the sweep's run, and trained nothing

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import pytest
-from scripts import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -19,9 +18,8 @@ TINY = {
 
 
 @pytest.fixture
-def follow(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    tutorials = importlib.import_module("tutorials")
+def follow():
+    tutorials = importlib.import_module("benchmarks.experiments.tutorials")
 
     def follow(name):
         script = tutorials.commands(name)
