@@ -15,6 +15,7 @@ Shapes: B windows, O observed steps, H predicted steps; V vector entries of an o
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -48,6 +49,7 @@ class Args(DataArgs, common.RunArgs):
     total_timesteps: Count = 10_000  # the budget, in updates
     preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
     eval_every: Whole = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
     eval_episodes: Count = 100  # episodes per evaluation; the final one resets episode i with seed 1000 + i
 
@@ -111,11 +113,16 @@ BETA = cosine_schedule(K)
 ALPHA_BAR = [math.prod(1 - beta for beta in BETA[: k + 1]) for k in range(K)]  # ᾱ_k, the signal's share of x_k
 
 
+@functools.cache
+def alpha_bars(device: torch.device) -> Tensor:
+    return torch.tensor(ALPHA_BAR, device=device)
+
+
 def diffusion_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     """|ε(x_k, k) - e|², where x_k = √ᾱ_k a + √(1 - ᾱ_k) e, with k uniform and e standard normal."""
     k = torch.randint(K, (len(actions),), device=actions.device)
     noise = torch.randn_like(actions)
-    alpha_bar = actions.new_tensor(ALPHA_BAR)[k, None, None]
+    alpha_bar = alpha_bars(actions.device)[k, None, None]
     noisy = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise
     return F.mse_loss(denoise(noisy, k), noise)
 
@@ -290,9 +297,9 @@ class UNet(nn.Module):
 
 def spatial_softmax(maps: Tensor) -> Tensor:
     """Each map's expected x and y under a softmax over its positions, from -1 to 1. (B, maps, h, w) -> (B, maps, 2)"""
-    weights = maps.flatten(2).softmax(-1).view_as(maps)
+    weights = maps.float().flatten(2).softmax(-1).view_as(maps)
     y, x = (torch.linspace(-1, 1, side, device=maps.device) for side in maps.shape[2:])
-    return torch.stack([weights.sum(2) @ x, weights.sum(3) @ y], -1)
+    return torch.stack([(weights.sum(2) * x).sum(-1), (weights.sum(3) * y).sum(-1)], -1)
 
 
 def crop(images: Tensor, share: float, at_random: bool) -> Tensor:
@@ -302,9 +309,9 @@ def crop(images: Tensor, share: float, at_random: bool) -> Tensor:
     count, _, tops, lefts = crops.shape[:4]
     if not at_random:
         return crops[:, :, tops // 2, lefts // 2]
-    top = torch.randint(tops, (count,))
-    left = torch.randint(lefts, (count,))
-    return crops[torch.arange(count), :, top, left]
+    top = torch.randint(tops, (count,), device=images.device)
+    left = torch.randint(lefts, (count,), device=images.device)
+    return crops[torch.arange(count, device=images.device), :, top, left]
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
@@ -373,9 +380,10 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """(B, O, channels, height, width) -> (B, O, features)"""
         pixels = crop(images.flatten(0, 1), self.share, at_random=self.training)
+        pixels = pixels.contiguous(memory_format=torch.channels_last)  # this layout is quicker on a CPU
         if pixels.dtype == torch.uint8:  # GroupNorm undoes any other scale
-            pixels = pixels / 127.5 - 1
-        maps = self.maps(pixels.contiguous(memory_format=torch.channels_last))  # this layout is quicker on a CPU
+            pixels = pixels.float().div_(127.5).sub_(1)
+        maps = self.maps(pixels)
         return self.last(spatial_softmax(maps).flatten(1)).unflatten(0, images.shape[:2])
 
 
@@ -570,6 +578,7 @@ class DiffusionPolicy(nn.Module):
 
         weights = self.policy.parameters()
         self.optimizer = torch.optim.AdamW(weights, args.lr, (0.95, 0.999), weight_decay=args.weight_decay, fused=True)
+        self.precision = common.pick_precision(args.precision, device, self.policy, self.batch_size)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
 
     def fit_scalers(self, vectors: Tensor, actions: Tensor) -> None:
@@ -579,7 +588,8 @@ class DiffusionPolicy(nn.Module):
 
     def update(self, inputs: Inputs, actions: Tensor, step: int) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
-        loss = self.imitation_loss(self.policy, inputs, actions)
+        with self.precision.autocast():
+            loss = self.imitation_loss(self.policy, inputs, actions)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -716,6 +726,7 @@ def start(agent: DiffusionPolicy, data: Windows, env: common.Recorder, run: comm
     scalers = [module for module in agent.modules() if isinstance(module, Scaler)]
     ranges = [bound for scaler in scalers for bound in (scaler.low, scaler.high)]  # --init leaves this data's
     run.initialise(agent, args.init, keep=ranges)
+    run.notices.append(str(agent.precision))
     run.start(env, agent, None, data.files, optimizer=agent.optimizer)
     if run.step == 0:  # under --init, training goes on from the weights that were scored
         agent.policy.load_state_dict(agent.average.state_dict())

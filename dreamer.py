@@ -47,7 +47,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 6000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
-    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
 
     # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
@@ -143,7 +143,7 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
     hidden: list[nn.Module] = []
     for size, next_size in pairwise(sizes):
-        hidden += [nn.Linear(size, next_size), nn.ReLU()]
+        hidden += [nn.Linear(size, next_size), nn.ReLU(inplace=True)]
     return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
@@ -466,12 +466,9 @@ class Dreamer(nn.Module):
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
             "temperature": torch.optim.Adam(self.temperature.parameters(), args.critic_lr, fused=True),
         }
-        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
-        self.model_loss = torch.compile(model_loss, mode="reduce-overhead", disable=not args.compile)
-        self.imagine = torch.compile(imagine, mode="reduce-overhead", disable=not args.compile)
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
+        self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
+        self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
+        self.imagine = common.compile_unrolled(imagine, args.compile, self.device)
 
     def value_baseline(self) -> Tensor:
         """mean reward / (1 - γ). A critic learns the residual over it."""
@@ -498,15 +495,17 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
-        torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
-        with self.autocast():
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
+        with self.precision.autocast():
             loss, states, metrics = self.model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
 
-        rows = list(range(len(states) - 1, -1, -self.args.dream_every))  # counted back from the last time step
+        every = self.args.dream_every
+        rows = slice((len(states) - 1) % every, None, every)  # so that the last time step is among them
         start = states[rows].detach().flatten(0, 1)
         start_terminal = batch["terminal"][rows].flatten()
-        with self.autocast():
+        with self.precision.autocast():
             if self.args.has_variants:
                 losses, dream_metrics = variant_losses(self, start, start_terminal)
             else:
@@ -631,6 +630,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     replay = make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
     run.initialise(agent, args.init, statistics=Moments)
+    run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:

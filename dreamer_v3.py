@@ -46,7 +46,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 6000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper", "1M", "12M"] | None = None  # published sizes and hyperparameters; other flags override it
-    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
 
     # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
@@ -536,11 +536,8 @@ class Dreamer(nn.Module):
             "actor": torch.optim.Adam(self.actor.parameters(), args.actor_lr, fused=True),
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
         }
-        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
-        self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
+        self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
+        self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
@@ -583,7 +580,7 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """One gradient step of the world model, the actor and the critic, from a single backward pass."""
-        with self.autocast():
+        with self.precision.autocast():
             loss, metrics = self.compiled_losses(batch)
         loss.backward()
 
@@ -643,6 +640,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     replay = make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
     run.initialise(agent, args.init, statistics=Moments)
+    run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:

@@ -29,7 +29,7 @@ import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, Normal, OneHotCategorical
+from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import common
 from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, require
@@ -89,7 +89,7 @@ class Args(common.RunArgs):
     clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
     tau: Fraction = 0.02  # rate of Polyak averaging for the slow critic
-    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
 
     def env_options(self) -> common.EnvOptions:
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
@@ -469,6 +469,13 @@ class BoxActor(nn.Module):
         return mean + std * noise("normal", mean) if sample else mean
 
 
+class OneHot(Categorical):
+    """torch's OneHotCategorical checks its arguments whatever it is told, which makes the host wait for a GPU."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return (value * self.logits).sum(-1)
+
+
 class DiscreteActor(nn.Module):
     """a ~ softmax, as a one-hot vector"""
 
@@ -478,7 +485,7 @@ class DiscreteActor(nn.Module):
         self.net = mlp(state_size, args.units, 3, actions.size, gain=0.01)
 
     def distribution(self, state: Tensor) -> Distribution:
-        return OneHotCategorical(logits=self.net(state).float(), validate_args=False)
+        return OneHot(logits=self.net(state).float(), validate_args=False)
 
     def act(self, state: Tensor, sample: bool = True) -> Tensor:
         probs = self.net(state).float().softmax(-1)
@@ -519,10 +526,19 @@ def lambda_return(rewards: Tensor, discounts: Tensor, values: Tensor, lams: Tens
     return torch.stack(returns[::-1])
 
 
-def return_spread(percentiles: Tensor, returns: Tensor, rate: float) -> Tensor:
+def percentiles(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The 5th and the 95th, as Tensor.quantile gives them. That would make the host wait for a GPU."""
+    ordered = values.flatten().sort().values
+    tail, share = divmod(0.05 * (len(ordered) - 1), 1)
+    outer = int(tail)
+    inner = min(outer + 1, len(ordered) - 1)
+    return ordered[outer].lerp(ordered[inner], share), ordered[-1 - outer].lerp(ordered[-1 - inner], share)
+
+
+def return_spread(averages: Tensor, returns: Tensor, rate: float) -> Tensor:
     """max(1, 95th - 5th percentile of R), after moving their running averages. It magnifies no small return."""
-    percentiles.lerp_(torch.stack([returns.quantile(0.05), returns.quantile(0.95)]), rate)
-    return (percentiles[1] - percentiles[0]).clamp(min=1)
+    averages.lerp_(torch.stack(percentiles(returns)), rate)
+    return (averages[1] - averages[0]).clamp(min=1)
 
 
 def imagination_losses(agent: Dreamer, start: Tensor, args: Args) -> tuple[Tensor, Tensors, Tensors]:
@@ -624,8 +640,8 @@ class Dreamer(nn.Module):
         self.to(device)
 
         self.optimizer = LaProp((weight for weight in self.parameters() if weight.requires_grad), args)
-        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
-        self.compiled_losses = torch.compile(self.losses, mode="reduce-overhead", disable=not args.compile)
+        self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
+        self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
 
     def losses(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         """The total loss, the posterior states (T, B, F) and metrics."""
@@ -647,7 +663,7 @@ class Dreamer(nn.Module):
     def update(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
         """One backward pass and one optimiser serve all networks. Returns the posterior states and metrics."""
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16"):
+        with self.precision.autocast():
             loss, states, metrics = self.compiled_losses(context, batch)
         loss.backward()
         metrics["losses/grad_norm"] = self.optimizer.step()
@@ -810,6 +826,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         action=actions.to_env(torch.zeros(len(envs), actions.size, device=agent.device)),
     )
     run.initialise(agent, args.init)
+    run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
 
     while run.step < args.total_timesteps:
@@ -852,6 +869,7 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
+        common.use_tf32(run.device)
         with common.make_env(args) as env:
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:

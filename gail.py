@@ -32,7 +32,7 @@ import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, Normal, OneHotCategorical, kl_divergence
+from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
 
 import common
 from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, require
@@ -149,6 +149,19 @@ def lengths(first: Tensor) -> list[int]:
     return np.diff([*first.nonzero().flatten().tolist(), len(first)]).tolist()
 
 
+class OneHot(Categorical):
+    """torch's OneHotCategorical checks its arguments whatever it is told, which makes the host wait for a GPU."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return (value * self.logits).sum(-1)
+
+
+def distribution(outputs: Tensor, log_std: Tensor | None) -> Distribution:
+    if log_std is None:
+        return OneHot(logits=outputs, validate_args=False)
+    return Independent(Normal(outputs, log_std.exp(), validate_args=False), 1, validate_args=False)
+
+
 class Policy(nn.Module):
     """A Gaussian whose σ does not depend on the state, or a categorical. Every network shares its `moments`."""
 
@@ -163,9 +176,7 @@ class Policy(nn.Module):
         self.log_std = nn.Parameter(torch.full((actions.size,), args.first_log_std)) if continuous else None
 
     def distribution(self, outputs: Tensor) -> Distribution:
-        if self.log_std is None:
-            return OneHotCategorical(logits=outputs, validate_args=False)
-        return Independent(Normal(outputs, self.log_std.exp(), validate_args=False), 1, validate_args=False)
+        return distribution(outputs, self.log_std)
 
     def noise(self, steps: int) -> Tensor:
         """Added to the outputs, it gives draws from `distribution`: Gaussian noise, or Gumbel noise for an argmax."""
@@ -308,7 +319,7 @@ def adapt_beta(beta: float, kl: float, target: float) -> float:
 def minibatches(rows: Tensors, args: Args) -> Iterator[Tensors]:
     """One shuffled epoch. A recurrent network gets whole sequences."""
     count = len(rows["first"])
-    groups = list(torch.randperm(count).split(args.batch_size))
+    groups = list(torch.randperm(count, device=rows["first"].device).split(args.batch_size))
     if args.rnn:
         sequences = torch.arange(count).split(lengths(rows["first"]))
         groups = []
@@ -374,7 +385,7 @@ class GAIL(nn.Module):
         }
         self.policy_loss = torch.compile(policy_loss, disable=not args.compile)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def explore(self, obs: Tensor, states: Tensor, noise: Tensor) -> tuple[Tensors, Tensor]:
         """A step's columns, and the next states. `policy.actions.to_env` takes its action. (N, O), (N, S), (N, A)"""
         outputs, next_states = self.policy.net.step(self.policy.moments.standardise(obs), states)
@@ -403,11 +414,13 @@ class GAIL(nn.Module):
 
     def update_discriminator(self, expert: Tensor, rollout: Tensors) -> Tensors:
         args = self.args
-        absorbed = int(rollout["terminal"].sum()) if args.absorbing else 0
-        learner = discriminator_inputs(rollout, absorbed)
+        learner = discriminator_inputs(rollout, absorbed=1)
+        real = len(learner) - 1
+        absorbed = rollout["terminal"].sum() if args.absorbing else 0  # the last row is drawn as if it were this many
         for _ in range(args.discriminator_steps):
-            expert_batch = expert[torch.randint(len(expert), (args.batch_size,))]
-            learner_batch = learner[torch.randint(len(learner), (args.batch_size,))]
+            expert_batch = expert[torch.randint(len(expert), (args.batch_size,), device=self.device)]
+            draws = torch.randint(2**62, (args.batch_size,), device=self.device) % (real + absorbed)
+            learner_batch = learner[draws.clamp(max=real)]
             loss, metrics = discriminator_loss(self.discriminator, expert_batch, learner_batch, args)
             metrics |= self.descend("discriminator", loss)
         return metrics
@@ -428,9 +441,9 @@ class GAIL(nn.Module):
     def update_generator(self, rollout: Tensors, advantage: Tensor, hold_policy: bool) -> Tensors:
         args = self.args
         policy = self.policy
-        old = copy.deepcopy(policy).requires_grad_(False)
+        old_log_std = None if policy.log_std is None else policy.log_std.detach().clone()
         rows = {name: rollout[name] for name in ("obs", "first", "action", "outputs", "state", "critic_state")}
-        rows["log_prob"] = old.distribution(rollout["outputs"]).log_prob(rollout["action"])
+        rows["log_prob"] = distribution(rollout["outputs"], old_log_std).log_prob(rollout["action"])
         rows["target"] = advantage + rollout["value"]
         rows["advantage"] = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
@@ -441,12 +454,13 @@ class GAIL(nn.Module):
                 metrics |= self.descend("critic", 0.5 * F.mse_loss(values, batch["target"]), args.max_grad_norm)
                 if not hold_policy:
                     new = policy.distribution(policy.net.unroll(batch["obs"], batch["first"], batch["state"]))
-                    loss = self.policy_loss(new, old.distribution(batch["outputs"]), batch, self.progress.beta, args)
+                    old = distribution(batch["outputs"], old_log_std)
+                    loss = self.policy_loss(new, old, batch, self.progress.beta, args)
                     metrics |= self.descend("policy", loss, args.max_grad_norm)
 
         with torch.no_grad():
             new = policy.distribution(policy.net.unroll(rows["obs"], rows["first"], rows["state"]))
-            metrics["losses/kl"] = kl_divergence(old.distribution(rows["outputs"]), new).mean()
+            metrics["losses/kl"] = kl_divergence(distribution(rows["outputs"], old_log_std), new).mean()
             metrics["losses/entropy"] = new.entropy().mean()
         if args.generator == "ppo_kl" and not hold_policy:
             self.progress.beta = adapt_beta(self.progress.beta, metrics["losses/kl"].item(), args.target_kl)

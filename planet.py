@@ -47,7 +47,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 6000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
-    precision: Literal["float32", "bf16"] = "float32"  # precision of updates; bf16 is for GPUs, very slow on some CPUs
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
     eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
@@ -139,7 +139,7 @@ def mlp(inputs: int, units: int, layers: int, outputs: int) -> nn.Sequential:
     sizes = [inputs] + [units] * layers
     hidden: list[nn.Module] = []
     for size, next_size in pairwise(sizes):
-        hidden += [nn.Linear(size, next_size), nn.ReLU()]
+        hidden += [nn.Linear(size, next_size), nn.ReLU(inplace=True)]
     return nn.Sequential(*hidden, Output(sizes[-1], outputs))
 
 
@@ -455,16 +455,13 @@ class PlaNet(nn.Module):
             group_name = "reward_heads" if is_detached else "model"
             groups.setdefault(group_name, []).append(parameter)
         self.optimizers = {name: torch.optim.Adam(group, args.model_lr, fused=True) for name, group in groups.items()}
-        # On CUDA this mode replays a whole function as a CUDA graph, which spares thousands of kernel launches.
-        self.model_loss = torch.compile(model_loss, mode="reduce-overhead", disable=not args.compile)
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.precision == "bf16")
+        self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
+        self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
 
     def update(self, batch: Tensors) -> Tensors:
         """One gradient step of the world model on a batch of sequences. There is no actor or critic to train."""
         self.model.zero_grad()
-        with self.autocast():
+        with self.precision.autocast():
             loss, metrics = self.model_loss(self.model, batch, self.args)
         loss.backward()
         metrics["losses/model"] = loss
@@ -617,6 +614,7 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
     replay = make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
     run.initialise(agent, args.init, statistics=Moments)
+    run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -625,7 +623,9 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
         elif run.step < args.prefill:
             envs.step(agent.actions.random() for _ in envs)
         else:
-            actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
+            with torch.inference_mode():  # a tenth quicker than no_grad on products this small
+                actions, state = policy.act(replay.newest(agent.device), memory["state"], explore=True)
+            memory["state"].copy_(state)
             envs.step(actions)
         memory["state"][envs.first] = 0
 

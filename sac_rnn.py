@@ -166,21 +166,33 @@ class Encoder(nn.Module):
             self.state_size = units
         self.size = 2 * units
 
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """(steps, N, X), (N, H) -> (steps, N, Z), and the state after them"""
-        obs = x[..., : self.obs_size]
-        present = self.present(obs).relu()
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        """The features of a sequence. (steps, N, X), (N, H) -> (steps, N, Z)"""
         if not self.state_size:
-            return present, state
-
-        embedded = self.embed(self.gain * x).relu()
+            return self.features(x, x[..., :0])
         if isinstance(self.cell, nn.LSTM):
             h, c = state[None].chunk(2, -1)
-            memory, (h, c) = self.cell(embedded, (h.contiguous(), c.contiguous()))
-            after = torch.cat([h, c], -1)
+            memory, _ = self.cell(self.cell_input(x), (h.contiguous(), c.contiguous()))
         else:
-            memory, after = self.cell(embedded, state[None])
-        return torch.cat([memory, present], -1), after[0]
+            memory, _ = self.cell(self.cell_input(x), state[None])
+        return self.features(x, memory)
+
+    def advance(self, x: Tensor, state: Tensor) -> Tensor:
+        """The state after one step, for which torch's cell is several times quicker than its layer. (N, X), (N, H)"""
+        if not self.state_size:
+            return state
+        weights: Any = self.cell.all_weights[0]
+        if isinstance(self.cell, nn.LSTM):
+            return torch.cat(torch.lstm_cell(self.cell_input(x), state.chunk(2, -1), *weights), -1)
+        return torch.gru_cell(self.cell_input(x), state, *weights)
+
+    def cell_input(self, x: Tensor) -> Tensor:
+        return self.embed(self.gain * x).relu()
+
+    def features(self, x: Tensor, after: Tensor) -> Tensor:
+        """z_t, from x_t and the state after it, of which an LSTM's c is left out."""
+        present = self.present(x[..., : self.obs_size]).relu()
+        return torch.cat([after[..., : present.shape[-1]], present], -1)
 
 
 class Gaussian(nn.Module):
@@ -237,16 +249,12 @@ def unroll(encoder: Encoder, x: Tensor, recorded: Tensor, burn_in: Tensor, args:
 
     x is (B + L + 1, N, X), and the last `burn_in` (N,) of its first B rows are real. `recorded` precedes those.
     """
-    state = recorded.clone() if args.state_init == "stored" else torch.zeros_like(recorded)
+    state = recorded if args.state_init == "stored" else torch.zeros_like(recorded)
     with torch.no_grad():
-        lengths = sorted(set(burn_in.tolist()) - {0})
-        for length in lengths:  # one pass per length, as padding would move the state
-            group = burn_in == length
-            real_rows = x[args.burn_in - length : args.burn_in, group]
-            _, state[group] = encoder(real_rows, state[group])
-
-    features, _ = encoder(x[args.burn_in :], state)
-    return features, state
+        for row in range(args.burn_in):
+            is_real = burn_in[:, None] >= args.burn_in - row  # padding must not move the state
+            state = torch.where(is_real, encoder.advance(x[row], state), state)
+    return encoder(x[args.burn_in :], state), state
 
 
 def average(values: Tensor, mask: Tensor) -> Tensor:
@@ -461,7 +469,8 @@ class Replay:
         self.count += 1
 
         spoilt = number + self.args.burn_in * self.streams  # this window's burn-in may just have been overwritten
-        self.tree.set([spoilt % self.capacity], 0.0)
+        if self.tree.values[spoilt % self.capacity] > 0:
+            self.tree.set(spoilt % self.capacity, 0.0)
 
         # A window is complete once it has L steps, or its episode has ended.
         if ended:
@@ -486,7 +495,7 @@ class Replay:
             slot = (last - length * self.streams) % self.capacity
             starts_window = first_step >= 0 and first_step % self.args.stride == 0
             if starts_window and self.tree.values[slot] == 0:
-                self.tree.set([slot], self.largest**self.args.priority_exponent)
+                self.tree.set(slot, self.largest**self.args.priority_exponent)
 
     def newest(self, device: torch.device | str = "cpu") -> Tensors:
         """Each environment's latest row."""
@@ -546,12 +555,11 @@ class SumTree:
     def empty(self) -> bool:
         return not self.levels[0].any()
 
-    def set(self, index: Tensor | list[int], values: Tensor | float) -> None:
-        nodes = torch.as_tensor(index, dtype=torch.long)
+    def set(self, index: Tensor | int, values: Tensor | float) -> None:
         for level in reversed(self.levels):
-            level.view(-1)[nodes] = values
-            nodes = nodes // 64
-            values = level[nodes].sum(-1)
+            level.view(-1)[index] = values
+            index = index // 64
+            values = level[index].sum(-1)
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Indices, with replacement, and their values."""
@@ -584,21 +592,22 @@ def blank_row(agent: SAC) -> Tensors:
     }
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def decide(agent: SAC, rows: Tensors, how: Literal["random", "sample", "mode"]) -> Tensors:
     """Each environment's action, and both states after reading its row. Random actions advance them too."""
-    x = agent.inputs(rows)[None]  # one step
-    features, actor_state = agent.actor.encoder(x, rows["actor_state"])
-    _, critic_state = agent.critic.encoder(x, rows["critic_state"])
+    x = agent.inputs(rows)
+    actor_state = agent.actor.encoder.advance(x, rows["actor_state"])
+    critic_state = agent.critic.encoder.advance(x, rows["critic_state"])
+    features = agent.actor.encoder.features(x, actor_state)
 
     if how == "random":
         action = 2 * torch.rand_like(rows["action"]) - 1
         if agent.discrete:
             action = one_hot_max(action)
     elif how == "sample":
-        action, _ = agent.actor.head.sample(features[0])
+        action, _ = agent.actor.head.sample(features)
     else:
-        action = agent.actor.head.mode(features[0])
+        action = agent.actor.head.mode(features)
     return {"action": action, "actor_state": actor_state, "critic_state": critic_state}
 
 
@@ -806,8 +815,9 @@ class Policy(nn.Module):
             "action": started * self.actions.from_flat(last_action),
             "reward": last_reward[0],
         }
-        x = self.inputs(row)[None, None]  # one step of one sequence
-        features, memory = self.actor.encoder(x, memory[None])
+        x = self.inputs(row)[None]  # a batch of one
+        memory = self.actor.encoder.advance(x, memory[None])
+        features = self.actor.encoder.features(x, memory)
 
         if self.sampled:
             action, _ = self.actor.head.sample(features)

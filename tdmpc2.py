@@ -42,6 +42,7 @@ class Args(common.RunArgs):
     total_timesteps: Count = 4500  # training budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
+    precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
     eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
@@ -157,12 +158,31 @@ def authors_prefill(time_limit: int | None, args: Args) -> int:
 
 
 class Mish(nn.Module):
-    """x tanh(softplus(x)), written with one exponential, which on a CPU takes under half the time of nn.Mish."""
+    """x tanh(softplus(x))"""
 
     def forward(self, x: Tensor) -> Tensor:
-        e = x.clamp(max=20).exp()
-        n = e * (e + 2)
-        return x * (n / (n + 2))
+        return MishOnCPU.apply(x) if x.is_cpu else F.mish(x)
+
+
+class MishOnCPU(torch.autograd.Function):
+    """A quarter of the time of torch's, whose exp, log and tanh are slow there. It needs one sigmoid, s.
+
+    With n = s (2 - s), the gate g = tanh(softplus(x)) is n / (2 - n), and the slope is g + x s (1 - g²).
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        s = x.sigmoid()
+        n = torch.addcmul(s + s, s, s, value=-1)
+        gate = n / (2 - n)
+        context.save_for_backward(x, s, gate)
+        return x * gate
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        x, s, gate = context.saved_tensors
+        slope = torch.ops.aten.tanh_backward(x * s, gate).add_(gate)  # tanh_backward(a, g) is a (1 - g²)
+        return slope.mul_(gradient)
 
 
 def mlp(sizes: list[int], dropout: float = 0, norm_output: bool = False) -> nn.Sequential:
@@ -182,18 +202,19 @@ def mlp(sizes: list[int], dropout: float = 0, norm_output: bool = False) -> nn.S
 
 def simnorm(x: Tensor, size: int) -> Tensor:
     """A softmax over each group of `size` entries, which keeps the latent bounded and sparse."""
-    return x.unflatten(-1, (-1, size)).softmax(-1).flatten(-2)
+    groups = x.float().unflatten(-1, (-1, size))
+    return groups.mT.softmax(-2).mT.flatten(-2)  # transposed, as a softmax over a short last axis is slow
 
 
 def two_hot_loss(logits: Tensor, y: Tensor, bins: Tensor) -> Tensor:
     """The cross-entropy with a target that shares symlog(y) = sign(y) log(1 + |y|) between its two nearest bins."""
     symlog = (y.sign() * y.abs().log1p()).clamp(bins[0], bins[-1])
-    distance = (symlog[..., None] - bins).abs() * (len(bins) - 1) / (bins[-1] - bins[0])
-    return -((1 - distance).relu() * logits.log_softmax(-1)).sum(-1)
+    distance = (symlog[..., None] - bins).abs() * ((len(bins) - 1) / (bins[-1] - bins[0]))
+    return -((1 - distance).relu() * logits.float().log_softmax(-1)).sum(-1)
 
 
 def decode(logits: Tensor, bins: Tensor) -> Tensor:
-    symlog = logits.softmax(-1) @ bins
+    symlog = (logits.float().softmax(-1) * bins).sum(-1)
     return symlog.sign() * symlog.abs().expm1()
 
 
@@ -243,7 +264,7 @@ class WorldModel(nn.Module):
 
     def pi(self, z: Tensor, sample: bool = True) -> tuple[Tensor, Tensor]:
         """a = tanh(μ + σ ε), and its entropy as the authors scale it: -A log N(μ + σ ε; μ, σ²)."""
-        mean, raw_std = self.policy(z).chunk(2, -1)
+        mean, raw_std = self.policy(z).float().chunk(2, -1)
         low, high = self.args.log_std_range
         log_std = low + (high - low) * (raw_std.tanh() + 1) / 2
         epsilon = noise(torch.randn, mean) if sample else torch.zeros_like(mean)
@@ -309,11 +330,20 @@ def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, T
     return z, {"model": total, "consistency": consistency, "reward": reward, "value": value, "termination": termination}
 
 
+def percentiles(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The 5th and the 95th, as Tensor.quantile gives them. That would make the host wait for a GPU."""
+    ordered = values.flatten().sort().values
+    tail, share = divmod(0.05 * (len(ordered) - 1), 1)
+    outer = int(tail)
+    inner = min(outer + 1, len(ordered) - 1)
+    return ordered[outer].lerp(ordered[inner], share), ordered[-1 - outer].lerp(ordered[-1 - inner], share)
+
+
 def policy_loss(model: WorldModel, z: Tensor, mask: Tensor, args: Args) -> Tensors:
     """-(Q(z, π(z)) / S + β entropy), where S follows the range from Q's 5th to its 95th percentile."""
     action, entropy = model.pi(z)
     q = model.q_pair(model.q, z, action).mean(-1)
-    low, high = q[0].detach().quantile(q.new_tensor([0.05, 0.95]))
+    low, high = percentiles(q[0].detach())
     scale = model.q_scale.lerp((high - low).clamp(min=1), args.tau)
 
     reached = torch.cat([torch.ones_like(mask[:1]), mask])  # (H + 1, B): z_0 is always real
@@ -348,6 +378,7 @@ class TDMPC2(nn.Module):
             "model": torch.optim.Adam([encoder, heads], args.lr, fused=True),
             "policy": torch.optim.Adam(model.policy.parameters(), args.lr, eps=1e-5, fused=True),
         }
+        self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.horizon)
         self.model_loss = torch.compile(model_loss, disable=not args.compile)
         self.policy_loss = torch.compile(policy_loss, disable=not args.compile)
 
@@ -356,9 +387,11 @@ class TDMPC2(nn.Module):
         model = self.model
         args = self.args
         model.q.train()  # dropout is on for these two losses alone
-        z, metrics = self.model_loss(model, batch, args)
+        with self.precision.autocast():
+            z, metrics = self.model_loss(model, batch, args)
         metrics["model_grad_norm"] = self.descend(metrics["model"], self.optimizers["model"])
-        metrics |= self.policy_loss(model, z.detach(), batch["mask"], args)
+        with self.precision.autocast():
+            metrics |= self.policy_loss(model, z.detach(), batch["mask"], args)
         metrics["policy_grad_norm"] = self.descend(metrics["policy"], self.optimizers["policy"])
         model.q.eval()
 
@@ -719,6 +752,7 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
     act = torch.compile(policy.act, disable=not args.compile)
     memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
     run.initialise(agent, args.init, statistics=Moments)
+    run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, **agent.optimizers)
 
     while run.step < args.total_timesteps:
@@ -726,7 +760,9 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
             actions = 2 * torch.rand(len(envs), model.action_size, device=agent.device) - 1
         else:
             obs = model.encoder.prepare_batch(envs.obs(), agent.device)
-            actions, memory["state"] = act(obs, memory["state"], explore=True)
+            with torch.inference_mode():  # a fifth quicker than no_grad on products this small
+                actions, state = act(obs, memory["state"], explore=True)
+            memory["state"].copy_(state)
         envs.step(model.actions.to_env(actions))
         memory["state"][envs.first] = 0
 
@@ -764,6 +800,7 @@ def train(args: Args) -> dict[str, float]:
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
+        common.use_tf32(run.device)  # as the authors do
         with common.make_env(args) as env:
             make_agent = partial(TDMPC2, time_limit=time_limit_of(env))
             agent = run.build(make_agent, env.observation_space, env.action_space, args)

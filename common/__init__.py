@@ -35,3 +35,4 @@ from .machine import pick_device, require_memory, require_room
 from .parsing import as_trained, parse_args, require_as_trained, resolve
 from .randomness import own_random_state, seed_globals
 from .run import Run
+from .speed import compile_unrolled, pick_precision, use_tf32

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -28,6 +29,9 @@ def require_extra(option: str, extra: str, *packages: str) -> None:
 
 
 def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:
+    values = list(metrics.values())
+    if torch.stack([value.to(values[0].device) for value in values]).isfinite().all():  # one wait for a GPU in all
+        return
     for tag, value in metrics.items():
         problem = f"Stopped at training step {step}: {tag} is not finite."
         require(value.isfinite(), f"{problem} Try a new run with lower learning rates; the checkpoint is intact.")

@@ -90,6 +90,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["keeps_normalizers"] = True
     if script in ("dagger", "diffusion_policy", "dreamer", "dreamer_v3", "dreamer_v3_nature", "planet", "tdmpc2"):
         flags["scale_by_bounds"] = False
+    if script in ("diffusion_policy", "tdmpc2"):
+        flags["precision"] = "float32"
     if script == "dreamer_v3_nature":
         flags["start_windows"] = None
     if script == "diffusion_critic":
@@ -131,6 +133,8 @@ def checkpoint_from_1(saved: Stored) -> Stored:
     identity = hashlib.sha256(repr((saved["args"], saved["seconds"])).encode()).hexdigest()[:12]
     upgraded["tracking"] = {"id": identity, "rows": 0} | saved.get("tracking", {})
     upgraded["inputs"] = saved.get("inputs", {})
+    if any(name.lower().endswith((".csv", ".tsv", ".txt", ".parquet")) for name in upgraded["inputs"]):
+        upgraded["inputs"] = {}  # a log that was read wrongly may be refused now, and its user must be able to mend it
     upgraded["parts"] = parts_from_1(saved["parts"], script, saved["args"])
     return upgraded
 

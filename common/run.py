@@ -32,6 +32,7 @@ from .migrations import FORMAT
 from .randomness import globals_kept
 from .replay_files import Chunk, Ring, load_rows, remove_other_chunks, save_new_rows
 from .sources import digest_of
+from .speed import keep_freed_memory
 from .tracking import Tracker
 
 Agent = TypeVar("Agent", bound=nn.Module)
@@ -147,6 +148,7 @@ class Run:
         self.replay = replay
         self.parts = parts | {"env": env}
         self.cleanup.enter_context(globals_kept())  # every reset seeds them
+        keep_freed_memory()
 
         paths = [Path(source).expanduser() for source in (*sources, *self.sources)]
         self.sources = list(filter(Path.is_file, paths))
@@ -345,8 +347,8 @@ class Run:
         return True
 
     def evaluation_due(self) -> bool:
-        """Every --eval-every steps, as soon as the environment allows, and after the last update."""
-        if self.args.eval_every and self.step >= self.budget:
+        """Every --eval-every steps, as soon as the environment allows. If one fell due, after the last update too."""
+        if 0 < self.args.eval_every <= self.step and self.step >= self.budget:
             return self.last_due.get("evaluation") != self.step
         return self.env.can_evaluate() and self.due("evaluation", self.args.eval_every)
 

@@ -24,7 +24,10 @@ from scripts import DAGGER, DIFFUSION_POLICY, NATURE, PHASES, PVN, SCRIPTS, SFBC
 import common
 
 WITH_IMAGES = [*WORLD_MODELS, NATURE, TDMPC2, DAGGER, DIFFUSION_POLICY]
-UPDATES = ("update", "update_behavior", "update_critic")
+UPDATES = {  # GAIL's `update` also computes a rollout's advantages, on the host
+    "gail": ("update_discriminator", "update_generator"),
+    "diffusion_critic": ("update_behavior", "update_critic"),
+}
 
 
 @pytest.mark.slow
@@ -50,7 +53,7 @@ def exporting_on_the_cpu(export):
 
 
 def watched(update, faults):
-    """An update must not make the host wait for the device, nor bring new shapes once the optimisers have state."""
+    """An update must not make the host wait for the device, nor bring new shapes after the first two."""
     shapes_of = {}  # of each agent's updates
 
     @functools.wraps(update)
@@ -63,7 +66,8 @@ def watched(update, faults):
         history = shapes_of.setdefault(agent, [])
         history.append(set(second_device.SHAPES))
         if len(history) > 2:
-            faults.update(f"a new shape in an update: {new}" for new in sorted(history[-1] - history[1])[:1])
+            new = history[-1] - history[0] - history[1]
+            faults.update(f"a new shape in an update: {shape}" for shape in sorted(new)[:1])
         return result
 
     return watching
@@ -72,7 +76,7 @@ def watched(update, faults):
 def faults_of(script):
     faults = set()
     for cls in vars(script.module).values():
-        for name in UPDATES:
+        for name in UPDATES.get(script.name, ["update"]):
             if isinstance(cls, type) and cls.__module__ == script.name and name in vars(cls):
                 setattr(cls, name, watched(vars(cls)[name], faults))
 
@@ -85,8 +89,11 @@ def faults_of(script):
                 script.train(f"{flags} --total-timesteps {stop}", **env_kwargs)
                 script.train(f"{flags} --total-timesteps {stop + 10} --export", **env_kwargs)
         else:
-            for steps in (30, 70):
-                script.train(f"--run-dir {script.name} --total-timesteps {steps} --eval-every 0", max_episode_steps=4)
+            flags = f"--run-dir {script.name} --eval-every 0 --eval-episodes 1"
+            if script is PVN:
+                flags += " --control-updates 2 --visitation-updates 2"
+            steps = script.train(f"{flags} --total-timesteps 4", max_episode_steps=4)["steps"]
+            script.train(f"{flags} --total-timesteps {steps + 2}", max_episode_steps=4)
     if script is PVN:
         shutil.copy(f"{PVN.name}/last.pt", "start.pt")
     return sorted(faults | {f"{kind} at {place}" for kind, place in second_device.NOTES if kind.startswith("mps")})

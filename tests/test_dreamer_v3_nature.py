@@ -405,13 +405,13 @@ def test_sizes_that_do_not_fit_are_refused(flags, phrase):
 
 @both_kinds_of_space
 def test_what_is_compiled_is_one_graph_and_stays_so(monkeypatch, env_kwargs):
-    graphs, really_compile, outcomes = [], torch.compile, []
+    graphs, outcomes = [], []
 
-    def trace(function, disable, **_):
+    def trace(function, asked, device):
         torch.compiler.reset()
-        return really_compile(function, fullgraph=True, disable=disable, backend=lambda g, _: graphs.append(g) or g)
+        return torch.compile(function, fullgraph=True, disable=not asked, backend=lambda g, _: graphs.append(g) or g)
 
-    monkeypatch.setattr(torch, "compile", trace)
+    monkeypatch.setattr(common, "compile_unrolled", trace)
     for flag in ("", "--compile"):
         torch.manual_seed(0)
         agent, replay = build(f"--horizon 1 --batch-length 2 {flag}", **env_kwargs)

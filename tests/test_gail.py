@@ -93,15 +93,15 @@ def test_the_discriminator_sees_clipped_actions_and_a_flag():
     ],
 )
 def test_each_termination_adds_one_absorbing_row(monkeypatch, flags, ending, extra):
-    counts, inputs = [], gail.discriminator_inputs
+    shares, loss = [], gail.discriminator_loss
 
-    def counting(rows, absorbed):
-        counts.append(absorbed)
-        return inputs(rows, absorbed)
+    def measuring(discriminator, expert, learner, args):
+        shares[:] = expert[:, -1].mean().item(), learner[:, -1].mean().item()
+        return loss(discriminator, expert, learner, args)
 
-    monkeypatch.setattr(gail, "discriminator_inputs", counting)
-    GAIL.train(f"--num-demos 3 --rollout-steps 16 --total-timesteps 16 {flags}", ending=ending)
-    assert counts[:2] == [3 * extra, 2 * extra]  # the expert's, and then the learner's
+    monkeypatch.setattr(gail, "discriminator_loss", measuring)
+    GAIL.train(f"--num-demos 3 --rollout-steps 16 --total-timesteps 16 --batch-size 20000 {flags}", ending=ending)
+    assert shares == pytest.approx([3 * extra / 24, 2 * extra / 18], abs=0.01)  # beside 21 and 16 real rows
 
 
 @pytest.mark.parametrize("subsample", [1, 7, 1000])

@@ -90,7 +90,7 @@ class Case:
             "groups": config.stoch, "classes": config.classes, "cnn_depth": config.depth, "image_size": 256,
             "lr": config.lr, "warmup": config.warmup, "entropy_bonus": config.actent,
         }  # fmt: skip
-        self.agent = script.Dreamer(Dict(spaces), actions, script.Args(**settings))
+        self.agent = script.Dreamer(Dict(spaces), actions, script.Args(**settings, precision="float32"))
 
         self.layers = layers_by_their_names(self.agent)
         self.weights = {

@@ -65,7 +65,7 @@ def whole_episode(agent, replay, name, length=8):
     """The first episode's features from one unroll. (steps, Z)"""
     x = agent.inputs({key: column[:length, None] for key, column in replay.columns.items()})
     encoder = getattr(agent, name).encoder
-    return encoder(x, torch.zeros(1, encoder.state_size))[0][:, 0]
+    return encoder(x, torch.zeros(1, encoder.state_size))[:, 0]
 
 
 # ---- Memory ----
@@ -76,8 +76,8 @@ def whole_episode(agent, replay, name, length=8):
 def test_acting_records_the_state_from_before_each_step_and_resets_it(flags, name):
     agent, replay = build(flags)
     rows = {key: column[:8] for key, column in replay.columns.items()}
-    stepwise, _ = getattr(agent, name).encoder(agent.inputs(rows)[None], rows[f"{name}_state"])
-    close(stepwise[0], whole_episode(agent, replay, name))
+    encoder, x = getattr(agent, name).encoder, agent.inputs(rows)
+    close(encoder.features(x, encoder.advance(x, rows[f"{name}_state"])), whole_episode(agent, replay, name))
     assert replay.columns[f"{name}_state"][:16].any(-1).tolist() == 2 * ([False] + [True] * 7)
 
 
@@ -182,8 +182,8 @@ def test_a_new_window_gets_the_largest_priority_so_far():
 
 def test_the_sum_tree_reaches_every_level():
     tree = sac_rnn.SumTree(300_000)
-    tree.set([0, 4097, 299_999, 70], torch.tensor([1.0, 2, 5, 9]).double())
-    tree.set([70], 0.0)
+    tree.set(torch.tensor([0, 4097, 299_999, 70]), torch.tensor([1.0, 2, 5, 9]).double())
+    tree.set(70, 0.0)
     found, counts = tree.sample(8000)[0].unique(return_counts=True)
     assert found.tolist() == [0, 4097, 299_999] and counts.tolist() == pytest.approx([1000, 2000, 5000], rel=0.1)
 

@@ -113,13 +113,13 @@ def test_limited_and_fixed_actions_hold_everywhere(script, spy, actions):
 @both_kinds_of_space
 @only(WORLD_MODELS)
 def test_what_is_compiled_is_one_graph_and_stays_so(monkeypatch, script, env_kwargs):
-    graphs, really_compile, outcomes = [], torch.compile, []
+    graphs, outcomes = [], []
 
-    def trace(function, disable, **_):
+    def trace(function, asked, device):
         torch.compiler.reset()
-        return really_compile(function, fullgraph=True, disable=disable, backend=lambda g, _: graphs.append(g) or g)
+        return torch.compile(function, fullgraph=True, disable=not asked, backend=lambda g, _: graphs.append(g) or g)
 
-    monkeypatch.setattr(torch, "compile", trace)
+    monkeypatch.setattr(common, "compile_unrolled", trace)
     for flag in ("", "--compile"):
         torch.manual_seed(0)
         agent, replay = build_agent(script, f"--horizon 1 {flag}", **env_kwargs)

@@ -26,7 +26,6 @@ RANDOM_TRIALS = 10  # before the sampler uses what it has seen
 UNPRUNED_TRIALS = 5  # must be complete before any is pruned
 WARM_UP = 0.25  # the part of its budget in which no trial is pruned
 MOST_FAILURES = 5  # in a row
-ONLY_AT_THE_END = 10**15  # as --eval-every
 
 
 @dataclass
@@ -51,8 +50,10 @@ class Plan:
 
     def trial_jobs(self, number: int, values: dict[str, Any]) -> list[Job]:
         flags = self.space.flags(values)
-        if not self.space.start.eval_every:  # a trial is scored by its last validation, so it needs one
-            flags.append(f"--eval-every={ONLY_AT_THE_END}")
+        start = self.space.start
+        budget = int(values.get("total-timesteps", start.total_timesteps))  # 0 is all of a script's stages
+        if not 0 < start.eval_every <= (budget or math.inf):  # a trial is scored by its last validation, so needs one
+            flags.append(f"--eval-every={budget or type(start).eval_every}")
         return self.jobs(f"Trial {number}", flags, self.seeds, self.trial_folder(values))
 
     def jobs(self, label: str, own_flags: list[str], seeds: list[int], folder: Path) -> list[Job]:
