@@ -123,7 +123,7 @@ NUMPY_SCALARS += [np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefd"}
 
 def checkpoint_from_1(saved: Stored) -> Stored:
     script = saved["script"]
-    upgraded = saved | {"format": 2, "args": settings_from_1(saved["args"], script)}
+    upgraded: Stored = saved | {"format": 2, "args": settings_from_1(saved["args"], script)}
     if script in ("dreamer", "dreamer_v3", "planet"):
         # With no reward counted as 0 so far, the reward's units are those that its head was trained in.
         saved["networks"]["model"].setdefault("reward_moments.zeros", torch.tensor(0))

@@ -247,7 +247,10 @@ def test_actions_are_drawn_from_the_distribution_that_scores_them(actions):
     make_constant(agent.policy.net.mlp, *[0.5, -1.0, 0.0][: agent.policy.actions.size])
     rollout = collect(3000)
     distribution = agent.policy.distribution(rollout["outputs"][0])
-    close(torch.std_mean(rollout["action"], 0), (distribution.stddev, distribution.mean), atol=0.03, rtol=0)
+    if actions == "discrete":
+        close(rollout["action"].mean(0), distribution.probs, atol=0.03, rtol=0)
+    else:
+        close(torch.std_mean(rollout["action"], 0), (distribution.stddev, distribution.mean), atol=0.03, rtol=0)
 
 
 def test_an_earlier_episode_changes_no_later_output():

@@ -30,7 +30,7 @@ PUSH_T = """--env folio_envs:PushT-v0 --env-kwargs '{{"images": true}}' --datase
 UPDATES = {
     "dreamer-paper": Update("dreamer", "--preset paper --prefill 120 --update-every 2", 122, 132, 0.5),
     "tdmpc2-1M": Update("tdmpc2", "--preset 1M --prefill {steps}", 20, 220, 0.5),
-    "nature-1m": Update("dreamer_v3_nature", "--size 1m --train-ratio 512", 300, 340, 4),
+    "nature-1m": Update("dreamer_v3_nature", "--size 1m --train-ratio 128", 230, 350, 1),
     "diffusion-policy-images": Update("diffusion_policy", PUSH_T, 10, 130, 1),
 }
 WHOLE_RUNS = {
