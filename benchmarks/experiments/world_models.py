@@ -1,6 +1,6 @@
 """Set the world models side by side, with their defaults, on Pendulum and on DeepMind Control's cartpole swing-up.
 
-    python benchmarks/experiments/world_models.py    # train all on an idle machine, then draw: about 40 minutes
+    python benchmarks/experiments/world_models.py    # train all, then draw: about 40 minutes
     python benchmarks/experiments/world_models.py --scripts tdmpc2 --tasks pendulum --seeds 5 6
     python benchmarks/experiments/world_models.py --scripts    # only draw
 
@@ -8,7 +8,6 @@ The curves are kept in benchmarks/results/world-models.csv, and drawn as docs/im
 """
 
 import sys
-from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -45,25 +44,16 @@ CURVES = RESULTS / "world-models.csv"
 
 
 def learning_curve(script: str, task: str, seed: int) -> list[Row]:
-    """A row for each point, with the seconds of training before it."""
+    """A row for each point."""
     flags = f"{TASKS[task].flags} {SCRIPTS[script]} --seed {seed}"
     rows = []
     for result in timed_scores(script, flags, TASKS[task].every):
-        point = {"step": result["steps"], "seconds": result["seconds"], "return": round(result["return_mean"], 1)}
+        point = {"step": result["steps"], "return": round(result["return_mean"], 1)}
         rows.append({"script": script, "task": task, "seed": seed, **point})
     return rows
 
 
-def steps_of(row: Row) -> float:
-    return float(row["step"])
-
-
-def seconds_of(row: Row) -> float:
-    """As in the other tables, a run that shared its machine has CPU seconds."""
-    return float(row.get("cpu_seconds") or row["seconds"])
-
-
-def draw_panel(axes: Axes, rows: list[Row], x_of: Callable[[Row], float]) -> None:
+def draw_panel(axes: Axes, rows: list[Row]) -> None:
     for index, script in enumerate(SCRIPTS):
         own = [row for row in rows if row["script"] == script]
         seeds = sorted({row["seed"] for row in own})
@@ -71,19 +61,16 @@ def draw_panel(axes: Axes, rows: list[Row], x_of: Callable[[Row], float]) -> Non
             curve = [row for row in own if row["seed"] == seed]
             returns = [float(row["return"]) for row in curve]
             label = f"{script}.py" if seed == seeds[0] else None
-            axes.plot([x_of(row) for row in curve], returns, f"C{index}.-", label=label)
+            axes.plot([int(row["step"]) for row in curve], returns, f"C{index}.-", label=label)
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
 
 
 def draw(rows: list[Row]) -> None:
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    for task, (left, right) in zip(TASKS, figure.subplots(len(TASKS), 2, sharey="row"), strict=True):
-        own = [row for row in rows if row["task"] == task]
-        draw_panel(left, own, steps_of)
-        draw_panel(right, own, seconds_of)
-        left.set(title=task, xlabel="environment steps", ylabel="return")
-        right.set(title=task, xlabel="seconds on one thread")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for task, axes in zip(TASKS, figure.subplots(1, len(TASKS)), strict=True):
+        draw_panel(axes, [row for row in rows if row["task"] == task])
+        axes.set(title=task, xlabel="environment steps", ylabel="return")
 
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(IMAGES / "world-models.png", dpi=110)
