@@ -90,7 +90,7 @@ class RunArgs(NamedFields):
     threads: Count = 1  # CPU threads for torch; small networks are quickest on one
     compile: bool = False  # compile the update with torch.compile
 
-    keeps_normalizers: tyro.conf.Suppress[bool] = False  # it began before Gymnasium's normalisers were refused
+    keeps_normalizers: tyro.conf.Suppress[bool] = False  # it began before harmful wrappers were refused
     resolved: tyro.conf.Suppress[bool] = False  # the preset or the stored settings have been applied
 
     UNSTORED: ClassVar[tuple[str, ...]] = ()  # a script's flags that change nothing that is learned or scored

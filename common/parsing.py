@@ -106,7 +106,8 @@ def checked(value: Any, hint: Any, name: str) -> Any:
     """As the command line would give it. NumPy's values become Python's, a list a tuple, and 1e4 an int."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    kind, inner = get_origin(hint), get_args(hint)
+    kind = get_origin(hint)
+    inner = get_args(hint)
 
     if kind is Annotated:
         value = checked(value, inner[0], name)

@@ -13,9 +13,11 @@ import torch
 def own_random_state(seed: int) -> Iterator[None]:
     """Inside, torch draws from `seed`. Afterwards its generators are as they were."""
     if torch.backends.mps.is_available():
-        kind, in_use = "mps", torch.mps.device_count()
+        kind = "mps"
+        in_use = torch.mps.device_count()
     else:
-        kind, in_use = "cuda", torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        kind = "cuda"
+        in_use = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     with torch.random.fork_rng(range(in_use), device_type=kind):
         torch.manual_seed(seed)
         yield

@@ -213,8 +213,10 @@ class Run:
 
     def require_unchanged(self, saved: dict[str, Any]) -> None:
         remedy = "choose another --run-dir, or discard that run with --overwrite."
-        then, now = saved["args"], plain(self.args)
-        stored, given = settings(then), settings(now)
+        then = saved["args"]
+        now = plain(self.args)
+        stored = settings(then)
+        given = settings(now)
         changed = [name for name in given if name in stored and stored[name] != given[name]]
         if now.get("preset") not in (None, then.get("preset")):
             changed.append("preset")
@@ -278,7 +280,8 @@ class Run:
         return names
 
     def check_outputs(self) -> None:
-        names, onnx = self.outputs(), self.dir / "policy.onnx"
+        names = self.outputs()
+        onnx = self.dir / "policy.onnx"
         run_dir.check_outputs(self.dir, names, self.sources)
         if "policy.onnx" in names:
             require_extra(f"Writing {onnx}", "onnx", "onnx", "onnxscript")

@@ -25,4 +25,5 @@ if TYPE_CHECKING:
 else:
     common = find()
 
-require, say = common.require, common.say
+require = common.require
+say = common.say

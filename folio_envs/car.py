@@ -29,13 +29,15 @@ class Car(gym.Env):
     def __init__(self, dataset_rows: int = 100_000, render_mode: str | None = None) -> None:
         if dataset_rows not in range(4, 10**7 + 1):
             raise gym.error.InvalidBound("dataset_rows must be a whole number from 4 to 10,000,000.")
-        self.dataset_rows, self.render_mode = int(dataset_rows), render_mode
+        self.dataset_rows = int(dataset_rows)
+        self.render_mode = render_mode
         self.observation_space = Box(np.array([-11, 0], np.float32), np.array([11, 5], np.float32))
         self.action_space = Box(-1, 1, (1,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.x, self.v = (options or {}).get("centre", 0) + self.np_random.uniform(-1, 1), 0.0
+        self.x = (options or {}).get("centre", 0) + self.np_random.uniform(-1, 1)
+        self.v = 0.0
         return np.array([self.x, self.v], np.float32), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -55,7 +57,8 @@ class Car(gym.Env):
 
 
 def drive(driver: str, random: np.random.Generator) -> Iterator[Row]:
-    car, push = Car(), 0.0
+    car = Car()
+    push = 0.0
     car.np_random = random
     while True:
         obs, _ = car.reset(options={"centre": START_SPREADS[driver] * random.uniform(-1, 1)})

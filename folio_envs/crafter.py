@@ -27,7 +27,8 @@ class RepeatableGame(crafter.Env):
 
     def start(self, seed: int) -> np.ndarray:
         """The package takes a seed only at construction, and mixes it with a count of episodes."""
-        self._seed, self._episode = seed, 0
+        self._seed = seed
+        self._episode = 0
         return self.reset()
 
     def _balance_chunk(self, chunk: tuple[int, ...], objs: Iterable[Any]) -> None:

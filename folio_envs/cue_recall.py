@@ -15,11 +15,13 @@ class CueRecall(gym.Env):
     """
 
     def __init__(self) -> None:
-        self.observation_space, self.action_space = Box(-1, 1, (2,)), Box(-1, 1, (1,))
+        self.observation_space = Box(-1, 1, (2,))
+        self.action_space = Box(-1, 1, (1,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.cue, self.left = float(self.np_random.choice([-1, 1])), int(self.np_random.integers(6, 13))
+        self.cue = float(self.np_random.choice([-1, 1]))
+        self.left = int(self.np_random.integers(6, 13))
         return np.array([self.cue, 0], np.float32), {"hidden": self.cue}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

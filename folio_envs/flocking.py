@@ -55,8 +55,13 @@ class Flocking(gym.Env):
             if not kept:
                 raise gym.error.InvalidBound(f"{rule}.")
 
-        self.n_agents, self.comm_radius, self.dt, self.v_max = int(n_agents), comm_radius, dt, v_max
-        self.variant, self.link_failure, self.render_mode = variant, link_failure, render_mode
+        self.n_agents = int(n_agents)
+        self.comm_radius = comm_radius
+        self.dt = dt
+        self.v_max = v_max
+        self.variant = variant
+        self.link_failure = link_failure
+        self.render_mode = render_mode
         self.observation_space = Graph(Box(-np.inf, np.inf, (6,), np.float64), Box(0, 1, (1,), np.float64))
         self.action_space = Box(-1, 1, (self.n_agents, 2), np.float64)
 
@@ -65,7 +70,9 @@ class Flocking(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options={"positions": p, "velocities": v}` sets the state."""
         super().reset(seed=seed)
-        uniform, n, v_max = self.np_random.uniform, self.n_agents, self.v_max
+        uniform = self.np_random.uniform
+        n = self.n_agents
+        v_max = self.v_max
 
         if options and "positions" in options:
             self.positions = np.array(options["positions"], dtype=float).reshape(n, 2)
@@ -89,7 +96,8 @@ class Flocking(gym.Env):
         n = self.n_agents
         radius = n**0.25 if n <= 100 else (n / 10) ** 0.5  # past 100 robots, the density stays
         whole_draws = WHOLE_DRAWS if n <= 100 else 0
-        positions, redraw = np.zeros((n, 2)), np.arange(n)
+        positions = np.zeros((n, 2))
+        redraw = np.arange(n)
 
         for draw in range(whole_draws + PARTIAL_DRAWS):
             area_share, turns = self.np_random.random((2, len(redraw), 1))

@@ -25,14 +25,16 @@ class Navigation(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
     def __init__(self, pillars: int = 4, render_mode: str | None = None) -> None:
-        self.count, self.render_mode = pillars, render_mode
+        self.count = pillars
+        self.render_mode = render_mode
         self.observation_space = Dict(camera=Box(0, 255, (ROWS, COLUMNS, 3), np.uint8), goal=Box(-100, 100, (2,)))
         self.action_space = Box(np.array([-0.1, -0.5], np.float32), np.array([0.3, 0.5], np.float32))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         uniform = self.np_random.uniform
-        self.position, self.heading = 0j, uniform(-1, 1)
+        self.position = 0j
+        self.heading = uniform(-1, 1)
         self.goal = complex(uniform(5, 7), 0)
         self.pillars = uniform(1.2, self.goal.real - 1.2, self.count) + 1j * uniform(-2, 2, self.count)
         return self.observe(), {}

@@ -17,7 +17,8 @@ def as_dataset(parts: Iterable[list[Row]]) -> dict[str, np.ndarray]:
 
 def draw_road(position: float, prizes: tuple[float, float]) -> np.ndarray:
     """The ends lie at ±1, each as green as its prize."""
-    x, frame = np.linspace(-1.15, 1.15, 320), np.full((64, 320, 3), 255, np.uint8)
+    x = np.linspace(-1.15, 1.15, 320)
+    frame = np.full((64, 320, 3), 255, np.uint8)
     frame[40:44] = 150
     for side, prize in zip((-1, 1), prizes, strict=True):
         frame[:, side * x > 1] = 255 - prize * np.array([200, 90, 170])

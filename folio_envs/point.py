@@ -16,7 +16,8 @@ class Point(gym.Env):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        self.observation_space, self.action_space = Box(-1, 1, (2,)), Box(-1, 1, (2,))
+        self.observation_space = Box(-1, 1, (2,))
+        self.action_space = Box(-1, 1, (2,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -24,7 +25,8 @@ class Point(gym.Env):
         return self.position.astype(np.float32), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        before, self.position = self.position, np.clip(self.position + 0.1 * np.clip(action, -1, 1), -1, 1)
+        before = self.position
+        self.position = np.clip(self.position + 0.1 * np.clip(action, -1, 1), -1, 1)
         return self.position.astype(np.float32), float(self.position[0] - before[0]), False, False, {}
 
     def render(self) -> Any:

@@ -33,7 +33,8 @@ class PushT(gym.Env):
 
     def __init__(self, images: bool = False, render_mode: str | None = None) -> None:
         require_boolean("images", images)
-        self.images, self.render_mode = images, render_mode
+        self.images = images
+        self.render_mode = render_mode
         self.game = PushTEnv("pixels" if images else "state", visualization_width=384, visualization_height=384)
 
         block = {"img": Box(0, 255, (96, 96, 3), np.uint8)} if images else {"keypoint": Box(-np.inf, np.inf, (9, 2))}
@@ -43,7 +44,8 @@ class PushT(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """options["state"] is a row of the recording's `state`: the agent's x and y, and the block's x, y and angle."""
         super().reset(seed=seed)
-        self.game.np_random, self.max_reward = self.np_random, 0.0
+        self.game.np_random = self.np_random
+        self.max_reward = 0.0
         shown, _ = self.game.reset()
 
         if options and "state" in options:

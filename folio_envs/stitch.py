@@ -19,7 +19,8 @@ class Stitch(gym.Env):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        self.observation_space, self.action_space = Box(-1.1, 1.1, (1,)), Box(-1, 1, (1,))
+        self.observation_space = Box(-1.1, 1.1, (1,))
+        self.action_space = Box(-1, 1, (1,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -40,12 +41,15 @@ class Stitch(gym.Env):
         From the start, one kind goes left to the small prize, and one goes right but is cut off at x = 0.6 with
         nothing. The third begins near x = 0.5 and goes on to the goal.
         """
-        road, kinds = Stitch(), [(0, -1, np.inf), (0, 1, 0.6), (0.5, 1, np.inf)]
+        road = Stitch()
+        kinds = [(0, -1, np.inf), (0, 1, 0.6), (0.5, 1, np.inf)]
         road.np_random = np.random.default_rng(0)
         return as_dataset(road.walk(*kind) for kind in 300 * kinds)
 
     def walk(self, centre: float, side: int, cut: float) -> list[Row]:
-        (obs, _), rows, ended = self.reset(options={"centre": centre}), [], False
+        obs, _ = self.reset(options={"centre": centre})
+        rows = []
+        ended = False
         while not ended and self.x < cut:
             push = side * self.np_random.uniform(0.5, 1)
             after, reward, ended, _, _ = self.step([push])

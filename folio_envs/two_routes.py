@@ -9,7 +9,10 @@ from gymnasium.spaces import Box
 
 START, GOAL = np.array([0, -0.7]), np.array([0, 0.7])
 OBSTACLE_RADIUS, GOAL_RADIUS = 0.3, 0.12  # the obstacle is at the origin
-SPEED, TIME_LIMIT, DEMONSTRATIONS, PIXELS = 0.07, 40, 200, 128
+SPEED = 0.07
+TIME_LIMIT = 40
+DEMONSTRATIONS = 200
+PIXELS = 128
 
 
 class TwoRoutes(gym.Env):
@@ -22,7 +25,8 @@ class TwoRoutes(gym.Env):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        self.observation_space, self.action_space = Box(-1, 1, (2,)), Box(-1, 1, (2,))
+        self.observation_space = Box(-1, 1, (2,))
+        self.action_space = Box(-1, 1, (2,))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

@@ -91,7 +91,8 @@ class Observations:
         """The same in torch, for an export or a recording: one tensor for each of `parts`, with any leading axes."""
         values = dict(zip(self.parts, tensors, strict=True))
         for keys in self.parts.keys() - self.whole:
-            part, value = self.parts[keys], values[keys]
+            part = self.parts[keys]
+            value = values[keys]
             own_axes = 1 if part.shape is None else len(part.shape)  # a OneOf comes flattened
             value = value.reshape(*value.shape[: value.ndim - own_axes], -1)
             if isinstance(part, Discrete | MultiDiscrete):

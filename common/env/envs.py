@@ -184,7 +184,8 @@ class Envs(Batch):
         while restoring:
             actions = {}
             for env in restoring:
-                done, then = len(env.actions), episodes[env]
+                done = len(env.actions)
+                then = episodes[env]
                 if then["checksums"] is not None and env.checksums[-1] != then["checksums"][done]:
                     env.ended = True
                 elif done < len(then["actions"]) and not env.ended:

@@ -105,7 +105,8 @@ def graph_sizes(observations: Any, actions: Any) -> tuple[int, int]:
     """From the two spaces: the number of nodes, which is that of the action's rows, and of features per node."""
     problem = f"Unsupported observations: a {type(observations).__name__}, not a Graph."
     require(isinstance(observations, Graph), f"{problem} {WHICH_SCRIPT}")
-    nodes, edges = observations.node_space, observations.edge_space
+    nodes = observations.node_space
+    edges = observations.edge_space
     fits = isinstance(nodes, Box) and len(nodes.shape) == 1 and isinstance(edges, Box) and edges.shape == (1,)
     require(fits, "A Graph needs a flat Box for each node, and a Box of one weight for each edge.")
     require(isinstance(actions, Box) and len(actions.shape) == 2, "A Graph needs Box actions, one row per node.")
