@@ -427,7 +427,10 @@ def learn(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
         stage = stage_after(run.step, args)
         has_targets = stage == agent.critic.round and len(data.target) > 0  # --init brings a round, but no targets
         if stage > 0 and not has_targets:
-            begin_round(agent, data, state, run)
+            if stage > stage_after(run.step - 1, args):
+                begin_round(agent, data, state, run)
+            else:
+                resume_round(agent, data, state, run)
 
         rows = data.pool[torch.randint(len(data.pool), (args.batch_size,))]
         if stage == 0:
@@ -461,6 +464,14 @@ def begin_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) 
     returns = planned_returns(data.reward, data.end, value, args.gamma, args.recursion)
     data.target = agent.new_critic(stage_after(run.step, args), returns)
     run.log({"charts/target_mean": agent.critic.mean, "charts/planned_share": (value >= returns).float().mean()})
+
+
+def resume_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) -> None:
+    """Targets for rows that changed in mid-round. The critic keeps m and v, and stands in for the last round's."""
+    critic = agent.critic
+    value = state_values(agent, state, run) if critic.round > 1 else torch.full_like(data.reward, -math.inf)
+    returns = planned_returns(data.reward, data.end, value, agent.args.gamma, agent.args.recursion)
+    data.target = ((returns - critic.mean.item()) / critic.std.item()).float()
 
 
 def evaluate_if_due(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
@@ -569,6 +580,11 @@ class Transitions:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Where a checkpoint has no fingerprint, only the number of its targets can show that the data differ."""
+        if self.files and saved["fingerprint"] not in (None, self.fingerprint):  # `Run` has checked the files
+            common.say(f"{self.name} now gives other rows, so any targets are computed anew.")
+            self.scores = saved["scores"] | self.scores
+            return
+
         unchanged = saved["fingerprint"] in (None, self.fingerprint) and len(saved["target"]) in (0, len(self.obs))
         remedy = "Restore it, choose another --run-dir, or discard that run with --overwrite."
         require(unchanged, f"{self.name} has changed since this run began.\n{remedy}")

@@ -26,11 +26,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tyro.constructors import PrimitiveConstructorSpec
 
 import common
 from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
@@ -46,6 +47,15 @@ Module = Literal["text", "image", "real_image", "overhead", "grounding", "lingun
 SHARED = {"text", "grounding", "lingunet", "heads"}  # what reads a map, whichever network made it
 
 
+def only_one(folders: list[str]) -> str:
+    if len(folders) != 1:
+        raise ValueError(f"PVN reads one corpus, not {len(folders)}. Name one folder, once.")
+    return folders[0]
+
+
+Corpus = Annotated[str, PrimitiveConstructorSpec("*", "DIR", only_one, lambda x: isinstance(x, str), lambda x: [x])]
+
+
 @dataclass
 class SharedArgs(common.RunArgs):
     """The task and the model, which every phase of training has."""
@@ -58,7 +68,7 @@ class SharedArgs(common.RunArgs):
     instruction: str = ""  # with --evaluate: follow this instruction, and record a video
 
     # The data
-    dataset: str = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
+    dataset: Corpus = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
     layouts: Whole = 0  # train on at most this many layouts; 0 is all
     part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
     ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
@@ -84,6 +94,7 @@ class SharedArgs(common.RunArgs):
     yaw_noise: NonNegative = 0.2  # data augmentation: σ of the start frame's random rotation, in radians
 
     UNSTORED: ClassVar[tuple[str, ...]] = ("instruction",)
+    REPEATABLE: ClassVar[tuple[str, ...]] = ("dataset",)  # so that `only_one` sees every folder
 
     def __post_init__(self) -> None:
         if self.instruction:

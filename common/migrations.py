@@ -151,7 +151,7 @@ def parts_from_1(old: Stored, script: str, flags: Stored) -> Stored:
     if script == "gail":
         returns = np.broadcast_to(old["progress"]["surrogate_return"], count).tolist()
         parts["progress"] = old["progress"] | {"surrogate_return": returns}
-    if script == "diffusion_critic" and (is_from_0_1_0(flags) or flags["dataset"]):  # it covered wrongly read rows
+    if script == "diffusion_critic" and is_from_0_1_0(flags):  # it covered wrongly read rows
         parts["data"] = old["data"] | {"fingerprint": None}
     return parts
 

@@ -36,7 +36,8 @@ def repaired(source: Source, recording: Recording) -> Recording:
 def check(source: Source, recording: Recording) -> None:
     if is_step_log(recording) and source.ordered and (count := interleaved_envs(source, recording)):
         problem = f"{source.name} is not in time order: the rows of {count} environments take turns"
-        source.refuse("order", problem, "Save them one environment after another, with swapaxes(0, 1) before reshape")
+        remedy = "Set timeouts at each one's last step, and save them in sequence, with swapaxes(0, 1) before reshape"
+        source.refuse("order", problem, "Add an `env` column" if recording.format.endswith("log") else remedy)
 
     tasks = recording.labels.task or ()
     if len(set(tasks)) > 1 and not source.args.only_tasks:
@@ -73,16 +74,18 @@ def reset_rows(source: Source, recording: Recording) -> np.ndarray:
     """After each end, Gymnasium's vector environments return a reward of 0 for a step that only resets.
 
     That row holds the old episode's final observation. The rewards, the time limit or the observations may show it.
+    Where several environments' episodes are in one file, each one's first has no such row.
     """
     after_end = np.append(False, recording.end[:-1])
     reward = recording.reward
-    if not after_end.any() or np.nan_to_num(reward[after_end]).any():
+    unpaid = after_end & (np.nan_to_num(reward) == 0)
+    if unpaid.sum() <= after_end.sum() / 2:
         return np.zeros_like(after_end)
 
-    only_zeros = np.array_equal(reward == 0, after_end)
+    only_zeros = np.array_equal(reward == 0, unpaid)
     first, *later = lengths(recording.end)
     one_too_long = bool(source.limit) and first <= source.limit == max(later) - 1
-    return after_end & (only_zeros or one_too_long or jumps_late(first_states(recording), recording.end))
+    return unpaid & (only_zeros or one_too_long or jumps_late(first_states(recording), recording.end))
 
 
 def jumps_late(states: np.ndarray, end: np.ndarray) -> bool:

@@ -22,9 +22,9 @@ from .source import Recording, Source, entry_name, require_shape
 
 Parts = dict[tuple[Any, ...], Any]  # a nested space's innermost spaces, or something for each of them
 FLAGS = {"observation": "--obs-keys", "action": "--action-keys"}
-# The end of the name of a number that is no sensor, such as timestamp_ns, frame_index or stage.
+# The end of the name of a number that is no sensor, such as timestamp_ns, frame_index or stage. Ticks are an encoder's.
 COUNTER = re.compile(
-    r"(^|[._ -])(t|time|(time)?stamp|(time)?step|clock|tick|seq|index|idx|counter|frame|episode|stage)s?"
+    r"(^|[._ -])(t|time|(time)?stamp|(time)?step|clock|tick(?!s)|seq|index|idx|counter|frame|episode|stage)s?"
     r"([._ -](s|secs?|ms|us|ns|id|count|number|label))?$"
 )
 MOST_CHOICES = 100  # larger whole numbers are amounts, such as a motor's ticks
@@ -141,13 +141,13 @@ def fills(env: gym.Env, entries: Entries) -> bool:
 
 
 def is_counter(name: str, column: Column, end: np.ndarray) -> bool:
-    """By its name, or because it rises by exactly 1 at every step."""
+    """It rises by exactly 1 at every step, or has such a name and does not go up and down as a finger's joint does."""
     if column.width > 1:
         return not column.is_image and name.lower().endswith(("timestamp", "timestamps"))
-    if COUNTER.search(name.lower()):
-        return True
     head = np.concatenate(list(column.head(1000).blocks())).ravel().astype(float)
     rises = np.diff(head)[~end[: len(head) - 1]]
+    if COUNTER.search(name.lower()):
+        return bool(min(np.sum(rises > 0), np.sum(rises < 0)) <= 0.05 * len(rises))
     return len(rises) >= 20 and bool((rises == 1).all())
 
 

@@ -40,7 +40,8 @@ def read_lerobot(source: Source, folder: Path) -> Recording:
     reward = dataset.optional(REWARD, np.nan)
     done = dataset.optional(("next.done",), 1) != 0
     truncated = dataset.optional(("next.truncated",), 0) != 0
-    terminal = fell_short(source, end) & done & ~truncated
+    says_why = {"next.done", "next.truncated"} <= dataset.features.keys()  # `done` alone may mark every last row
+    terminal = (end if says_why else fell_short(source, end)) & done & ~truncated
     if end.sum() != dataset.info["total_episodes"]:
         source.note(f"It holds {end.sum():,} of the {dataset.info['total_episodes']:,} episodes that it lists.")
     labels = Labels(success=dataset.successes(), task=dataset.tasks())

@@ -14,6 +14,7 @@ from .._common import common, require
 from .arrow import as_array, with_gaps
 from .column import Column, Entries
 from .ends import fell_short
+from .episodes import Labels
 from .log_rows import TOTAL, Label, Log, Steps, steps_of
 from .source import Recording, Source
 from .spreadsheet import MISSING, TITLE_LINES, Sheet, number
@@ -27,6 +28,7 @@ SPELLINGS = {
 USUAL = {spelling: usual for usual, spellings in SPELLINGS.items() for spelling in spellings}
 ENVS = ("env", "env_id", "env_index", "env_idx", "environment")  # all that a log has tell its episodes apart
 STEPS = ("step", "step_id", "step_index", "step_idx", "frame_index", "timestep", "time_step")  # the first one counts
+SUCCESSES = ("success", "is_success", "successes")  # likewise
 PART = re.compile(r"(obs|action)(?:(?<=obs)ervation)?s?(?:[_.](.+?))??(?:[_.]?(\d+))?")  # the kind, entry and number
 NEEDS = "A log needs the columns episode, obs_0, obs_1, ... and action_0, action_1, ..."
 WORDS = MISSING | {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
@@ -39,7 +41,7 @@ def recognise(headings: Sequence[str]) -> list[str]:
 
     def name_of(heading: str) -> str:
         name = re.sub(r"[\s\[\]-]+", "_", heading.lower()).strip("_")
-        return name if name in ENVS or name in STEPS or PART.fullmatch(name) else USUAL.get(name, "")
+        return name if name in (*ENVS, *STEPS, *SUCCESSES) or PART.fullmatch(name) else USUAL.get(name, "")
 
     return ["" if heading.lstrip("-")[:1].isdigit() else name_of(heading) for heading in headings]
 
@@ -56,8 +58,9 @@ def wanted_columns(source: Source, headings: Sequence[str]) -> tuple[list[int], 
     require(not missing, f"{source.name} has no {' or '.join(missing)} column, only {headings!r:.200}.\n{NEEDS}")
 
     labels = [places.pop(name) for name in ("episode", *ENVS) if name in places]
-    if steps := [places.pop(name) for name in STEPS if name in places]:
-        places["step"] = steps[0]
+    for spellings in (STEPS, SUCCESSES):
+        if present := [places.pop(name) for name in spellings if name in places]:
+            places[spellings[0]] = present[0]
     used = {*labels, *places.values()}
     if others := [heading for place, heading in enumerate(headings) if heading and place not in used]:
         source.note(f"These columns are not used: {', '.join(map(repr, others))}.")
@@ -69,13 +72,15 @@ def read_csv(source: Source, path: Path) -> Recording:
     problem = f"{source.name} has no header in its first {TITLE_LINES} lines, read as CSV UTF-8."
     require(any(sheet.columns), f"{problem}\n{NEEDS}")
     labelled, places = wanted_columns(source, sheet.headings)
-    step = places.pop("step", None)  # it may turn out to be text
+    step = places.pop("step", None)  # these two may turn out to be text
+    success = places.pop("success", None)
     numeric = list(places.values())
     size = sheet.estimated_rows(numeric) * (8 * len(places) + ROW_BYTES)
     common.require_memory(size, source.name, "Save fewer episodes.")
 
     columns = {name: array("f" if PART.fullmatch(name) else "d") for name in places}
     steps = array("d")
+    successes = array("f")
     lines = array("q")
     episode = array("q")
     labels: dict[Label, int] = {}
@@ -97,6 +102,9 @@ def read_csv(source: Source, path: Path) -> Recording:
         if step is not None:
             count = number(cells[step], sheet.mark)
             steps.append(math.nan if count is None else count)
+        if success is not None:
+            flag = number(cells[success], sheet.mark, WORDS)
+            successes.append(math.nan if flag is None else flag > 0)
 
     require(lines, f"{source.name} has a header but no rows.")
     if totals == [lines[-1]]:  # where the word is in another column, `episode` is summed like the rest
@@ -104,6 +112,8 @@ def read_csv(source: Source, path: Path) -> Recording:
     table = {name: np.asarray(column) for name, column in columns.items()}
     if step is not None:
         table["step"] = np.asarray(steps)
+    if success is not None:
+        table["success"] = np.asarray(successes)
     return as_recording("CSV log", Log(source, table, list(labels), np.asarray(episode), lambda i: f"line {lines[i]}"))
 
 
@@ -141,7 +151,9 @@ def numbered(columns: Sequence[np.ndarray]) -> tuple[list[Label], np.ndarray]:
 
 def as_numbers(source: Source, name: str, values: np.ndarray) -> np.ndarray:
     is_numeric = values.dtype.kind in "biuf"
-    if name == "step" and not is_numeric:
+    if name == "success" and is_numeric and values.size == len(values):
+        return values.ravel() > 0
+    if name == "success" or (name == "step" and not is_numeric):
         return np.full(len(values), np.nan)
     require(is_numeric, f"{source.name}: {name} holds something other than numbers.")
     if not PART.fullmatch(name):
@@ -155,10 +167,21 @@ def as_recording(kind: str, log: Log) -> Recording:
     if "step" in log.columns and not varies(log.columns["step"]):
         log.source.note("Its column of steps does not count, so it is not used.")
         del log.columns["step"]
+    flags = log.columns.pop("success", None)
     steps = steps_of(log)
     obs = entries(log, steps.rows, "obs")
     action = entries(log, steps.rows, "action")
-    return Recording(kind, obs, action, steps.reward, terminals(log.source, steps), steps.end)
+    labels = Labels(None if flags is None else succeeded(log, steps, flags))
+    return Recording(kind, obs, action, steps.reward, terminals(log.source, steps), steps.end, labels=labels)
+
+
+def succeeded(log: Log, steps: Steps, flags: np.ndarray) -> np.ndarray | None:
+    """Whether any of an episode's rows is flagged, its final observation's included. A flag is NaN where it is text."""
+    counts = np.bincount(log.episode, flags)[log.episode[steps.rows[steps.end]]]
+    if np.isnan(counts).any():
+        log.source.note("Its column of successes holds something other than TRUE and FALSE, so it is not used.")
+        return None
+    return counts > 0
 
 
 def varies(values: np.ndarray) -> bool:

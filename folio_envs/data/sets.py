@@ -78,12 +78,14 @@ def joined(sets: Sequence[Episodes]) -> Episodes:
         obs = {name: np.concatenate([each.obs.pop(name) for each in sets]) for name in list(first.obs)}
     else:
         obs = np.concatenate([each.obs for each in sets])
-    is_discrete = all(each.action.dtype.kind == "i" for each in sets)
     actions = [each.action.reshape(-1, *first.action.shape[1:]) for each in sets]
+    choices = [action for action in actions if action.dtype.kind == "i"]
+    others = [action for action in actions if action.dtype.kind != "i"]  # corrections may all make the same choice
+    is_discrete = choices and all(np.ptp(action) == 0 and action.flat[0] % 1 == 0 for action in others)
     return replace(
         first,
         obs=obs,
-        action=np.concatenate(actions, dtype=np.int64 if is_discrete else np.float32),
+        action=np.concatenate(actions).astype(np.int64 if is_discrete else np.float32),
         **columns,
         name=" + ".join(each.name for each in sets),
         files=[file for each in sets for file in each.files],

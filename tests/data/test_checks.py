@@ -109,6 +109,20 @@ def test_the_row_that_next_step_autoreset_leaves_is_dropped(rewards, env_id):
     assert len(read("data.npz", accept=["resets"]).end) == 1005
 
 
+def test_autoreset_rows_are_dropped_from_several_environments_too():
+    arrays = {key: rows.reshape(450, 3, -1) for key, rows in vector_log("Pendulum-v1", 3, 450, "NextStep").items()}
+    arrays["timeouts"][-1] = True
+    np.savez("data.npz", **{key: rows.swapaxes(0, 1).reshape(1350, -1) for key, rows in arrays.items()})
+    assert lengths(read("data.npz").end).tolist() == [200, 200, 48] * 3
+
+    lines = ["env,episode,obs,action,reward"]
+    for step, env in np.ndindex(450, 3):
+        numbers = [arrays[key][step, env, 0] for key in ("observations", "actions", "rewards")]
+        lines.append(",".join(map(str, [env, arrays["timeouts"][:step, env].sum(), *numbers])))
+    Path("log.csv").write_text("\n".join(lines))
+    assert lengths(read("log.csv").end).tolist() == [200] * 6 + [48] * 3
+
+
 def test_sparse_rewards_and_long_episodes_lose_no_row():
     arrays = vector_log("Pendulum-v1", 1, 1000, "SameStep")
     np.savez("data.npz", **arrays | {"rewards": np.zeros(1000)})
@@ -229,6 +243,13 @@ def test_what_is_no_sensor_is_used_only_when_asked_for(capsys):
     assert list(read("data.npz", keys=["stage", "k"]).obs) == ["stage", "k"]
     assert list(read("data.npz", env_with(Dict(stage=NUMBER))).obs) == ["stage"]
     assert len(read("data.npz", accept=["counters"]).obs) == 5
+
+
+def test_a_sensor_may_have_a_name_like_a_counters():
+    wave = np.sin(np.arange(35))
+    sensors = {"hand.index": wave, "wheel_ticks": 7 * np.arange(35), "x_t": wave}
+    np.savez("data.npz", action=wave, episode_ends=[20, 35], t=np.arange(35) % 20 / 10, **sensors)
+    assert list(read("data.npz").obs) == list(sensors)
 
 
 @pytest.mark.parametrize("dtype", [int, float])

@@ -217,3 +217,9 @@ def test_each_episodes_task_and_success(column):
 def test_the_tasks_that_lerobot_itself_wrote(version):
     shutil.unpack_archive(ROOT / f"tests/data/recordings/lerobot-{version}.zip", "set")
     assert labels().task == ["count"] * 3
+
+
+@pytest.mark.parametrize("truncated, terminals", [([0, 0, 0, 1, 0, 0], [1]), (None, [])])
+def test_done_is_a_termination_only_where_truncation_is_marked_too(truncated, terminals):
+    write_set([2, 2, 2], columns={"next.done": [0, 1, 0, 1, 0, 0], "next.truncated": truncated})
+    assert read("set").terminal.nonzero()[0].tolist() == terminals

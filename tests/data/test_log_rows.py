@@ -177,3 +177,21 @@ def test_a_log_that_cannot_fit_is_refused_from_its_first_rows(monkeypatch):
     monkeypatch.setattr(common.machine, "memory_limit", lambda: 50_000)
     with refused("log.csv needs", "fewer episodes"):
         read_lines("episode,obs,action", *["0,1.5,1"] * 1000, '0,"1')
+
+
+@pytest.mark.parametrize("name", ["success", "Is Success"])
+def test_an_episode_succeeds_if_any_of_its_rows_says_so(name):
+    rows = ["a,0,1,FALSE", "b,1,1,", "a,2,,TRUE", "b,3,1,0", "c,4,1,1", "c,5,1,0", "Total,,,2 of 3"]
+    read_lines(f"episode,obs,action,{name}", *rows)
+    assert by_episode(read("log.csv", only_successful=True)) == [[0], [4, 5]]
+
+    read_table(episode=[0, 0, 1, 1], obs=[0, 1, 2, 3], action=[0.5] * 4, **{name: [False, None, None, True]})
+    assert by_episode(read("log.parquet", only_successful=True)) == [[2, 3]]
+
+
+def test_successes_in_other_words_block_nothing_and_are_not_guessed():
+    assert len(read_lines("episode,obs,action,success,is_success", "0,0,1,good,1", "1,1,1,bad,0").end) == 2
+    assert len(read_table(episode=[0, 1], obs=[0, 1], action=[0.5] * 2, success=["good", "bad"]).end) == 2
+    for name in ("log.csv", "log.parquet"):
+        with refused("does not say which episodes succeed"):
+            read(name, only_successful=True)

@@ -214,6 +214,33 @@ def test_a_released_run_resumes_where_episodes_end_elsewhere_but_not_on_other_ro
     assert checkpoint()["parts"]["data"]["fingerprint"] == read("data.npz", limit=None).fingerprint
 
 
+@pytest.mark.parametrize("rows", [35, 20])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_released_run_on_a_mended_log_keeps_its_critic_and_gets_new_targets(rows, stage):
+    shutil.unpack_archive(ROOT / "tests/stored_runs/format-1-v0.2.0/diffusion_critic.zip")
+    saved = checkpoint()
+    saved["args"] |= {"dataset": "log.csv", "rounds": stage, "gamma": 0.5}
+    saved["inputs"] = {"log.csv": "its digest before it was mended"}
+    critic = saved["networks"]["critic"]
+    critic["round"].fill_(stage)
+    saved["parts"]["critic"]["param_groups"][0]["lr"] = 0.0
+    torch.save(saved, "run/last.pt")
+    lines = [f"{row // 5},{row / 9},0,0.1,-0.1,{8 * (row % 5 == 4)}" for row in range(rows)]
+    Path("log.csv").write_text("\n".join(["episode,obs_0,obs_1,action_0,action_1,reward", *lines]))
+
+    result = SFBC.cli("--run-dir run --total-timesteps 62 --device cpu")
+    assert (result["steps"], result["data_episodes"], result["data_return_mean"]) == (62, rows / 5, 8)
+    after = checkpoint()
+    assert all(after["networks"]["critic"][name].equal(critic[name]) for name in critic)
+    returns = critic["mean"] + critic["std"] * after["parts"]["data"]["target"]
+    gain = returns - torch.tensor([0.5, 1, 2, 4, 8]).repeat(rows // 5)  # by planning, over the Monte Carlo returns
+    assert gain.min() > -1e-4 and (gain.max() > 1e-4) == (stage == 2)
+
+    Path("log.csv").write_text(Path("log.csv").read_text().replace("0.1", "0.2"))
+    with refused("log.csv has changed"):
+        SFBC.cli("--run-dir run --total-timesteps 64 --device cpu")
+
+
 # ---- D4RL ----
 
 

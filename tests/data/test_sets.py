@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from data_files import ACTIONS, D4RL, END, EPISODES, LAYOUTS, OBS, REWARDS, write_minari
-from scripts import DIFFUSION_POLICY, GAIL, SFBC, checkpoint, only, refused
+from scripts import DIFFUSION_POLICY, GAIL, PHASES, PVN, SFBC, checkpoint, only, refused
 
 import common
 import diffusion_critic as sfbc
@@ -152,3 +152,20 @@ def test_robomimics_masks():
     assert data.read("demos.hdf5", only_mask="valid").obs["object"].tolist() == OBS[:4].tolist()
     with refused("'train', 'valid'"):
         data.read("demos.hdf5", only_mask="test")
+
+
+@pytest.mark.parametrize("correction, kind", [(1, "i"), (0.5, "f")])
+def test_corrections_that_all_make_one_choice_leave_the_actions_discrete(correction, kind):
+    np.savez("a.npz", observations=OBS, actions=np.arange(10) % 2)
+    np.savez("b.npz", observations=OBS, actions=np.full(10, correction))
+    action = data.read(["b.npz", "a.npz"]).action
+    assert action.dtype.kind == kind and action.tolist() == [correction] * 10 + [0, 1] * 5
+
+
+@pytest.mark.parametrize("flags", ["--dataset a --dataset b", "--dataset a b"])
+@only([PVN, *PHASES])
+def test_pvn_takes_one_corpus(script, flags, capsys):
+    with pytest.raises(SystemExit):
+        script.parse(flags.split())
+    assert "one corpus, not 2" in capsys.readouterr().err
+    assert script.parse(["--dataset", "my corpus"]).dataset == "my corpus"

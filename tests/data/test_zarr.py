@@ -11,6 +11,7 @@ from data_files import ACTIONS, FRAMES, OBS
 from scripts import refused
 
 from folio_envs.data import read
+from tools.datasets.data import main
 
 zarr = pytest.importorskip("zarr")
 
@@ -34,6 +35,13 @@ def test_an_array_that_cannot_be_opened_blocks_no_other(zipped):
     assert np.array_equal(read(name, keys=["arm.pose"]).obs["arm.pose"], OBS)
     with refused("camera cannot be opened", "unheard_of", "--obs-keys"):
         read(name)
+
+
+def test_the_summary_opens_only_the_arrays_asked_for(capsys):
+    name = write_store({"id": "unheard_of"})
+    main([name, "--env", "probe_envs:Probe-v0", "--obs-keys", "arm.pose", "--accept", "units"])
+    printed = capsys.readouterr().out
+    assert "It fits" in printed and "obs: arm.pose" in printed
 
 
 def test_a_jpeg_2000_camera(monkeypatch):

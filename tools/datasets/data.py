@@ -141,7 +141,7 @@ def main(argv: list[str]) -> None:
             require_known([whole.labels], args)
             recording = checks.repaired(source, whole)
             problem = misfit(source, recording)
-            if options.obs_keys and not env:
+            if options.obs_keys:
                 recording.obs = fit.chosen(source, recording.obs, "observation")
             table, frames = entries(recording)
 
