@@ -79,10 +79,12 @@ def reset_rows(source: Source, recording: Recording) -> np.ndarray:
     after_end = np.append(False, recording.end[:-1])
     reward = recording.reward
     unpaid = after_end & (np.nan_to_num(reward) == 0)
-    if unpaid.sum() <= after_end.sum() / 2:
+    inside = ~recording.end  # a last step may earn 0 too, and may be an episode's only one
+    inside[-1] = after_end[-1]  # the file may stop at a false row
+    if unpaid[inside].sum() <= after_end.sum() / 2:
         return np.zeros_like(after_end)
 
-    only_zeros = np.array_equal(reward == 0, unpaid)
+    only_zeros = np.array_equal(reward[inside] == 0, unpaid[inside])
     first, *later = lengths(recording.end)
     one_too_long = bool(source.limit) and first <= source.limit == max(later) - 1
     return unpaid & (only_zeros or one_too_long or jumps_late(first_states(recording), recording.end))

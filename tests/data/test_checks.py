@@ -123,6 +123,20 @@ def test_autoreset_rows_are_dropped_from_several_environments_too():
     assert lengths(read("log.csv").end).tolist() == [200] * 6 + [48] * 3
 
 
+def test_autoreset_rows_are_dropped_where_a_fall_earns_nothing_either():
+    arrays = vector_log("CartPole-v1", 1, 200, "NextStep")
+    arrays["observations"] = np.zeros(200)  # so that the rewards alone show it
+    last_fall = arrays["terminals"].nonzero()[0][-1]
+    arrays = {key: rows[: last_fall + 1] for key, rows in arrays.items()}
+    np.savez("data.npz", **arrays | {"rewards": arrays["rewards"] * ~arrays["terminals"]})
+    assert len(read("data.npz").end) == arrays["rewards"].sum() < last_fall
+
+
+def test_episodes_of_one_step_lose_no_row():
+    np.savez("data.npz", observations=OBS, actions=ACTIONS, rewards=np.arange(10) % 4 == 0, terminals=np.ones(10))
+    assert len(read("data.npz").end) == 10
+
+
 def test_sparse_rewards_and_long_episodes_lose_no_row():
     arrays = vector_log("Pendulum-v1", 1, 1000, "SameStep")
     np.savez("data.npz", **arrays | {"rewards": np.zeros(1000)})
