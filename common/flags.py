@@ -90,7 +90,8 @@ class RunArgs(NamedFields):
     threads: Count = 1  # CPU threads for torch; small networks are quickest on one
     compile: bool = False  # compile the update with torch.compile
 
-    keeps_normalizers: tyro.conf.Suppress[bool] = False  # it began before harmful wrappers were refused
+    keeps_wrappers: tyro.conf.Suppress[bool] = False  # it began before harmful wrappers were refused
+    unshortened: tyro.conf.Suppress[tuple[Any, ...]] = ()  # (name, value) of each default that a small budget cut
     resolved: tyro.conf.Suppress[bool] = False  # the preset or the stored settings have been applied
 
     UNSTORED: ClassVar[tuple[str, ...]] = ()  # a script's flags that change nothing that is learned or scored
@@ -109,7 +110,7 @@ PER_COMMAND = {"run_dir", "overwrite", "evaluate", "video", "export", "onnx", "r
 PER_COMMAND |= {"device", "threads", "compile"}
 # These are inherited, but may be changed. Those of SCORING decide what a result means.
 SCORING = ("eval_episodes", "eval_max_steps", "eval_sampled", "log_info")
-ADJUSTABLE = {*SCORING, "total_timesteps", "preset", "eval_every", "eval_envs", "env_processes", "keeps_normalizers"}
+ADJUSTABLE = {*SCORING, "total_timesteps", "preset", "eval_every", "eval_envs", "env_processes", "keeps_wrappers"}
 ADJUSTABLE |= {"log_every", "checkpoint_every", "keep_every", "wandb_project_name", "wandb_entity"}
 
 
@@ -119,7 +120,8 @@ def flag(name: str) -> str:
 
 def plain(args: RunArgs) -> dict[str, Any]:
     """The flags as a run stores them, in JSON's types."""
-    flags = {name: value for name, value in vars(args).items() if name not in ("resolved", *args.UNSTORED)}
+    left_out = ("resolved", "unshortened", *args.UNSTORED)
+    flags = {name: value for name, value in vars(args).items() if name not in left_out}
     return json.loads(json.dumps(flags, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
 
 

@@ -87,7 +87,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["eval_max_steps"] = flags["eval_max_steps"] or 200_000  # 0 cut long episodes at 10,000 steps
     flags["frames_as_vector"] = is_from_0_1_0(old)
     flags["sort_entries"] = is_from_0_1_0(old)
-    flags["keeps_normalizers"] = True
+    flags["keeps_wrappers"] = True
     if script in ("dagger", "diffusion_policy", "dreamer", "dreamer_v3", "dreamer_v3_nature", "planet", "tdmpc2"):
         flags["scale_by_bounds"] = False
     if script in ("diffusion_policy", "tdmpc2"):

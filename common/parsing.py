@@ -67,7 +67,11 @@ def resolve(args: A, **presets: Values) -> A:
         preset = vars(args).get("preset")
         require(preset in (None, *presets), f"--preset must be one of {', '.join(presets)}, not {preset!r}.")
         args = filled(presets[preset] if preset else {})
-        args = filled(args.fitted_defaults())
+        fitted = filled(args.fitted_defaults())
+        if hasattr(args, "total_timesteps"):
+            endless = filled(replace(args, total_timesteps=sys.maxsize).fitted_defaults())  # type: ignore[call-arg]
+            fitted.unshortened = tuple(pair for pair in vars(endless).items() if pair not in vars(fitted).items())
+        args = fitted
     return replace(args, resolved=True)
 
 

@@ -218,6 +218,8 @@ class Run:
         stored = settings(then)
         given = settings(now)
         changed = [name for name in given if name in stored and stored[name] != given[name]]
+        if not self.args.run_dir:  # its hash vouches for the settings; a larger budget gets its own prefill
+            changed = []
         if now.get("preset") not in (None, then.get("preset")):
             changed.append("preset")
         conflicts = ", ".join(f"{flag(name)} {then.get(name)} (now {now[name]})" for name in changed)

@@ -27,7 +27,8 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 def default_dir(args: RunArgs, sources: Iterable[Path] = ()) -> Path:
     """runs/SCRIPT/ENV-HASH/seed-N. The hash covers the settings, the script, `sources`, and what those import."""
-    text = json.dumps(settings(plain(args)) | {"seed": None}, sort_keys=True)
+    hashed = settings(plain(args)) | dict(args.unshortened)  # so a larger budget finds the same run
+    text = json.dumps(hashed | {"seed": None}, sort_keys=True)
     digest = hashlib.sha256(repr(json.loads(text, parse_int=float)).encode())  # 4 and 4.0 are one setting
     files = with_own_imports(filter(Path.is_file, [script_of(args), *sources]))
     digest.update("".join(map(digest_of, files)).encode())

@@ -148,7 +148,7 @@ class Expert:
 
     def require_same_actions(self, wrappers: Iterable[gym.Wrapper]) -> None:
         """For an expert that answers in the action space beneath these wrappers."""
-        if self.env.args.keeps_normalizers:  # a run that began before such wrappers were refused
+        if self.env.args.keeps_wrappers:  # a run that began before such wrappers were refused
             return
         for wrapper in filter(changes_actions, wrappers):
             problem = f"{self.name} gives actions in {wrapper.env.action_space}"

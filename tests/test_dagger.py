@@ -351,7 +351,7 @@ def test_a_later_wrapper_may_give_labels_in_the_new_action_space():
 def test_a_run_that_began_before_that_refusal_goes_on():
     DAGGER.train(f"{PENDULUM} --total-timesteps 5", max_episode_steps=5)
     saved = checkpoint()
-    saved["args"] |= {"wrappers": [OTHER_ACTIONS.strip("'")], "keeps_normalizers": True}  # as it is once migrated
+    saved["args"] |= {"wrappers": [OTHER_ACTIONS.strip("'")], "keeps_wrappers": True}  # as it is once migrated
     torch.save(saved, "run/last.pt")
     assert DAGGER.train(PENDULUM, max_episode_steps=5)["steps"] == 10
 

@@ -107,7 +107,7 @@ def wrapped_env(args: RunArgs, mode: str | None) -> gym.Env:
         env = KeepObservation(env, "unwrapped_obs")
     for text in args.wrappers:
         env = wrap(env, text)
-    check_normalizers(env, args.keeps_normalizers)
+    check_normalizers(env, args.keeps_wrappers)
     if options.action_repeat > 1:
         env = ActionRepeat(env, options.action_repeat, (*SUCCESS, *options.events))
     with opening_env(args.env, kwargs):

@@ -223,7 +223,7 @@ def test_a_wrapper_with_hidden_statistics_is_refused_but_strands_no_run(name):
     assert not Path("run").exists()
 
     args = TOY.args(f"--run-dir run --wrappers gymnasium.wrappers:{name} --total-timesteps 5")
-    args.keeps_normalizers = True  # as the migration records it
+    args.keeps_wrappers = True  # as the migration records it
     with pytest.warns(UserWarning, match="This run keeps it"):
         TOY.module.train(args)
         assert TOY.cli("--run-dir run --total-timesteps 9")["steps"] == 9

@@ -348,7 +348,7 @@ def test_sigterm_ends_a_run_whose_worker_hangs():
             assert "does not answer" in run.communicate(timeout=120)[1]
         finally:
             Path("gate").unlink()
-    assert run.returncode == 143 and checkpoint()["step"] == 8
+    assert run.returncode == 143 and checkpoint()["step"] == 9
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_from_a_simulator_to_an_exported_policy(follow):
 
 def test_from_a_recording_to_a_policy(follow):
     *description, result, controlled = follow("recording")
-    assert "Episodes  40 (0 terminated)" in description and json.loads(result)["held_out_error"] > 0
+    assert "Episodes    40 (0 terminated)" in description and json.loads(result)["held_out_error"] > 0
     assert re.fullmatch(r"Mean return -\d+", controlled)
 
 

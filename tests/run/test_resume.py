@@ -177,3 +177,12 @@ def test_a_resumed_run_keeps_its_prefill_and_refuses_another_preset():
     assert checkpoint()["args"]["prefill"] == 12 and checkpoint()["parts"]["model"]["state"][0]["step"] == 4
     with refused("--preset None (now paper)"):
         DREAMER.cli(f"{flags} --preset paper")
+
+
+def test_a_larger_budget_extends_a_run_whose_prefill_was_shortened(capsys):
+    flags = "--env probe_envs:Probe-v0 --eval-episodes 1 --batch-size 2 --batch-length 2 --units 4"
+    DREAMER.cli(f"{flags} --total-timesteps 20")
+    assert DREAMER.cli(f"{flags} --total-timesteps 30")["steps"] == 30
+    assert "Continuing from step 20" in capsys.readouterr().err
+    DREAMER.cli(f"{flags} --total-timesteps 30 --prefill 12")
+    assert len(list(Path("runs").rglob("last.pt"))) == 2
