@@ -722,15 +722,14 @@ class Moments(nn.Module):
 
 def clone_alone(args: Args, run: common.Run) -> dict[str, float]:
     """With no environment. The spaces are the data's, or under --evaluate the checkpoint's."""
-    problem = f"--algo {args.algo} acts in an environment, and this --dataset names none."
-    require(args.algo == "bc", f"{problem} Pass --env, or --algo bc, which needs none.")
-    common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     if args.evaluate:
         env = common.Recorder(spaces_in(args.evaluate, args))
         agent = run.build(GAIL, env.observation_space, env.action_space, args)
         run.load(agent, args.evaluate)
     else:
         episodes = data.read(args, images=False)
+        problem = f"--algo {args.algo} acts in an environment, and this --dataset names none."
+        require(args.algo == "bc", f"{problem} Pass --env, or --algo bc, which needs none.")
         env = common.Recorder(data.NoEnv.around(episodes))
         args = replace(args, action_range=args.action_range or data.range_of(env.action_space))
         run.args = args
@@ -742,6 +741,7 @@ def clone_alone(args: Args, run: common.Run) -> dict[str, float]:
             standardise(agent, demos, None, run)
             clone(agent, expert_rows(demos, agent.policy, args, agent.device), None, run)
 
+    common.say("There is no environment, so the policy cannot be scored. Name one with --env.")
     run.finish(agent.progress.scores)
     facts = {"state_size": agent.policy.net.state_size, **agent.policy.actions.facts}
     return common.conclude(run, env, make_player(agent), agent.policy, facts, plot="losses/cloning")
