@@ -31,7 +31,17 @@ from torch import Tensor, nn
 
 import common
 from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
-from folio_envs.data import DataArgs, Episodes, choose_env, entry_indices, make_env, open_demonstrations, weighted
+from folio_envs.data import (
+    DataArgs,
+    Episodes,
+    box_of,
+    choose_env,
+    entry_indices,
+    make_env,
+    open_demonstrations,
+    range_of,
+    weighted,
+)
 
 Inputs = list[Tensor]  # observations as the policy takes them: the vector, and then each image
 Denoise = Callable[[Tensor, Tensor | float], Tensor]  # the network, given its observations: (x, step) -> (B, H, A)
@@ -71,12 +81,14 @@ class Args(DataArgs, common.RunArgs):
     obs_differences: bool = True  # give earlier observations as differences from the latest
     relative_to: tuple[str, ...] = ()  # predict actions as offsets from these entries, by name or index: a position
     relative_obs: tuple[str, ...] = ()  # entries that hold points, to be measured from that position too
+    action_range: tuple[float, ...] = ()  # with no environment, the actions' lows and then highs; by default the data's
 
     # Images
     image_size: Size = 96  # longer image sides are shrunk to this
     scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
     crop: Fraction = 0.875  # the share of each side that is kept: anywhere in training, the centre when acting
     cnn_channels: tuple[Size, ...] = (16, 32, 64)  # of each of the ResNet's blocks
+    smallest_map: Size = 3  # the ResNet stops halving its maps before their longer side would fall below this
 
     # Training
     batch_size: Whole = 0  # B, windows per update; 0 is 64 with images, and 256 otherwise
@@ -85,7 +97,7 @@ class Args(DataArgs, common.RunArgs):
     weight_decay: NonNegative = 0.05  # AdamW's
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.as_trained(self.init, "scale_by_bounds")
+        defaults = common.as_trained(self.init, "scale_by_bounds", "smallest_map")
         if self.env:
             defaults |= common.protocol_defaults(self)
         return defaults
@@ -322,9 +334,8 @@ def normed_conv(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Seque
 
 
 class ResNetBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        stride = 1 if inputs == outputs else 2  # the sides halve wherever the channels change
         self.first = normed_conv(inputs, outputs, 3, stride)
         self.second = normed_conv(outputs, outputs, 3, 1)
         self.skip = nn.Identity() if inputs == outputs else normed_conv(inputs, outputs, 1, stride)
@@ -371,9 +382,16 @@ class ImageEncoder(nn.Module):
         self.shrink = Shrink(space, args)
         self.share = args.crop
 
+        # The sides halve twice in the stem, and wherever the channels change. A 1 x 1 map has constant keypoints.
+        side = round(args.crop * max(self.shrink.size))
+        strides = (2 if math.ceil(side / 2**halvings) >= args.smallest_map else 1 for halvings in range(1, 99))
+
         depths = args.cnn_channels
-        stem = [normed_conv(self.shrink.channels, depths[0], 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-        blocks = [ResNetBlock(inputs, outputs) for inputs, outputs in pairwise([depths[0], *depths])]
+        stem = [normed_conv(self.shrink.channels, depths[0], 7, next(strides)), nn.ReLU()]
+        stem.append(nn.MaxPool2d(3, 2, 1) if next(strides) == 2 else nn.Identity())
+        blocks = []
+        for inputs, outputs in pairwise([depths[0], *depths]):
+            blocks.append(ResNetBlock(inputs, outputs, stride=1 if inputs == outputs else next(strides)))
         self.maps = nn.Sequential(*stem, *blocks, nn.Conv2d(depths[-1], KEYPOINTS, 1))
         self.last = nn.Linear(2 * KEYPOINTS, IMAGE_FEATURES)
 
@@ -741,6 +759,10 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, args.total_timesteps) as run:
         env, episodes = open_demonstrations(args, lambda space: Shrink(space, args))
+        if not args.env:  # the bounds are stored, so that evaluating on other data does not move them
+            args = replace(args, action_range=args.action_range or range_of(env.action_space))
+            run.args = args
+            env.action_space = box_of(args.action_range, env.action_space)
         agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
         data = None if episodes is None else Windows(episodes, agent.policy, args)
         del episodes  # vectors would be held twice

@@ -92,6 +92,9 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["scale_by_bounds"] = False
     if script in ("diffusion_policy", "tdmpc2"):
         flags["precision"] = "float32"
+    if script == "diffusion_policy":
+        flags["smallest_map"] = 1
+        flags["action_range"] = []
     if script == "dreamer_v3_nature":
         flags["start_windows"] = None
     if script == "diffusion_critic":
@@ -127,6 +130,10 @@ def checkpoint_from_1(saved: Stored) -> Stored:
     if script in ("dreamer", "dreamer_v3", "planet"):
         # With no reward counted as 0 so far, the reward's units are those that its head was trained in.
         saved["networks"]["model"].setdefault("reward_moments.zeros", torch.tensor(0))
+    if script == "diffusion_policy" and not (saved["args"]["env"] or saved["args"]["relative_to"]):
+        weights = saved["networks"]["average"]  # its actions were clipped to these, within bounds that were not stored
+        bounds = torch.cat([weights["action_scaler.low"], weights["action_scaler.high"]])
+        upgraded["args"]["action_range"] = bounds.tolist()
     if "parts" not in saved:  # weights alone
         return upgraded
 

@@ -446,3 +446,28 @@ def test_shuffled_rows_are_refused():
 def test_it_learns_to_pass_the_obstacle():
     quick = "--total-timesteps 1500 --units 96 --layers 2 --batch-size 128 --lr 5e-3 --warmup 100 --device cpu"
     assert DIFFUSION_POLICY.cli(quick)["success_rate"] >= 0.7  # regression scores 0
+
+
+@pytest.mark.parametrize("side", [2, 8, 16, 37])
+@pytest.mark.parametrize("channels", [(16, 32, 64), dp.PAPER["cnn_channels"]])
+def test_the_encoder_sees_an_image_of_any_size(side, channels):
+    space = Box(0, 255, (side, side, 3), np.uint8)
+    encoder = dp.ImageEncoder(space, dp.Args(cnn_channels=channels)).eval()
+    assert encoder(torch.randint(256, (4, 1, 3, side, side), dtype=torch.uint8)).std(0).mean() > 1e-4
+
+
+@pytest.mark.parametrize("old_format", [False, True])
+def test_other_data_do_not_move_the_bounds_of_a_policy_with_no_environment(old_format):
+    random = np.random.default_rng(0)
+    for name, shift in [("a", 0), ("b", 5)]:
+        rows = {"observations": random.normal(size=(100, 2)), "actions": random.uniform(size=(100, 1)) + shift}
+        np.savez(name, **rows, timeouts=np.arange(100) % 10 == 9, terminals=np.zeros(100, bool))
+    DIFFUSION_POLICY.cli(f"{DIFFUSION_POLICY.tiny} --dataset a.npz --total-timesteps 2 --run-dir run")
+    if old_format:
+        saved = checkpoint()
+        saved["args"] |= {"dataset": "a.npz", "rules": 2}
+        torch.save({name: saved[name] for name in saved if name != "parts"} | {"format": 1}, "run/last.pt")
+
+    result = DIFFUSION_POLICY.cli("--evaluate run/last.pt --dataset b.npz --export")
+    assert result["held_out_error"] == pytest.approx(5, abs=0.7)
+    assert json.loads(Path("run/policy.json").read_text())["action_high"][0] <= 1

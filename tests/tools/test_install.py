@@ -81,7 +81,8 @@ def test_the_wheel_works_beside_the_users_packages(source, install):
         "envs/mine.py": "import probe_envs\ndef make():\n from common.files import LENGTH\n"
         " return probe_envs.Probe(length=LENGTH)",
         "reader.py": "import common.files\nfrom folio_envs import data\nfrom folio_rl import common as ours, gail\n"
-        "try:\n gail.train(gail.Args(dataset='nothing.npz'))\nexcept ours.UserError as error:\n print(error, data.read)",
+        "try:\n gail.train(gail.Args(dataset='nothing.npz'))\n"
+        "except ours.UserError as error:\n print(error, data.read)",
         "program.py": "import common.files\nfrom folio_rl import dagger\nfrom folio_rl.dagger import Args\n"
         "assert dagger.train(Args(evaluate='launched/last.pt'))['steps'] == 60 and common.files.LENGTH",
     }
