@@ -155,6 +155,10 @@ class OneHot(Categorical):
     def log_prob(self, value: Tensor) -> Tensor:
         return (value * self.logits).sum(-1)
 
+    @property
+    def mode(self) -> Tensor:
+        return F.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).float()
+
 
 def distribution(outputs: Tensor, log_std: Tensor | None) -> Distribution:
     if log_std is None:

@@ -30,7 +30,7 @@ def require_extra(option: str, extra: str, *packages: str) -> None:
 
 def require_finite(metrics: Mapping[str, Tensor], step: int) -> None:
     values = list(metrics.values())
-    if torch.stack([value.to(values[0].device) for value in values]).isfinite().all():  # one wait for a GPU in all
+    if values and torch.stack([x.to(values[0].device) for x in values]).isfinite().all():  # one wait for a GPU in all
         return
     for tag, value in metrics.items():
         problem = f"Stopped at training step {step}: {tag} is not finite."

@@ -258,8 +258,8 @@ def test_dreams_start_from_detached_posteriors_with_their_own_terminal_flags(mon
     states = dreamer.model_loss(agent.model, batch, agent.args)[1]
     torch.manual_seed(1)
     agent.update(batch)
-    assert torch.equal(starts[0], states[[3, 1]].flatten(0, 1)) and not starts[0].requires_grad
-    assert torch.equal(starts[1], batch["terminal"][[3, 1]].flatten()) and starts[1].any()
+    assert torch.equal(starts[0], states[[1, 3]].flatten(0, 1)) and not starts[0].requires_grad
+    assert torch.equal(starts[1], batch["terminal"][[1, 3]].flatten()) and starts[1].any()
 
 
 @pytest.mark.parametrize("actions", ["box", "discrete"])
