@@ -58,7 +58,8 @@ def fingerprint(env, seed, steps):
 
 def python(code, **variables):
     """What the code prints in a fresh process."""
-    variables = os.environ | {"PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS / 'support'}"} | variables
+    folders = (TESTS.parent, TESTS / "support", TESTS / "envs")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables
     done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

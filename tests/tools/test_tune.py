@@ -321,6 +321,6 @@ def test_after_kill_9_a_trial_resumes_from_its_checkpoint(monkeypatch):
 
     (trial,) = table("trials.csv")
     assert "Continuing from step" in "".join(path.read_text() for path in Path("runs/sweeps").glob("*.log"))
-    DAGGER.train(f"{flags} --eval-every 1000 --seed 101 {Path('study/best.txt').read_text()}")
+    DAGGER.train(f"{flags} --eval-every 200 --seed 101 {Path('study/best.txt').read_text()}")
     assert_same_run("run", Path("study", trial["folder"], "seed-101"))
     assert runs.find_folders([Path("study")]) == [Path("study/final/trial-0/seed-1")]  # a report skips the trials

@@ -51,7 +51,7 @@ class Plan:
     def trial_jobs(self, number: int, values: dict[str, Any]) -> list[Job]:
         flags = self.space.flags(values)
         start = self.space.start
-        budget = int(values.get("total-timesteps", start.total_timesteps))  # 0 is all of a script's stages
+        budget = int(values.get("total-timesteps", vars(start).get("total_timesteps", 0)))  # 0 is not known yet
         if not 0 < start.eval_every <= (budget or math.inf):  # a trial is scored by its last validation, so needs one
             flags.append(f"--eval-every={budget or type(start).eval_every}")
         return self.jobs(f"Trial {number}", flags, self.seeds, self.trial_folder(values))
