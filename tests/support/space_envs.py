@@ -73,6 +73,8 @@ class Any(gym.Env):
     def get_dataset(self):
         parts = common.env.adapter.Observations(self.observation_space).parts
         observations = [np.hstack([spaces.flatten(part, part.sample()) for part in parts.values()]) for _ in range(10)]
+        if () in parts:  # a space with no parts is recorded as it is
+            observations = [np.ravel(self.observation_space.sample()) for _ in range(10)]
         actions = [spaces.flatten(self.action_space, self.action_space.sample()) for _ in range(10)]
         columns = {"observations": np.array(observations), "actions": np.array(actions), "rewards": np.ones(10)}
         return columns | {"terminals": np.zeros(10), "timeouts": np.arange(10) % 5 == 4}
