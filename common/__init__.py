@@ -22,6 +22,7 @@ from .flags import (
     Discount,
     EnvOptions,
     Fraction,
+    FromTask,
     Layers,
     LayersOr0,
     NonNegative,

@@ -3,9 +3,10 @@
 import json
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import tyro
 
@@ -26,6 +27,11 @@ Positive = Annotated[float, Range(sys.float_info.min, sys.float_info.max, "finit
 NonNegative = Annotated[float, Range(0, sys.float_info.max, "finite and at least 0")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Discount = Annotated[float, Range(0, math.nextafter(1, 0), "at least 0 and below 1")]
+
+# A setting that `Run.choose` fills in. The value in Args is then only for an agent that is built without a run.
+T = TypeVar("T")
+FROM_TASK = tyro.conf.arg(help_behavior_hint="(default: from the task)")
+FromTask = Annotated[T, FROM_TASK]
 
 
 class EnvOptions(NamedTuple):
@@ -92,10 +98,15 @@ class RunArgs(NamedFields):
 
     keeps_wrappers: tyro.conf.Suppress[bool] = False  # it began before harmful wrappers were refused
     unshortened: tyro.conf.Suppress[tuple[Any, ...]] = ()  # (name, value) of each default that a small budget cut
+    undecided: tyro.conf.Suppress[tuple[str, ...]] = ()  # the FromTask settings that nothing else has given a value
     resolved: tyro.conf.Suppress[bool] = False  # the preset or the stored settings have been applied
 
     UNSTORED: ClassVar[tuple[str, ...]] = ()  # a script's flags that change nothing that is learned or scored
     REPEATABLE: ClassVar[tuple[str, ...]] = ()  # a script's lists to which a repeated flag adds
+
+    def is_undecided(self, name: str) -> bool:
+        """Whether it is left to the task. A program may have assigned it since the flags were read."""
+        return name in self.undecided and getattr(self, name) == getattr(type(self), name)
 
     def env_options(self) -> EnvOptions:
         return EnvOptions()
@@ -118,9 +129,20 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_flags(values: Mapping[str, Any]) -> str:
+    """Numbers, words and switches, as they would be typed."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words.append(f"{flag(name)} {value}")
+    return " ".join(words)
+
+
 def plain(args: RunArgs) -> dict[str, Any]:
     """The flags as a run stores them, in JSON's types."""
-    left_out = ("resolved", "unshortened", *args.UNSTORED)
+    left_out = ("resolved", "undecided", "unshortened", *args.UNSTORED)
     flags = {name: value for name, value in vars(args).items() if name not in left_out}
     return json.loads(json.dumps(flags, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
 

@@ -1,7 +1,8 @@
 """From a command line or an Args to a run's settings.
 
 Each layer overrides the one before: the script's defaults, a preset, the defaults fitted to those, the user's flags.
-A run that is resumed or evaluated has its stored settings in place of the first three.
+A run that is resumed or evaluated has its stored settings in place of the first three. A FromTask setting that only the
+first layer names stays undecided until the task is open, for `Run.choose`.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import tyro
 
 from .checkpoints import read_checkpoint
 from .errors import UserError, require
-from .flags import PER_COMMAND, Range, RunArgs, flag, plain, script_of
+from .flags import FROM_TASK, PER_COMMAND, Range, RunArgs, flag, plain, script_of
 
 A = TypeVar("A", bound=RunArgs)
 Values = dict[str, Any]
@@ -66,13 +67,22 @@ def resolve(args: A, **presets: Values) -> A:
     else:
         preset = vars(args).get("preset")
         require(preset in (None, *presets), f"--preset must be one of {', '.join(presets)}, not {preset!r}.")
-        args = filled(presets[preset] if preset else {})
-        fitted = filled(args.fitted_defaults())
+        preset_values = presets[preset] if preset else {}
+        args = filled(preset_values)
+        fitted_values = args.fitted_defaults()
+        fitted = filled(fitted_values)
+        decided = {*given, *preset_values, *fitted_values}
+        fitted.undecided = tuple(name for name in from_task(type(args)) if name not in decided)
         if hasattr(args, "total_timesteps"):
             endless = filled(replace(args, total_timesteps=sys.maxsize).fitted_defaults())  # type: ignore[call-arg]
             fitted.unshortened = tuple(pair for pair in vars(endless).items() if pair not in vars(fitted).items())
         args = fitted
     return replace(args, resolved=True)
+
+
+def from_task(cls: type[RunArgs]) -> list[str]:
+    hints = get_type_hints(cls, include_extras=True)
+    return [field.name for field in fields(cls) if FROM_TASK in getattr(hints[field.name], "__metadata__", ())]
 
 
 def stored_settings(path: Path, args: RunArgs) -> Values:

@@ -25,7 +25,7 @@ from .checkpoints import load_weights, networks_of, read_checkpoint
 from .errors import UserError, require, require_extra, say
 from .files import cannot_write, save, write_json
 from .fine_tuning import take_weights
-from .flags import SCORING, RunArgs, flag, plain, script_of, settings
+from .flags import SCORING, RunArgs, as_flags, flag, plain, script_of, settings
 from .logger import Logger
 from .machine import pick_device, require_room
 from .migrations import FORMAT
@@ -111,6 +111,14 @@ class Run:
         return time.monotonic() - self.started
 
     # ---- Before the loop ----
+
+    def choose(self, defaults: Mapping[str, Any]) -> None:
+        """Set, in the run's Args, those of these defaults from the task that no flag, preset or stored run decides."""
+        chosen = {name: value for name, value in defaults.items() if self.args.is_undecided(name)}
+        vars(self.args).update(chosen, undecided=())
+        self.budget = chosen.get("total_timesteps", self.budget)
+        if chosen:
+            self.notices.append(f"From the task: {as_flags(chosen)}")
 
     def build(self, agent_class: Callable[..., Agent], *inputs: Any) -> Agent:
         """`agent_class(*inputs, device)`, once it is known to fit in memory."""

@@ -18,7 +18,7 @@ from ..flags import RunArgs
 from .adapter import Actions, Observations
 from .checks import MASKS_IGNORED, layers_of, misfit, notices_about, plainly_fits
 from .spaces import blank_obs
-from .wrappers import KeepObservation
+from .wrappers import ActionRepeat, KeepObservation
 
 SUCCESS = ("is_success", "success")
 INDEPENDENT = {"gymnasium", "folio_envs"}  # packages whose environments share nothing, and follow their reset's seed
@@ -92,6 +92,17 @@ class Recorder(gym.Wrapper):
         """Whether it is known that copies share nothing, and that an episode follows from its reset's seed alone."""
         packages = {name.partition(".")[0] for name in self.module_names()}
         return bool(self.metadata.get("independent", packages <= INDEPENDENT))
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most decisions in an episode, if a TimeLimit wrapper declares it, as `max_episode_steps` does."""
+        limit = None
+        for layer in reversed(list(layers_of(self.env))):
+            if isinstance(layer, gym.wrappers.TimeLimit):
+                limit = min(limit or sys.maxsize, layer._max_episode_steps)
+            elif isinstance(layer, ActionRepeat) and limit:
+                limit = math.ceil(limit / layer.repeat)
+        return limit
 
     @property
     def modules(self) -> list[Path]:

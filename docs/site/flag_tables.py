@@ -34,10 +34,11 @@ def meaning(comment: str, hint: Any) -> str:
 def table(cls: type) -> str:
     """A row for each flag that the class itself declares."""
     hints = get_type_hints(cls)
-    defaults = vars(cls())
+    defaults = {name: code(value) for name, value in vars(cls()).items()}
+    defaults |= dict.fromkeys(common.parsing.from_task(cls), "from the task")
     commented = re.findall(r"^    (\w+): (?!tyro.conf.Suppress).*?  # (.*)", inspect.getsource(cls), re.MULTILINE)
     rows = [
-        f"| `{common.flags.flag(name)}` | {code(defaults[name])} | {meaning(comment, hints[name])} |"
+        f"| `{common.flags.flag(name)}` | {defaults[name]} | {meaning(comment, hints[name])} |"
         for name, comment in commented
         if name in defaults  # which a ClassVar is not
     ]

@@ -47,5 +47,5 @@ def test_the_reference_has_every_flag(script):
     cls = script.module.Args
     table = hook("flag_tables")["table"]
     rows = "\n".join(table(base) for base in cls.__mro__ if is_dataclass(base))
-    wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "keeps_wrappers", "unshortened"}}
+    wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "keeps_wrappers", "undecided", "unshortened"}}
     assert set(re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)) == wanted

@@ -69,7 +69,7 @@ def test_help_explains_every_flag_with_the_common_ones_first(script, capsys):
     source = "".join(inspect.getsource(cls) for cls in script.module.Args.__mro__[:-1])
     for field in dataclasses.fields(script.module.Args):
         assert any(line.startswith(f"    {field.name}: ") and "  # " in line for line in source.splitlines())
-        hidden = field.name in ("resolved", "keeps_wrappers", "unshortened")
+        hidden = field.name in ("resolved", "keeps_wrappers", "undecided", "unshortened")
         assert hidden or "--" + field.name.replace("_", "-") in text
 
 

@@ -51,9 +51,12 @@ class Plan:
     def trial_jobs(self, number: int, values: dict[str, Any]) -> list[Job]:
         flags = self.space.flags(values)
         start = self.space.start
-        budget = int(values.get("total-timesteps", vars(start).get("total_timesteps", 0)))  # 0 is not known yet
+        known = {name: value for name, value in vars(start).items() if name not in vars(start).get("undecided", ())}
+        budget = int(values.get("total-timesteps", known.get("total_timesteps", 0)))  # 0 is not known yet
         if not 0 < start.eval_every <= (budget or math.inf):  # a trial is scored by its last validation, so needs one
             flags.append(f"--eval-every={budget or type(start).eval_every}")
+        elif budget and "eval_every" not in known:  # the task's own interval may be longer than this budget
+            flags.append(f"--eval-every={start.eval_every}")
         return self.jobs(f"Trial {number}", flags, self.seeds, self.trial_folder(values))
 
     def jobs(self, label: str, own_flags: list[str], seeds: list[int], folder: Path) -> list[Job]:
