@@ -56,6 +56,7 @@ nav:
       - GAIL and PPO: gail.md
       - Diffusion Policy: diffusion_policy.md
   - Off-policy and offline RL:
+      - RLPD and SAC: rlpd.md
       - Recurrent SAC: sac_rnn.md
       - DIAYN: diayn.md
       - SfBC: diffusion_critic.md

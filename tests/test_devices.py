@@ -19,11 +19,11 @@ if __name__ == "__main__":
     sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in (".", "tests/support")]
     import second_device
 
-from scripts import DAGGER, DIFFUSION_POLICY, NATURE, PHASES, PVN, SCRIPTS, SFBC, TDMPC2, WORLD_MODELS
+from scripts import DAGGER, DIFFUSION_POLICY, NATURE, PHASES, PVN, RLPD, SCRIPTS, SFBC, TDMPC2, WORLD_MODELS
 
 import common
 
-WITH_IMAGES = [*WORLD_MODELS, NATURE, TDMPC2, DAGGER, DIFFUSION_POLICY]
+WITH_IMAGES = [*WORLD_MODELS, NATURE, TDMPC2, DAGGER, DIFFUSION_POLICY, RLPD]
 UPDATES = {  # GAIL's `update` also computes a rollout's advantages, on the host
     "gail": ("update_discriminator", "update_generator"),
     "diffusion_critic": ("update_behavior", "update_critic"),
@@ -103,6 +103,8 @@ def variants_of(script):
     yield "", {}
     if script.awkward:
         yield "", script.awkward
+    if script is RLPD:
+        yield "--env-dataset --utd-ratio 2 --backup-entropy", {}
     if script in WITH_IMAGES:
         yield "" if script is TDMPC2 else "--image-size 5", {"observations": "image"}
 

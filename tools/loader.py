@@ -27,6 +27,7 @@ SCRIPTS = {
     "sac_rnn": "Off-policy RL for partially observable tasks (POMDPs)",
     "diayn": "Unsupervised skill discovery, with no reward",
     "diffusion_critic": "Offline RL from a fixed dataset with rewards",
+    "rlpd": "Off-policy RL that starts from a recording and takes corrections; also plain SAC",
     "pvn_supervised": "Teach a drone to follow written instructions",
     "pvn_dagger": "Then teach it to recover from its own mistakes",
     "pvn_bidomain": "Then transfer it to another visual domain",

@@ -3,7 +3,7 @@
 from .d4rl import is_locomotion
 from .demonstrations import Demonstrations
 from .episodes import Episodes
-from .reader import read, read_offline
+from .reader import read, read_offline, read_transitions
 from .sequences import entry_indices, open_demonstrations
 from .sets import weighted
 from .settings import DataArgs
@@ -24,5 +24,6 @@ __all__ = [
     "range_of",
     "read",
     "read_offline",
+    "read_transitions",
     "weighted",
 ]

@@ -73,6 +73,11 @@ def read_demonstrations(args: DataArgs, env: gym.Env | None, shrink: Shrink | No
     return episodes
 
 
+def read_transitions(args: DataArgs, env: gym.Env, shrink: Shrink | None = None) -> Episodes:
+    """Steps in time order, with rewards and any images. With no name, as `read_offline`."""
+    return episodes_in(sources_of(args, env, offline=True), shrink=shrink)
+
+
 def settings_of(name: Names | DataArgs, keys: Sequence[str], flags: dict[str, Any]) -> DataArgs:
     if isinstance(name, DataArgs):
         given = {field.name: getattr(name, field.name) for field in fields(DataArgs)}

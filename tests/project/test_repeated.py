@@ -17,6 +17,7 @@ REPEATED = {
     ("dagger", "ctdagger"): "shift aggregate mlp expert_share hear make_player Replay make_replay",
     ("dreamer", "sac_rnn"): "Moments.track Moments.standardise",
     ("sac_rnn", "diayn"): "mlp Categorical TwinQ DiscreteTwinQ expectation follow updates_due Moments chosen_entries",
+    ("diayn", "rlpd"): "follow updates_due Moments.std Moments.standardise",
     ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",
 }
 

@@ -26,6 +26,7 @@ import common
 STORED = ROOT / "tests" / "stored_runs"
 BY_NAME = {script.name: script for script in (*SCRIPTS, PVN, *PHASES)}
 CURRENT = STORED / f"format-{common.migrations.FORMAT}"
+SINCE_FORMAT_2 = {"rlpd"}  # scripts that no earlier format had
 FINISHED = [path for path in sorted(STORED.glob("*/*.zip")) if "run/result.json" in zipfile.ZipFile(path).namelist()]
 
 
@@ -35,7 +36,8 @@ def each_of(archives):
 
 @pytest.mark.parametrize("folder", [STORED / "format-1", STORED / "format-1-v0.2.0", CURRENT], ids=lambda x: x.name)
 def test_every_script_has_one(folder):
-    assert {path.stem for path in folder.glob("*.zip")} == BY_NAME.keys()
+    scripts = BY_NAME.keys() if folder == CURRENT else BY_NAME.keys() - SINCE_FORMAT_2
+    assert {path.stem for path in folder.glob("*.zip")} == scripts
 
 
 @each_of(FINISHED)

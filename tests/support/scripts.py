@@ -110,6 +110,7 @@ SCRIPTS = [
     DIAYN := Script("diayn", f"{TINY_SAC} --skills 2 --skill 1", **SOFT),
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
     DIFFUSION_POLICY := Script("diffusion_policy", TINY_CHUNKS, awkward={"observations": "image"}),
+    RLPD := Script("rlpd", f"{TINY_SAC} --cnn-depth 2", **SOFT | {"awkward": TDMPC2.awkward}),
 ]
 ONLINE = [script for script in SCRIPTS if script not in (SFBC, DIFFUSION_POLICY)]  # those that step the environment
 WORLD_MODELS = [DREAMER, PLANET, DREAMER_V3]
