@@ -33,9 +33,10 @@ from torch import Tensor, nn
 
 import common
 from common import Count, Fraction, LayersOr0, Positive, Size, SizeOr0, Whole, require
-from folio_envs.experts import Expert
+from folio_envs.experts import EXPERT_FLAGS, Expert
 
 Tensors = dict[str, Tensor]
+FLAGS = f"--expert corrections, {EXPERT_FLAGS}"  # for the message that there is no expert
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Args(common.RunArgs):
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
     eval_every: Whole = 3000  # steps between evaluations during training, which choose best.pt; 0 is none
-    expert: str = ""  # module:function, or an exported FILE.pt2; by default the label is info["expert_action"]
+    expert: str = ""  # module:function, FILE.pt2, or `corrections` (HG-DAgger); by default info["expert_action"]
 
     # Data collection
     round_steps: Count = 200  # environment steps per DAgger round
@@ -203,31 +204,27 @@ class DAgger(nn.Module):
 def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> None:
     envs = common.Envs(env, args)
     replay = make_replay(agent, args)
-    experts = [Expert(args.expert, each, trial=each is env) for each in envs]
+    experts = [] if args.expert == "corrections" else [Expert(args.expert, x, FLAGS, trial=x is env) for x in envs]
+    files = experts[0].files if experts else ()
     seen = common.Memory({name: x.expand(len(envs), *x.shape) for name, x in agent.policy.blank_row().items()})
     run.initialise(agent, args.init, Moments)
-    run.start(envs, agent, replay, experts[0].files, expert=experts, player=seen, optimizer=agent.optimizer)
+    run.start(envs, agent, replay, files, expert=experts, player=seen, optimizer=agent.optimizer)
     if run.result:
         return
 
     begin_episodes(agent, envs, seen)
     while run.step < args.total_timesteps:
-        # The expert labels every state, whoever acts in it.
-        labels = torch.stack([expert.label() for expert in experts])
-        for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
-            replay.add(row)
-
-        # In each environment, a coin decides whether the expert or the learner acts.
-        expert_acts = torch.rand(len(envs)) < expert_share(run.step, args)
-        actions = agent.act(seen).to(labels.dtype)
-        actions[expert_acts] = labels[expert_acts]
-        envs.step(actions)
+        if experts:
+            step_with_expert(agent, envs, experts, seen, replay, expert_share(run.step, args))
+        else:
+            step_with_corrections(agent, envs, seen, replay)
 
         previous = run.step
         run.step = envs.total_steps
         run.log_episodes(envs)
-        for _ in range(rounds_due(previous, run.step, args)):
-            fit(agent, replay, run)
+        if replay.count:
+            for _ in range(rounds_due(previous, run.step, args)):
+                fit(agent, replay, run)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
 
@@ -235,8 +232,33 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         seen |= observe(agent, envs, seen["inputs"])
         run.checkpoint()
 
-    if not agent.optimizer.state:
+    if not replay.count:
+        common.say('No update was made, as no step was overruled. A wrapper reports that as info["intervene_action"].')
+    elif not agent.optimizer.state:
         common.say("No update was made: with --init, that takes a whole round. Raise --total-timesteps.")
+
+
+def step_with_expert(
+    agent: DAgger, envs: common.Envs, experts: list[Expert], seen: Tensors, replay: Replay, share: float
+) -> None:
+    # The expert labels every state, whoever acts in it.
+    labels = torch.stack([expert.label() for expert in experts])
+    for row in common.each_row(seen | {"label": agent.policy.actions.from_env(labels)}):
+        replay.add(row)
+
+    # In each environment, a coin decides whether the expert or the learner acts.
+    expert_acts = torch.rand(len(envs)) < share
+    actions = agent.act(seen).to(labels.dtype)
+    actions[expert_acts] = labels[expert_acts]
+    envs.step(actions)
+
+
+def step_with_corrections(agent: DAgger, envs: common.Envs, seen: Tensors, replay: Replay) -> None:
+    """HG-DAgger: the learner acts, and only the steps at which it is overruled get a label."""
+    envs.step(agent.act(seen))
+    for row, env in zip(common.each_row(seen), envs, strict=True):
+        if env.overruled:
+            replay.add(row | {"label": agent.policy.actions.from_env(env.action)})
 
 
 def rounds_due(previous: int, step: int, args: Args) -> int:
@@ -254,7 +276,8 @@ def fit(agent: DAgger, replay: Replay, run: common.Run) -> None:
         metrics = agent.update(replay.sample(agent.policy.batch_size, agent.device))
         common.require_finite(metrics, run.step)
     if run.due("losses", agent.args.log_every):
-        run.log(metrics | {"charts/expert_share": expert_share(run.step - 1, agent.args)})
+        share = {"charts/expert_share": expert_share(run.step - 1, agent.args)}
+        run.log(metrics if agent.args.expert == "corrections" else metrics | share)
 
 
 def observe(agent: DAgger, envs: common.Batch, inputs: Tensor) -> Tensors:

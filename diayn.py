@@ -327,6 +327,7 @@ def learn(agent: DIAYN, env: common.Recorder, run: common.Run, args: Args) -> No
         obs = envs.vectors()
         actions = decide(agent, obs, skills, "random" if run.step < args.prefill else "sample")
         envs.step(agent.actions.to_env(actions))
+        actions = envs.executed(actions, agent.actions.from_env)
 
         rows = {"obs": obs, "skill": skills, "action": actions, "next_obs": envs.vectors(), "terminal": envs.terminated}
         for row in common.each_row(rows):

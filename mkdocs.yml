@@ -68,6 +68,7 @@ nav:
       - Flags: flags.md
       - Your own environment: own-environment.md
       - Datasets: data.md
+      - Corrections: corrections.md
       - Benchmark environments: benchmark-environments.md
       - Flocking: flocking.md
       - The drone: drone.md

@@ -6,8 +6,8 @@
     python rlpd.py --env Hopper-v5
 
 Paper: Ball, Smith, Kostrikov and Levine, Efficient Online Reinforcement Learning with Offline Data, ICML 2023,
-https://arxiv.org/abs/2302.02948.
-Departures from it (docs/rlpd.md has the reasons):
+https://arxiv.org/abs/2302.02948. Steps at which a person overrules the agent join the recording, as in HIL-SERL.
+Departures from the paper (docs/rlpd.md has the reasons):
 - Two critics and one gradient step per environment step, at higher learning rates. `--preset paper` has the authors'.
 - Observations are standardised, and rewards scaled. The TD target has no entropy term.
 
@@ -50,7 +50,7 @@ class Args(data.DataArgs, common.RunArgs):
 
     # Batches
     env_dataset: bool = False  # take the recording from the environment's get_dataset(); on for the default task
-    offline_ratio: Fraction = 0.5  # the share of each minibatch that is drawn from the recording
+    offline_ratio: Fraction = 0.5  # the share of each minibatch that is drawn from the recording and corrections
     prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
     buffer_size: Count = 1_000_000  # replay buffer capacity, in transitions
     batch_size: Count = 128  # B, transitions per minibatch
@@ -334,6 +334,8 @@ class Replay:
         size = self.capacity * sum(x.nbytes for x in blank.values())
         common.require_memory(size, f"A replay of {self.capacity:,} rows", "Lower --buffer-size.")
         self.columns = {name: x.new_empty(self.capacity, *x.shape[1:]) for name, x in blank.items()}
+        self.columns["overruled"] = torch.zeros(self.capacity, dtype=torch.bool)
+        self.corrections: Tensor | None = None  # the places of the overruled rows, found when next needed
 
         self.recorded = {name: x[:0] for name, x in blank.items()}
         self.pool = torch.arange(0)  # the recorded rows, each as often as --dataset-weights has it
@@ -341,24 +343,34 @@ class Replay:
             self.recorded = recorded_transitions(agent, recording)
             self.pool = data.weighted(recording.origins(), args.dataset_weights)
 
-    def add(self, rows: Tensors) -> None:
-        for row in common.each_row(rows):
+    def add(self, rows: Tensors, overruled: Tensor) -> None:
+        for row in common.each_row(rows | {"overruled": overruled}):
+            place = self.count % self.capacity
+            if row["overruled"] != self.columns["overruled"][place]:
+                self.corrections = None
             for name, column in self.columns.items():
-                column[self.count % self.capacity] = row[name]
+                column[place] = row[name]
             self.count += 1
 
     def minibatch(self) -> Tensors:
-        """Symmetric sampling: a fixed share comes from the recording, however small that is beside the buffer."""
+        """Symmetric sampling: a fixed share comes from the recording and the corrections, however few they are."""
+        if self.corrections is None:
+            self.corrections = self.columns["overruled"].nonzero()[:, 0]
         size = self.args.batch_size
-        offline = round(self.args.offline_ratio * size) if len(self.pool) else 0
-        recorded = self.pool[torch.randint(max(len(self.pool), 1), (offline,))]
+        demonstrations = len(self.pool) + len(self.corrections)
+        offline = round(self.args.offline_ratio * size) if demonstrations else 0
+
+        drawn = torch.randint(max(demonstrations, 1), (offline,))
+        recorded = self.pool[drawn[drawn < len(self.pool)]]
+        corrected = self.corrections[drawn[drawn >= len(self.pool)] - len(self.pool)]
         online = torch.randint(min(self.count, self.capacity), (size - offline,))
-        return {name: torch.cat([self.recorded[name][recorded], x[online]]) for name, x in self.columns.items()}
+        own = torch.cat([corrected, online])
+        return {name: torch.cat([x[recorded], self.columns[name][own]]) for name, x in self.recorded.items()}
 
     def sample(self, device: torch.device | str = "cpu") -> Tensors:
         """An update's batch. (G, B, ...)"""
         minibatches = [self.minibatch() for _ in range(self.args.utd_ratio)]
-        return {name: torch.stack([each[name] for each in minibatches]).to(device) for name in self.columns}
+        return {name: torch.stack([each[name] for each in minibatches]).to(device) for name in self.recorded}
 
 
 def recorded_transitions(agent: RLPD, recording: data.Episodes) -> Tensors:
@@ -390,9 +402,10 @@ def learn(agent: RLPD, env: common.Recorder, recording: data.Episodes | None, ru
         else:
             actions = agent.act(seen, explore=True)
         envs.step(agent.actions.to_env(actions))
+        actions = envs.executed(actions, agent.actions.from_env)  # a person or a wrapper may have overruled some
 
         rows = transitions(seen, actions, envs.reward, envs.terminated, observe(agent, envs))
-        replay.add(rows)
+        replay.add(rows, envs.overruled)
         agent.track(rows)
 
         previous = run.step

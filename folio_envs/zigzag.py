@@ -83,3 +83,44 @@ class Zigzag(gym.Env):
                 obs = after
         columns = map(np.array, zip(*rows, strict=True))
         return dict(zip(("observations", "actions", "rewards", "terminals", "timeouts"), columns, strict=True))
+
+
+def remaining(position: np.ndarray) -> float:
+    """Roughly, the length of the way to the goal."""
+    x, y = position
+    if y < -WALL_HEIGHT + HALF_THICKNESS:
+        return 3 + max(0.6 - x, 0) + (1 - y)
+    if y < WALL_HEIGHT + HALF_THICKNESS:
+        return 1.5 + max(x + 0.6, 0) + (1 - y)
+    return float(np.abs(GOAL - position).sum())
+
+
+class Supervisor(gym.Wrapper):
+    """Stands in for a person. When `patience` steps bring the goal little nearer, it drives for `steps` steps."""
+
+    metadata = Zigzag.metadata | {"independent": True}
+
+    def __init__(self, env: gym.Env, patience: int = 5, steps: int = 10) -> None:
+        super().__init__(env)
+        self.patience = patience
+        self.steps = steps
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.distances: list[float] = []  # since the agent last had control returned
+        self.driving = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        position = self.get_wrapper_attr("position")
+        if not self.driving:
+            self.distances.append(remaining(position))
+            if len(self.distances) > self.patience and self.distances[-1] > self.distances[-1 - self.patience] - 0.15:
+                self.distances = []
+                self.driving = self.steps
+        if not self.driving:
+            return self.env.step(action)
+
+        self.driving -= 1
+        action = heading(position)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, info | {"intervene_action": action}

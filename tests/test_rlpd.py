@@ -31,7 +31,8 @@ def recording(rows=10):
 def filled(agent, episodes, rows=1000):
     replay = rlpd.Replay(agent, episodes, agent.args)
     seen = {"vector": torch.rand(rows, 2)}
-    replay.add(rlpd.transitions(seen, torch.zeros(rows, 1), torch.rand(rows), torch.zeros(rows, dtype=bool), seen))
+    never = torch.zeros(rows, dtype=bool)
+    replay.add(rlpd.transitions(seen, torch.zeros(rows, 1), torch.rand(rows), never, seen), never)
     return replay
 
 

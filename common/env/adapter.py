@@ -145,6 +145,19 @@ class Actions:
         pieces = zip(self.split(self.numbers(action)), self.parts.values(), strict=True)
         return nest(self.own, (piece.astype(part.dtype)[()] for piece, part in pieces))
 
+    def from_env(self, action: Any) -> np.ndarray:
+        """The reverse of `to_env`, clipped. Raises ValueError, TypeError or LookupError if it is no action."""
+        space: Any = self.space
+        if isinstance(action, bool | np.bool_):  # a flag, which must not pass for the action 0 or 1
+            raise TypeError
+        numbers = np.concatenate([np.ravel(reduce(getitem, keys, action)) for keys in self.parts]).astype(float)
+        action = self.from_numbers(numbers).reshape(space.shape)
+        if isinstance(space, Box) and np.isfinite(action).all():
+            return action.clip(space.low, space.high)
+        if isinstance(space, Discrete) and action.item() in classes_of(space)[0]:
+            return action.astype(int)
+        raise ValueError(f"not in {self.own}")
+
     def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
         """The script's actions, with any leading axes. Raises ValueError for a choice that the space lacks."""
         if not self.classes:

@@ -86,6 +86,17 @@ def layers_of(env: Any) -> list[Any]:
     return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
+def unconverted_by(env: gym.Env) -> str:
+    """The name of a wrapper that changes the actions, if no code outside it could convert one that `info` reports."""
+    for layer in layers_of(env):
+        if not type(layer).step.__module__.startswith(("gymnasium.", f"{__package__}.")):
+            break
+        is_clip = isinstance(layer, gym.wrappers.ClipAction)
+        if isinstance(layer, gym.ActionWrapper) and not is_clip and layer.action_space != layer.env.action_space:
+            return type(layer).__name__
+    return ""
+
+
 def plainly_fits(value: Any, space: gym.Space) -> bool:
     """A quick test that spares the usual observation, a short vector of floats, the search for a misfit."""
     usual = type(value) is np.ndarray and value.ndim == 1 and value.size <= 128 and value.dtype.kind == "f"

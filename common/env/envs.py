@@ -42,6 +42,15 @@ class Batch(list[Recorder]):
     first = property(lambda self: self.column("first", bool), doc="the observation is a reset's")
     terminated = property(lambda self: self.column("terminated", bool), doc="false at a time limit")
     ended = property(lambda self: self.column("ended", bool), doc="terminated or truncated")
+    overruled = property(lambda self: self.column("overruled", bool), doc="a wrapper replaced the latest action")
+
+    def executed(self, proposed: Tensor, from_env: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+        """The latest step's actions: those proposed, but for the overruled. `from_env` converts to their units."""
+        actions = proposed.clone()
+        for index, env in enumerate(self):
+            if env.overruled:
+                actions[index] = from_env(env.action.to(proposed.device)).reshape(proposed.shape[1:])
+        return actions
 
 
 class Envs(Batch):
@@ -156,13 +165,18 @@ class Envs(Batch):
         return [(env.total_steps, env.episode_metrics()) for env in self if env.ended]
 
     def state_dict(self) -> dict[str, Any]:
-        """An environment cannot be saved. An open episode is its seed, its actions and its observations' checksums."""
+        """An environment cannot be saved. An open episode is its seed, its actions and its observations' checksums.
+
+        The actions are those proposed, so that a wrapper that overruled some goes through the same states again.
+        """
         episodes = []
         for env in self:
             episode: dict[str, Any] = {"total_steps": env.total_steps, "reports_success": env.reports_success}
+            if env.reports_interventions:
+                episode["reports_interventions"] = True
             if not env.ended:
                 episode["seed"] = env.episode_seed
-                episode["actions"] = torch.from_numpy(np.array(env.actions))
+                episode["actions"] = torch.from_numpy(np.array(env.proposals))
                 episode["checksums"] = torch.tensor(env.checksums)
             episodes.append(episode)
         return {"episodes": episodes}
@@ -175,6 +189,7 @@ class Envs(Batch):
         episodes = dict(zip(self, saved["episodes"], strict=True))
         for env, episode in episodes.items():
             env.reports_success = episode["reports_success"]
+            env.reports_interventions = "reports_interventions" in episode
         self.abandon()
 
         were_open = [env for env in self if "seed" in episodes[env]]

@@ -102,6 +102,11 @@ def summarise(finished: Iterable[Recorder]) -> dict[str, float]:
     means = {name: float(np.mean(values)) for name, values in columns.items()}
     if "success_rate" in columns:  # an episode that never mentions success has failed
         means["success_rate"] = sum(columns["success_rate"]) / len(returns)
+    if "intervention_rate" in columns:
+        means["intervention_rate"] = sum(columns["intervention_rate"]) / len(returns)
+    if means.get("intervention_rate"):
+        problem = "The policy was overruled during evaluation, so the score includes that help."
+        warnings.warn(f"{problem} To score it alone, --evaluate its checkpoint with other --wrappers.", stacklevel=1)
     if env.has_wrapper_attr("summarise_scores"):  # for a score that is not a mean over episodes
         means |= env.get_wrapper_attr("summarise_scores")(means)
     return {"return_mean": float(np.mean(returns)), "return_std": float(np.std(returns)), **means, "episodes_cut": cut}

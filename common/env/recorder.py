@@ -16,9 +16,9 @@ import torch
 from ..errors import UserError, say
 from ..flags import RunArgs
 from .adapter import Actions, Observations
-from .checks import MASKS_IGNORED, layers_of, misfit, notices_about, plainly_fits
+from .checks import MASKS_IGNORED, layers_of, misfit, notices_about, plainly_fits, unconverted_by
 from .spaces import blank_obs
-from .wrappers import ActionRepeat, KeepObservation
+from .wrappers import INTERVENTION, ActionRepeat, KeepObservation
 
 SUCCESS = ("is_success", "success")
 INDEPENDENT = {"gymnasium", "folio_envs"}  # packages whose environments share nothing, and follow their reset's seed
@@ -47,6 +47,7 @@ class Recorder(gym.Wrapper):
 
     `obs` and `info` are those of the latest reset or step, and `reward` that of the latest step. `scores` are the
     open episode's, beside its return: success, --log-info, the environment's info["episode_scores"] and a script's own.
+    `actions` are those that were executed. They differ from `proposals` where a wrapper overruled the agent.
     """
 
     def __init__(self, env: gym.Env, args: RunArgs | None = None) -> None:
@@ -63,6 +64,7 @@ class Recorder(gym.Wrapper):
         self.companions = ExitStack()  # what closes with it: its copies, or their processes
         self.total_steps = 0
         self.reports_success = False
+        self.reports_interventions = False
         self.begin_episode(None)
         self.obs = blank_obs(self.observation_space)
         self.ended = True
@@ -130,7 +132,7 @@ class Recorder(gym.Wrapper):
 
     @property
     def action(self) -> Any:
-        """The action that led to `obs`, as a tensor, or None after a reset."""
+        """The executed action that led to `obs`, as a tensor, or None after a reset."""
         return torch.tensor(self.actions[-1]) if self.actions else None
 
     @property
@@ -154,6 +156,9 @@ class Recorder(gym.Wrapper):
         self.episode_return = 0.0
         self.episode_length = 0
         self.actions: list[Any] = []
+        self.proposals: list[Any] = []
+        self.overruled = False  # in the latest step
+        self.interventions = 0
         self.checksums: list[int] = []  # of the reset's observation, and of that after each action
         self.reward = 0.0
         self.terminated = False
@@ -169,7 +174,7 @@ class Recorder(gym.Wrapper):
 
     def take(self, action: Any) -> Any:
         """Note an action, and return it as the environment takes it."""
-        self.actions.append(action)
+        self.proposals.append(action)
         space = self.action_space
         if isinstance(space, gym.spaces.Box):  # into its own dtype, where float32's bounds may lie a hair outside
             action = np.array(np.minimum(np.maximum(action, space.low), space.high), dtype=space.dtype)
@@ -185,10 +190,25 @@ class Recorder(gym.Wrapper):
         self.terminated = bool(terminated)
         self.ended = bool(terminated or truncated)
 
+        self.overruled = info.get(INTERVENTION) is not None
+        self.actions.append(self.correction(info[INTERVENTION]) if self.overruled else self.proposals[-1])
+
         self.observe(obs, info)
         if not math.isfinite(self.reward):
             self.stop("reward is not finite. Check the environment.")
         self.keep_scores(info)
+
+    def correction(self, reported: Any) -> Any:
+        """The action that a wrapper executed in place of the agent's, as `step` would take it."""
+        name = f'info["{INTERVENTION}"]'
+        if not self.reports_interventions and (wrapper := unconverted_by(self.env)):
+            self.stop(f"{name} is not in the actions that {wrapper} makes. Put that before the overruling wrapper.")
+        self.reports_interventions = True
+        try:
+            return self.own_actions.from_env(reported).tolist()
+        except (TypeError, ValueError, LookupError):
+            shown = " ".join(repr(reported).split())
+            self.stop(f"{name} is {shown:.80}, not an action of {self.own_actions.own}. Leave it out on other steps.")
 
     def observe(self, obs: Any, info: dict[str, Any]) -> None:
         if not plainly_fits(obs, self.own_space) and (problem := misfit("observation", obs, self.own_space, True)):
@@ -205,6 +225,9 @@ class Recorder(gym.Wrapper):
             if key in info and not isinstance(info[key], str):
                 self.reports_success = True
                 self.scores["success_rate"] = float(self.scores.get("success_rate") or np.any(info[key]))
+        self.interventions += self.overruled
+        if self.reports_interventions:
+            self.scores["intervention_rate"] = self.interventions / len(self.actions)
         if self.playing:
             return
 

@@ -14,6 +14,7 @@ from ..errors import UserError, require
 from .checks import PORT_IT, misfit
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
+INTERVENTION = "intervene_action"  # in info, as in HIL-SERL: the action executed in place of the agent's
 
 
 def as_numpy(value: Any) -> Any:
@@ -83,7 +84,10 @@ class Door(gym.Wrapper):
 
 
 class ActionRepeat(gym.Wrapper):
-    """Repeats an action for up to `repeat` steps, and sums the rewards. One of `events` holds if it did on any step."""
+    """Repeats an action for up to `repeat` steps, and sums the rewards. One of `events` holds if it did on any step.
+
+    If any step is overruled, the whole decision counts as the latest such action.
+    """
 
     def __init__(self, env: gym.Env, repeat: int, events: Sequence[str] = ()) -> None:
         super().__init__(env)
@@ -93,12 +97,14 @@ class ActionRepeat(gym.Wrapper):
 
     def step(self, action: Any) -> Step:
         rewards: list[float] = []
-        raised: dict[str, bool] = {}
+        raised: dict[str, Any] = {}
         terminated = truncated = False
         while len(rewards) < self.repeat and not (terminated or truncated):
             obs, reward, terminated, truncated, info = self.env.step(copy.copy(action))
             rewards.append(np.asarray(reward).item())
             raised |= {key: raised.get(key) or bool(np.any(info[key])) for key in self.events if key in info}
+            if info.get(INTERVENTION) is not None:
+                raised[INTERVENTION] = info[INTERVENTION]
         return obs, sum(rewards), terminated, truncated, info | raised | {"repeated_steps": len(rewards)}
 
 

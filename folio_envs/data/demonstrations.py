@@ -84,7 +84,8 @@ class Demonstrations:
             obs = common.flat(env.obs).numpy()
             action = self.expert.label()
             _, reward, terminated, _, _ = env.step(action.tolist())
-            steps.append((obs, action.numpy(), reward, terminated, self.is_over()))
+            executed = env.action if env.overruled else action
+            steps.append((obs, executed.numpy(), reward, terminated, self.is_over()))
         env.ended = True
 
         episode = dict(zip(COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))

@@ -125,6 +125,32 @@ class Broken(Probe):
         Probe(no_such_argument=1)
 
 
+class Overrule(gym.Wrapper):
+    """Takes over in each episode's third and fourth steps."""
+
+    def takes_over(self, action):
+        return self.unwrapped.steps in (2, 3)
+
+    def step(self, action):
+        if not self.takes_over(action):
+            return self.env.step(action)
+        action = 3 if isinstance(self.action_space, Discrete) else np.float32([2, 2.75])
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"intervene_action": action}
+
+
+class Veto(Overrule):
+    """Takes over for two steps when it is proposed a second number above 3."""
+
+    def reset(self, **kwargs):
+        self.holding = False
+        return self.env.reset(**kwargs)
+
+    def takes_over(self, action):
+        held, self.holding = self.holding, not self.holding and action[1] > 3
+        return held or self.holding
+
+
 gym.register("Probe-v0", f"{__name__}:Probe")
 gym.register("GraphProbe-v0", Probe, kwargs={"observations": "graph", "actions": "nodes"})
 gym.register("Blind-v0", Blind)

@@ -60,7 +60,9 @@ def play(env: common.Recorder, expert: Expert, options: argparse.Namespace) -> I
             cut = not terminated and (not env.playing or steps == options.steps)
             outcome = {"rewards": reward, "terminals": terminated, "timeouts": cut}
             outcome["successes"] = env.scores.get("success_rate", math.nan)  # so far in the episode
-            rows.append(row | writer.action_row(env, action) | outcome)
+            outcome["interventions"] = env.overruled
+            executed = np.asarray(env.actions[-1]) if env.overruled else action
+            rows.append(row | writer.action_row(env, executed) | outcome)
         episodes += 1
         yield {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
@@ -89,6 +91,8 @@ def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) ->
     arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
     if np.isnan(arrays["successes"]).all():  # the environment reports none
         del arrays["successes"]
+    if not arrays["interventions"].any():
+        del arrays["interventions"]
     writer.write(arrays | {"discrete_action": np.array(discrete)}, out)
     print(f"{out}: {summary(arrays['rewards'], arrays['terminals'], arrays['terminals'] | arrays['timeouts'])}")
     require(out == options.out, f"{options.out} appeared during the recording, so that is in {out}.")
