@@ -651,6 +651,8 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         else:
             actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
             envs.step(actions)
+        _, last_action, _ = memory["state"].split(policy.sizes, -1)
+        last_action.copy_(envs.executed(last_action))
         memory["state"][envs.first] = 0
 
         for env in envs:

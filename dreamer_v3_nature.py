@@ -835,12 +835,14 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         run.log_episodes(envs)
 
         rows = agent.encoder.prepare_batch(envs.obs(), agent.device) | {
-            "action": actions.from_env(memory["action"]),
+            "action": actions.from_env(envs.executed(memory["action"])),
             "reward": envs.reward,
             "first": envs.first,
             "last": envs.ended,
             "terminal": envs.terminated,
         }
+        _, last_action, _ = memory["state"].split(policy.sizes, -1)
+        last_action.copy_(envs.executed(last_action))
         memory["state"][envs.first] = 0
         memory["action"], memory["state"] = policy.act(rows, memory["state"], sample=True)
         latent, _, _ = memory["state"].split(policy.sizes, -1)

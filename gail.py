@@ -206,7 +206,8 @@ class Policy(nn.Module):
 
 def discriminator_inputs(rows: Tensors, absorbed: int = 0) -> Tensor:
     """[s, clipped a, 0] for each transition, and then [0, 0, 1], the absorbing state, `absorbed` times."""
-    real = F.pad(torch.cat([rows["obs"], rows["action"].clamp(-1, 1)], -1), (0, 1))
+    action = rows.get("executed", rows["action"])  # PPO keeps to its own sample, even where that was overruled
+    real = F.pad(torch.cat([rows["obs"], action.clamp(-1, 1)], -1), (0, 1))
     absorbing = F.pad(real.new_ones(absorbed, 1), (real.shape[1] - 1, 0))
     return torch.cat([real, absorbing])
 
@@ -246,7 +247,8 @@ def make_rollout(steps: list[Tensors], policy: Policy) -> Tensors:
     device = policy.moments.mean.device
     rollout = {name: torch.stack([step[name] for step in steps], 1).flatten(0, 1).to(device) for name in steps[0]}
     if policy.log_std is None:
-        rollout["action"] = F.one_hot(rollout["action"].argmax(-1), policy.actions.size).float()
+        for name in rollout.keys() & {"action", "executed"}:
+            rollout[name] = F.one_hot(rollout[name].argmax(-1), policy.actions.size).float()
     rollout["obs"] = policy.moments.standardise(rollout["raw_obs"])
     rollout["next_obs"] = policy.moments.standardise(rollout["next_obs"])
 
@@ -556,6 +558,7 @@ def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, budget: int, 
         step, memory["state"] = agent.explore(envs.vectors(agent.device), memory["state"], noise)
         step["start"] = envs.first
         envs.step(agent.policy.actions.to_env(step["action"]))
+        step["executed"] = envs.executed(step["action"], agent.policy.actions.from_env)
         step |= {"reward": envs.reward, "next_obs": envs.vectors(), "terminal": envs.terminated, "ended": envs.ended}
         steps.append(step)
 

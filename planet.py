@@ -627,6 +627,8 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
                 actions, state = policy.act(replay.newest(agent.device), memory["state"], explore=True)
             memory["state"].copy_(state)
             envs.step(actions)
+        _, last_action, _ = memory["state"].split(policy.sizes, -1)
+        last_action.copy_(envs.executed(last_action))
         memory["state"][envs.first] = 0
 
         for env in envs:

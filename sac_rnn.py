@@ -654,6 +654,7 @@ def learn(agent: SAC, env: common.Recorder, run: common.Run, args: Args) -> None
         else:
             decision = decide(agent, replay.newest(agent.device), "random" if run.step < args.prefill else "sample")
             envs.step(agent.actions.to_env(decision["action"]))  # or reset, where an episode has ended
+            decision["action"] = envs.executed(decision["action"], agent.actions.from_env)
 
         rows = make_rows(agent, envs, decision)
         for row, ended in zip(common.each_row(rows), envs.ended, strict=True):

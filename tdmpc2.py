@@ -764,6 +764,7 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
                 actions, state = act(obs, memory["state"], explore=True)
             memory["state"].copy_(state)
         envs.step(model.actions.to_env(actions))
+        actions = envs.executed(actions, model.actions.from_env)
         memory["state"][envs.first] = 0
 
         rows = model.encoder.prepare_batch(envs.obs()) | {

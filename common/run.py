@@ -389,8 +389,9 @@ class Run:
             self.keep("best.pt")
 
     def shown(self, scores: dict[str, float], also: Sequence[str]) -> dict[str, float]:
-        """Beside the return: the scores named in `also`, the success rate, and those of --log-info."""
-        return {name: scores[name] for name in (*also, "success_rate", *self.args.log_info) if name in scores}
+        """Beside the return: the scores named in `also`, the rates of success and intervention, and --log-info's."""
+        names = (*also, "success_rate", "intervention_rate", *self.args.log_info)
+        return {name: scores[name] for name in names if name in scores}
 
     def log_scores(self, scores: dict[str, float], also: Sequence[str]) -> None:
         self.last_due["evaluation"] = self.step
