@@ -4,6 +4,7 @@ docs/benchmark-environments.md describes each protocol.
 """
 
 import re
+from itertools import product
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -36,6 +37,11 @@ DMC_TASKS = {
     "walker": ("stand", "walk", "run"),
 }
 
+OGBENCH_LIMITS = {
+    "cube-single": 200, "cube-double": 500, "cube-triple": 1000, "cube-quadruple": 1000, "scene": 750,
+    "puzzle-3x3": 500, "puzzle-4x4": 500, "puzzle-4x5": 1000, "puzzle-4x6": 1000,
+}  # fmt: skip
+
 
 def register_protocols() -> None:
     for game in ATARI_100K_GAMES:
@@ -49,6 +55,11 @@ def register_protocols() -> None:
             kwargs = {"domain": domain, "task": task}
             gym.register(f"dmc/{domain}-{task}-v0", f"{__package__}.dmc:Control", kwargs=kwargs)
             gym.register(f"dmc-pixels/{domain}-{task}-v0", f"{__package__}.dmc:PixelControl", kwargs=kwargs)
+
+    for (domain, limit), number, sparse in product(OGBENCH_LIMITS.items(), range(1, 6), (False, True)):
+        name = f"ogbench/{domain}{'-sparse' if sparse else ''}-task{number}-v0"
+        settings = {"domain": domain, "task": number, "sparse": sparse}
+        gym.register(name, f"{__package__}.ogbench:make_task", max_episode_steps=limit, kwargs=settings)
 
 
 def benchmark_protocol(spec: EnvSpec) -> dict[str, int]:

@@ -12,6 +12,7 @@ COMMANDS = {  # the folder of each one's module, and what it does
     "copy": ("copying", "Write a script and all that it needs into your project"),
     "data": ("datasets", "Summarise a dataset, and say whether it fits an environment"),
     "record": ("datasets", "Roll out an expert, and save its demonstrations as a dataset"),
+    "ogbench": ("datasets", "Regenerate OGBench's play data, with no download"),
     "sweep": ("sweeps", "Run a script over seeds and settings, here or on a cluster"),
     "tune": ("sweeps", "Tune hyperparameters, and evaluate the best on fresh seeds"),
     "report": ("reports", "Make tables and learning curves from finished runs, and compare methods across tasks"),

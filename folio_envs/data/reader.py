@@ -27,6 +27,7 @@ from .lerobot import read_lerobot
 from .log import read_csv, read_parquet
 from .minari import minari_folder, read_minari
 from .npz import columns_in
+from .ogbench import is_ogbench, read_ogbench
 from .plain import read_plain
 from .robomimic import read_robomimic
 from .sets import joined, require_known
@@ -216,6 +217,8 @@ def in_arrays(source: Source) -> Recording:
         return read_imitation(source)
     if "episode_starts" in source.file:
         return read_baselines(source)
+    if is_ogbench(source):
+        return read_ogbench(source)
     if source.has("observations"):
         return read_plain(source)
     if "num_episodes" in source.file:

@@ -83,7 +83,12 @@ def test_the_ids_are_registered_without_their_packages():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name, package, extra",
-    [(BOXING, "ale_py", "atari"), (CRAFTER, "crafter", "crafter"), (WALKER, "dm_control", "dmc")],
+    [
+        (BOXING, "ale_py", "atari"),
+        (CRAFTER, "crafter", "crafter"),
+        (WALKER, "dm_control", "dmc"),
+        ("ogbench/scene-task1-v0", "ogbench", "ogbench"),
+    ],
 )
 def test_a_missing_package_gives_the_command_that_installs_it(name, package, extra):
     assert f'pip install ".[{extra}]"' in failure_to_open(name, f"sys.modules['{package}'] = None")

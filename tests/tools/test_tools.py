@@ -27,7 +27,8 @@ def folio(monkeypatch):
 def test_alone_it_lists_every_script(folio, capsys):
     folio("")
     listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")}
-    assert listed == {path.stem for path in ROOT.glob("*.py")} | {"copy", "data", "record", "sweep", "tune", "report"}
+    commands = {"copy", "data", "record", "ogbench", "sweep", "tune", "report"}
+    assert listed == {path.stem for path in ROOT.glob("*.py")} | commands
 
 
 def test_a_launched_script_trains_as_the_file_does(folio):

@@ -81,13 +81,17 @@ def collect(env: common.Recorder, expert: Expert, options: argparse.Namespace, e
             require(3 * size <= room, "Stopped, as more episodes would not fit in memory.")
 
 
-def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) -> None:
-    """If a file has taken the name --out meanwhile, under a numbered name beside it."""
-    numbered = (options.out.with_stem(f"{options.out.stem}-{number}") for number in itertools.count(2))
-    out = options.out
-    while not options.overwrite and (out.exists() or out.is_symlink()):
-        out = next(numbered)
+def free_name(out: Path, overwrite: bool) -> Path:
+    """--out, or if a file has taken that name meanwhile, a numbered name beside it."""
+    numbered = (out.with_stem(f"{out.stem}-{number}") for number in itertools.count(2))
+    free = out
+    while not overwrite and (free.exists() or free.is_symlink()):
+        free = next(numbered)
+    return free
 
+
+def save(episodes: list[Arrays], discrete: bool, options: argparse.Namespace) -> None:
+    out = free_name(options.out, options.overwrite)
     arrays = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
     if np.isnan(arrays["successes"]).all():  # the environment reports none
         del arrays["successes"]
