@@ -728,7 +728,8 @@ def train(args: Args) -> dict[str, float]:
             run.finish(final_scores(agent, data, run.step, args))
         bounds = {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
         plot = "" if args.env else "losses/critic"
-        return common.conclude(run, env, make_player(agent), Policy(agent), bounds, make_env, plot)
+        data_return = run.result.get("data_return_mean")
+        return common.conclude(run, env, make_player(agent), Policy(agent), bounds, make_env, plot, data_return)
 
 
 if __name__ == "__main__":

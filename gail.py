@@ -780,7 +780,8 @@ def train(args: Args) -> dict[str, float]:
             scores = common.evaluate(player, args)
             run.finish(scores | agent.progress.scores | evaluate_clone(agent, run, args))
         facts = {"state_size": agent.policy.net.state_size, **agent.policy.actions.facts}
-        return common.conclude(run, env, player, agent.policy, facts)
+        data_return = agent.progress.scores.get("demo_return_mean")
+        return common.conclude(run, env, player, agent.policy, facts, data_return=data_return)
 
 
 if __name__ == "__main__":

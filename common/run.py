@@ -86,6 +86,7 @@ class Run:
         self.started = self.saved_at = time.monotonic()
         self.sources: list[Path] = []
         self.notices: list[str] = []
+        self.just_scored = False  # whether this command trained a policy to its end, and has its return
         self.tracker: Tracker | None = None
         self.cleanup = ExitStack()
 
@@ -414,6 +415,7 @@ class Run:
 
         self.bar.close()
         if "return_mean" in scores:
+            self.just_scored = True
             say(f"Final evaluation: {self.describe(scores, also)}")
             if self.last_due.get("evaluation") != self.step:
                 self.log_scores(scores, also)

@@ -1,4 +1,4 @@
-"""How a script's `train` ends: the video, the export and the report."""
+"""How a script's `train` ends: the video, the export, the verdict and the report."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from .evaluation import Make, Player
 from .export import export, write_onnx
 from .opening import make_env
 from .recorder import Recorder
+from .verdict import give_verdict
 from .video import record_video
 
 
@@ -22,10 +23,12 @@ def conclude(
     facts: dict[str, Any],
     make: Make = make_env,
     plot: str = "",
+    data_return: float | None = None,
 ) -> dict[str, float]:
     """Film `players` and export `policy` if the flags ask for that, and return the result.
 
-    `source` and `facts` are as for `export`, and `plot` as for `Run.report`.
+    `source` and `facts` are as for `export`, and `plot` as for `Run.report`. `data_return` is the mean return of a
+    recording, which the score is then compared with.
     """
     outputs = [run.file(name).name for name in run.outputs()]
     if "video.mp4" in outputs:
@@ -35,4 +38,6 @@ def conclude(
     if "policy.onnx" in outputs:
         (run.dir / "policy.onnx").unlink(missing_ok=True)  # if the translation fails, no older policy is left there
         write_onnx(run.dir)
+    if run.just_scored and run.keep_best and isinstance(source, Recorder):
+        give_verdict(run, source, make, facts, data_return)
     return run.report(plot)

@@ -1,13 +1,17 @@
 """Settings that follow from the task."""
 
+import re
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import probe_envs
 import pytest
-from scripts import refused
+from scripts import TOY, refused
 
 import common
+from common.env import verdict
 
 
 @dataclass
@@ -83,3 +87,43 @@ def test_help_names_the_task_and_the_range_still_holds(capsys):
 def test_the_time_limit_counts_decisions(flags, limit):
     with common.make_env(parsed(flags)) as env:
         assert env.time_limit == limit
+
+
+# ---- How the run went ----
+
+
+@pytest.mark.parametrize(
+    "returns, error, expected",
+    [
+        ([0, 50, 100, 99], 0, "level"),
+        ([0, 30, 60, 100], 0, "rising"),
+        ([0, 100, 100, 70], 0, "fallen"),
+        ([0, 100, 100, 70], 20, "level"),
+        ([0, 100], 0, "level"),
+        ([0, 0, 0, 0], 0, "level"),
+    ],
+)
+def test_a_trend_must_stand_out_from_the_gain_and_from_the_noise(returns, error, expected):
+    assert verdict.trend(list(enumerate(returns, 1)), 0, error) == expected
+
+
+def test_a_simulators_score_stands_beside_that_of_random_actions_once(capsys):
+    TOY.train("--env Pendulum-v1 --eval-every 0 --eval-episodes 20")
+    (random,) = re.findall(r"The return is \S+, against (\S+) for random actions", capsys.readouterr().err)
+    assert float(random) == pytest.approx(-1230, abs=150)
+    TOY.train("--env Pendulum-v1 --eval-every 0 --eval-episodes 20")
+    assert "against" not in capsys.readouterr().err
+
+
+def test_no_random_action_goes_to_what_may_be_a_robot(spy, monkeypatch, capsys):
+    monkeypatch.setitem(probe_envs.Probe.metadata, "independent", False)
+    TOY.train("--eval-every 0")
+    assert spy.seeds.count(1000) == 1 and "at the start of training" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("direction, steps", [("rising", [120]), ("fallen", [25, 50, 60])])
+def test_the_advice_is_a_command_that_works(direction, steps, monkeypatch, capsys):
+    monkeypatch.setattr(verdict, "trend", lambda *_: direction)
+    TOY.train("--run-dir 'my run'")
+    _, script, *flags = shlex.split(re.search(r": (python .*)", capsys.readouterr().err)[1])
+    assert Path(script).samefile(TOY.path) and TOY.cli(shlex.join(flags))["steps"] in steps
