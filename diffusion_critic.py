@@ -8,6 +8,7 @@ Papers: Chen et al., Offline Reinforcement Learning via High-Fidelity Generative
 https://arxiv.org/abs/2209.14548; and for the sampler, Lu et al., DPM-Solver, https://arxiv.org/abs/2206.00927.
 Departures from the first (docs/diffusion_critic.md has the reasons):
 - States are standardised, and candidates clipped to the bounds.
+- A return bootstraps at a time limit, where the authors' ends.
 - Small networks and a short schedule. `--preset paper` has the authors'.
 
 The file reads: diffusion, sampler, critic, acting, update, loop. Caching, the data and their normalisation follow.
@@ -81,6 +82,7 @@ class Args(DataArgs, common.RunArgs):
     batch_size: Count = 256  # transitions per update, for both networks
     reset_critic: bool = True  # start each round from the same initial weights, with a new optimiser
     gamma: Fraction = 0.99  # γ, the discount factor
+    bootstrap: bool = True  # an episode that a time limit cut goes on in value; without this, it counts as terminated
     min_return_std: NonNegative = 0.0  # lower bound on v, the standard deviation by which targets are divided
 
     # In-sample planning
@@ -97,7 +99,7 @@ class Args(DataArgs, common.RunArgs):
 PAPER: dict[str, Any] = {
     "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
     "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
-    "min_return_std": 0.1, "planning_candidates": 16,
+    "min_return_std": 0.1, "planning_candidates": 16, "bootstrap": False,
 }  # fmt: skip
 EPOCHS = {"behavior_updates": 2400, "critic_updates": 100}  # the authors' passes over a million rows
 
@@ -313,6 +315,22 @@ def planned_returns(reward: Tensor, end: Tensor, value: Tensor, gamma: float, re
     return torch.tensor(backwards[::-1], dtype=torch.float64)
 
 
+def with_tails(reward: Tensor, end: Tensor, terminal: Tensor, value: Tensor, gamma: float) -> Tensor:
+    """Adds γ V to the reward at each truncation, where the last state's V stands in for that of the next.
+
+    With no critic yet, the episode is taken to go on earning what it did in its last 1 / (1 - γ) steps.
+    """
+    tailed = reward.clone()
+    recent = round(1 / (1 - gamma))
+    stops = (end.nonzero()[:, 0] + 1).tolist()
+    for start, stop in pairwise([0, *stops]):
+        last = stop - 1
+        if not terminal[last]:
+            steady = reward[max(start, stop - recent) : stop].mean() / (1 - gamma)
+            tailed[last] += gamma * (value[last] if value[last].isfinite() else steady)
+    return tailed
+
+
 # ---- Acting ----
 
 
@@ -458,13 +476,20 @@ def learn(agent: SfBC, data: Transitions, run: common.Run, args: Args) -> None:
         common.say(f"The budget ended after {rounds_begun} of the critic's {args.rounds} rounds had begun.")
 
 
+def returns_of(data: Transitions, value: Tensor, args: Args) -> Tensor:
+    reward = data.reward
+    if args.bootstrap and args.gamma < 1:  # an undiscounted return is finite only because the episode is
+        reward = with_tails(reward, data.end, data.terminal, value, args.gamma)
+    return planned_returns(reward, data.end, value, args.gamma, args.recursion)
+
+
 def begin_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run) -> None:
     """New targets from the last round's critic, and then a new critic."""
     args = agent.args
     value = torch.full_like(data.reward, -math.inf)  # with no critic yet, the returns are the Monte Carlo ones
     if agent.critic.round:
         value = state_values(agent, state, run)
-    returns = planned_returns(data.reward, data.end, value, args.gamma, args.recursion)
+    returns = returns_of(data, value, args)
     data.target = agent.new_critic(stage_after(run.step, args), returns)
     run.log({"charts/target_mean": agent.critic.mean, "charts/planned_share": (value >= returns).float().mean()})
 
@@ -473,7 +498,7 @@ def resume_round(agent: SfBC, data: Transitions, state: Tensor, run: common.Run)
     """Targets for rows that changed in mid-round. The critic keeps m and v, and stands in for the last round's."""
     critic = agent.critic
     value = state_values(agent, state, run) if critic.round > 1 else torch.full_like(data.reward, -math.inf)
-    returns = planned_returns(data.reward, data.end, value, agent.args.gamma, agent.args.recursion)
+    returns = returns_of(data, value, agent.args)
     data.target = ((returns - critic.mean.item()) / critic.std.item()).float()
 
 
@@ -568,6 +593,7 @@ class Transitions:
         self.action = torch.from_numpy(episodes.action.reshape(len(self.obs), -1))  # (N, A)
         self.reward = torch.from_numpy(episodes.reward)
         self.end = torch.from_numpy(episodes.end)  # true in each episode's last row
+        self.terminal = torch.from_numpy(episodes.terminal)
         self.target = torch.zeros(0)  # (N,), once a round has begun
         self.pool = weighted(episodes.origins(), weights)  # the rows that batches are drawn from
 

@@ -100,6 +100,9 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["start_windows"] = None
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
+        flags["bootstrap"] = flags["preset"] is None
+    if script == "dreamer":
+        flags["seek_signal"] = flags["preset"] is None
     return flags
 
 

@@ -145,6 +145,14 @@ def test_planning_only_lifts_targets_and_stays_inside_an_episode(seed):
     assert changed.nonzero().flatten().tolist() == list(range(20, 30))
 
 
+@pytest.mark.parametrize("value, tail", [(-math.inf, 3), (10.0, 5)])
+def test_a_time_limit_bootstraps_and_a_termination_does_not(value, tail):
+    reward = torch.tensor([9.0, 9, 9, 2, 4])
+    end, terminal = torch.tensor([0, 1, 0, 0, 1]).bool(), torch.tensor([0, 1, 0, 0, 0]).bool()
+    tailed = sfbc.with_tails(reward, end, terminal, torch.full((5,), value), 0.5)
+    assert tailed.tolist() == [9, 9, 9, 2, 4 + tail]
+
+
 def test_soft_values_and_standardised_targets():
     critic, q = sfbc.Critic(1, 1, ()), torch.tensor([[0, 0.1]])
     assert critic.standardise(torch.tensor([5.0, 15]), floor=0.1).tolist() == [-1, 1]
@@ -173,7 +181,9 @@ def test_a_rounds_targets_come_from_the_last_critic_and_the_cached_candidates(re
     (cache,) = Path("run/candidates").iterdir()
     with torch.no_grad():
         q = agent.critic(agent.units.standardise(data.obs)[:, None], checkpoint(cache)["candidates"])
-    returns = sfbc.planned_returns(data.reward, data.end, agent.critic.soft_value(q, 3), 0.5, recursion)
+    value = agent.critic.soft_value(q, 3)
+    reward = data.reward + 0.5 * value * data.end  # the probe's episodes end at its time limit
+    returns = sfbc.planned_returns(reward, data.end, value, 0.5, recursion)
     close(checkpoint()["parts"]["data"]["target"], ((returns - returns.mean()) / returns.std(correction=0)).float())
 
 
