@@ -72,6 +72,7 @@ nav:
       - The drone: drone.md
       - Changelog: repository/CHANGELOG.md
   - Evidence:
+      - Scoreboard: scoreboard.md
       - The papers' claims: claims.md
       - Speed: speed.md
       - Benchmarks: repository/benchmarks/README.md

@@ -20,7 +20,8 @@ from benchmarks.shared import RESULTS, RUNS, Row, replace_rows, run_script, task
 
 def measure(script: str, task: str, flags: str, seed: int) -> Row:
     result = run_script(script, f"{flags} --seed {seed}", RUNS / script / task / f"seed-{seed}")
-    return {"task": task, "seed": seed} | {name: round(value, 3) for name, value in result.items()}
+    rounded = {name: round(value, 3) for name, value in result.items() if isinstance(value, float)}
+    return {"task": task, "seed": seed} | result | rounded
 
 
 def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:

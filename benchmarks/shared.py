@@ -69,8 +69,14 @@ def fresh_run(flags: str, folder: Path) -> list[str]:
     return [*shlex.split(flags), "--run-dir", str(folder), "--overwrite", "--device", "cpu"]
 
 
+def commit_of(project: Path) -> str:
+    """Empty outside a git checkout."""
+    found = subprocess.run(["git", "-C", project, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+    return found.stdout.strip()
+
+
 def run_script(script: str, flags: str, folder: Path, project: Path = ROOT) -> Row:
-    """The result of a new run in a process of its own, and that process's peak memory."""
+    """The result of a new run in its own process, that process's peak memory and CPU time, and the commit."""
     command = [sys.executable, str(project / f"{script}.py"), *fresh_run(flags, folder)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
@@ -81,4 +87,5 @@ def run_script(script: str, flags: str, folder: Path, project: Path = ROOT) -> R
         raise subprocess.CalledProcessError(process.returncode, shlex.join(command))
 
     unit = 1 if sys.platform == "darwin" else 1024  # bytes in one of ru_maxrss
-    return json.loads(output.splitlines()[-1]) | {"peak_mb": round(usage.ru_maxrss * unit / 1e6)}
+    costs = {"peak_mb": round(usage.ru_maxrss * unit / 1e6), "cpu_seconds": round(usage.ru_utime + usage.ru_stime)}
+    return json.loads(output.splitlines()[-1]) | costs | {"commit": commit_of(project)}
