@@ -7,6 +7,7 @@ Paper: Hafner et al., Dream to Control: Learning Behaviors by Latent Imagination
 https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the reasons):
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, ReLU, and padded convolutions that take any image size. `--preset paper` has the paper's sizes.
+- While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
 - Imagined rollouts start from every second replayed state, which halves their cost.
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
@@ -34,7 +35,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, require
+from common import Count, Discount, Fraction, FromTask, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -44,7 +45,8 @@ class Args(common.RunArgs):
     """Dreamer (V1). Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 6000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 6000  # training budget, in environment steps
+    eval_every: FromTask[Whole] = 2000  # steps between evaluations during training, which choose best.pt; 0 is none
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
@@ -60,6 +62,7 @@ class Args(common.RunArgs):
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
+    seek_signal: bool = True  # after them, act at random with held actions until a reward varies or an episode ends
     update_every: Positive = 4.0  # environment steps per gradient update
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
@@ -89,7 +92,7 @@ class Args(common.RunArgs):
     # Learning the actor and the critic
     horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
     dream_every: Count = 2  # start an imagined rollout from every Nth state of a sequence
-    gamma: Discount = 0.98  # γ, the discount factor per decision
+    gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps after one step, 1 only at the horizon
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 1e-3  # learning rate of the critics and the temperature
@@ -125,8 +128,16 @@ PAPER: dict[str, Any] = {
     "reward_layers": 2, "continue_layers": 3, "actor_layers": 4, "critic_layers": 3,
     "model_lr": 6e-4, "vector_scale": 1.0, "reward_scale": 1.0, "free_nats": 3.0,
     "horizon": 15, "dream_every": 1, "gamma": 0.99, "actor_lr": 8e-5, "critic_lr": 8e-5,
-    "init_std": 5.0, "entropy_bonus": 0.0,
+    "init_std": 5.0, "entropy_bonus": 0.0, "seek_signal": False,
 }  # fmt: skip
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
+    episode = env.time_limit or 1000  # decisions
+    size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
+    budget = min(max(15 * episode * size // 2, 6000), 100_000)
+    return {"total_timesteps": budget, "eval_every": max(2000, budget // 10), "gamma": 0.98 if episode <= 200 else 0.99}
 
 
 # ---- The world model ----
@@ -153,7 +164,7 @@ class Gaussian(NamedTuple):
 
     def sample(self) -> Tensor:
         """Reparameterised, so gradients reach the mean and the std."""
-        return self.mean + self.std * torch.randn_like(self.mean)
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
 
     def log_prob(self, x: Tensor) -> Tensor:
         return (-0.5 * ((x - self.mean) / self.std).square() - self.std.log() - 0.5 * math.log(math.tau)).sum(-1)
@@ -237,6 +248,10 @@ class WorldModel(nn.Module):
             self.reward_moments.track(row["reward"])
         if row["terminal"] and self.continue_head is not None:
             self.seen_terminal.fill_(True)
+
+    def has_signal(self) -> bool:
+        """Until a reward has varied or an episode has terminated, every policy has the same value."""
+        return bool(self.seen_terminal or self.reward_moments.var > 0)
 
     def reward_units(self) -> tuple[Tensor, Tensor]:
         """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
@@ -397,7 +412,8 @@ def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Te
     entropies = []
     for _ in range(args.horizon):
         action, log_prob, entropy = actor.sample(states[-1].detach())
-        states.append(model.rssm.imagine_step(states[-1], action))
+        with torch.set_grad_enabled(action.requires_grad):  # a discrete action passes no gradient
+            states.append(model.rssm.imagine_step(states[-1], action))
         log_probs.append(log_prob)
         entropies.append(entropy)
 
@@ -409,10 +425,12 @@ def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Te
 
 def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
     """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
+    bootstrapped = rewards + discounts * (1 - lam) * next_values
+    carried = discounts * lam
     returns = []
     later = next_values[-1]
-    for k in reversed(range(len(rewards))):
-        later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
+    for now, share in zip(bootstrapped.flip(0), carried.flip(0), strict=True):
+        later = now + share * later
         returns.append(later)
     return torch.stack(returns[::-1])
 
@@ -639,6 +657,8 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             envs.reset()
         elif run.step < args.prefill:
             envs.step(agent.actions.random() for _ in envs)
+        elif args.seek_signal and not agent.model.has_signal():
+            envs.step(held_or_random(agent, env) for env in envs)
         else:
             actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
             envs.step(actions)
@@ -658,6 +678,14 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         run.checkpoint()
 
     say_if_untrained(agent, run)
+
+
+def held_or_random(agent: Dreamer, env: common.Recorder) -> Tensor:
+    """Repeat the last action with a probability that differs by episode. Noise alone seldom gets a body far."""
+    persistence = (env.episode_seed or 0) % 10 / 10
+    if env.action is not None and torch.rand(()) < persistence:
+        return env.action
+    return agent.actions.random()
 
 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
@@ -953,6 +981,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

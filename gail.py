@@ -35,7 +35,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, Whole, require
+from common import Count, Discount, Fraction, FromTask, NonNegative, Positive, Size, Whole, require
 from folio_envs import data
 
 Tensors = dict[str, Tensor]
@@ -46,9 +46,10 @@ class Args(data.DataArgs, common.RunArgs):
     """GAIL. Rerun a command to resume its run."""
 
     env: str = ""  # Gymnasium id, or my_module:MyEnv-v0; by default the dataset's own, or with no dataset Pendulum-v1
-    total_timesteps: Count = 100_000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 100_000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-    eval_every: Whole = 25_000  # steps between evaluations during training, which choose best.pt; 0 is none
+    num_envs: FromTask[common.EnvCount] = 1  # parallel environments
+    eval_every: FromTask[Whole] = 25_000  # steps between evaluations during training, which choose best.pt; 0 is none
     algo: Literal["gail", "rl", "bc"] = "gail"  # rl is PPO on the environment's reward; bc is behaviour cloning
 
     # Demonstrations, beside --dataset
@@ -72,15 +73,15 @@ class Args(data.DataArgs, common.RunArgs):
 
     # The generator
     generator: Literal["ppo_clip", "ppo_kl"] = "ppo_clip"  # PPO with a clipped ratio, or with an adaptive KL penalty
-    rollout_steps: Count = 1024  # environment steps per iteration
+    rollout_steps: FromTask[Count] = 1024  # environment steps per iteration
     epochs: Count = 10  # PPO epochs over each rollout
     batch_size: Count = 256  # minibatch size of every network, in transitions; --rnn rounds it up to whole episodes
-    gamma: Discount = 0.98  # γ, the discount factor
-    lam: Fraction = 0.8  # λ of generalised advantage estimation (GAE)
+    gamma: FromTask[Discount] = 0.98  # γ, the discount factor
+    lam: FromTask[Fraction] = 0.8  # λ of generalised advantage estimation (GAE)
     clip: Positive = 0.2  # ε, the clipping range of ppo_clip
     target_kl: Positive = 0.01  # the KL divergence per iteration that ppo_kl aims for
-    entropy_bonus: NonNegative = 0.01  # c_ent, weight of the policy's entropy bonus
-    actor_lr: Positive = 2e-3  # learning rate of the policy
+    entropy_bonus: NonNegative = 0.0  # c_ent, weight of the policy's entropy bonus
+    actor_lr: Positive = 1e-3  # learning rate of the policy
     anneal_lr: bool = True  # anneal the policy's learning rate linearly to 0 over the budget
     critic_lr: Positive = 3e-3  # learning rate of the critic
     max_grad_norm: Positive = 0.5  # maximum norm for gradient clipping, of the policy and of the critic
@@ -88,8 +89,24 @@ class Args(data.DataArgs, common.RunArgs):
     # Network sizes
     units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
-    first_log_std: float = 0.0  # initial log σ of continuous actions, where the bounds are ±1
+    first_log_std: float = -0.5  # initial log σ of continuous actions, where the bounds are ±1
     action_range: tuple[float, ...] = ()  # bounds to act within, lows and then highs; with no environment, the data's
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The horizons grow with an episode's length, and the budget also with the sizes of the spaces."""
+    episode = env.time_limit or 1000
+    size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
+    horizon = min(max(episode / 5, 50), 200)  # 1 / (1 - γ), of which GAE looks a tenth ahead
+    budget = min(max(60 * episode * size, 100_000), 1_000_000)
+    return {
+        "total_timesteps": budget,
+        "eval_every": max(25_000, budget // 8),
+        "num_envs": 16 if env.independent and not args.env_processes else 1,
+        "rollout_steps": 1024 if episode <= 500 else 2048,
+        "gamma": round(1 - 1 / horizon, 3),
+        "lam": round(1 - 10 / horizon, 2),
+    }
 
 
 # ---- The policy and the critic ----
@@ -769,6 +786,8 @@ def train(args: Args) -> dict[str, float]:
         if not args.env:
             return clone_alone(args, run)
         with data.make_env(args) as env:
+            if args.algo != "bc":
+                run.choose(task_defaults(env, args))
             agent = run.build(GAIL, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

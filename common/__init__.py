@@ -13,13 +13,24 @@ from .env.evaluation import FIRST_SEED, Player, evaluate, noise, play, score, va
 from .env.export import export, export_policy, load_policy
 from .env.opening import check_rendering, make_env, protocol_defaults
 from .env.recorder import Recorder
-from .env.spaces import as_frames, as_tensors, blank_obs, by_name, flat, graph_sizes, is_image, vector_size
+from .env.spaces import (
+    as_frames,
+    as_tensors,
+    blank_obs,
+    by_name,
+    count_numbers,
+    flat,
+    graph_sizes,
+    is_image,
+    vector_size,
+)
 from .env.video import record_video, write_video
 from .errors import UserError, require, require_finite, say
 from .files import write_atomically
 from .flags import (
     Count,
     Discount,
+    EnvCount,
     EnvOptions,
     Fraction,
     FromTask,

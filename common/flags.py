@@ -23,6 +23,7 @@ Size = Annotated[int, Range(1, 65_536, "at least 1 and at most 65,536")]  # a ne
 SizeOr0 = Annotated[int, Range(0, 65_536, "at least 0 and at most 65,536")]
 Layers = Annotated[int, Range(1, 256, "at least 1 and at most 256")]  # a network's depth
 LayersOr0 = Annotated[int, Range(0, 256, "at least 0 and at most 256")]
+EnvCount = Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")]
 Positive = Annotated[float, Range(sys.float_info.min, sys.float_info.max, "finite and above 0")]
 NonNegative = Annotated[float, Range(0, sys.float_info.max, "finite and at least 0")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
@@ -64,7 +65,7 @@ class RunArgs(NamedFields):
 
     _: KW_ONLY
     wrappers: tuple[str, ...] = ()  # Gymnasium wrappers, in order: module:Class or 'module:Class(key=literal, ...)'
-    num_envs: Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")] = 1  # parallel environments
+    num_envs: EnvCount = 1  # parallel environments
     env_processes: bool = False  # one subprocess per environment; faster if a step takes over a millisecond
     frames_as_vector: bool = False  # flatten stacked frames into a vector, instead of taking them as an image
     sort_entries: bool = False  # join a nested observation's parts in sorted order, instead of Gymnasium's

@@ -20,7 +20,7 @@ from benchmarks.shared import ROOT, with_project
 
 DATA = Path("runs", "data")
 PPO = """--algo rl --total-timesteps 100000 --gamma 0.99 --lam 0.95 --actor-lr 1e-3 --num-envs 8 --eval-every 0
-    --seed 101 --export"""
+    --rollout-steps 1024 --entropy-bonus 0.01 --first-log-std 0 --seed 101 --export"""
 
 
 def python(*words: object) -> None:

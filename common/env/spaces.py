@@ -101,6 +101,11 @@ def vector_size(space: gym.Space) -> int:
     return sum(math.prod(part.shape) for part in parts)
 
 
+def count_numbers(space: gym.Space) -> int:
+    """In one of its values. A Discrete counts one for each choice, and a Graph nothing."""
+    return sum(gym.spaces.flatdim(part) for part in parts_of(space).values() if isinstance(part, NUMERIC))
+
+
 def graph_sizes(observations: Any, actions: Any) -> tuple[int, int]:
     """From the two spaces: the number of nodes, which is that of the action's rows, and of features per node."""
     problem = f"Unsupported observations: a {type(observations).__name__}, not a Graph."
