@@ -74,6 +74,7 @@ nav:
       - The drone: drone.md
       - Changelog: repository/CHANGELOG.md
   - Evidence:
+      - Scoreboard: scoreboard.md
       - The papers' claims: claims.md
       - Speed: speed.md
       - Benchmarks: repository/benchmarks/README.md
