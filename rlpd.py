@@ -96,7 +96,7 @@ PAPER: dict[str, Any] = {
 
 def task_defaults(env: common.Recorder, recording: data.Episodes | None, args: Args) -> dict[str, Any]:
     steps = min(env.time_limit or 1000, 5000)  # in an episode
-    small = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space) <= 6
+    small = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) <= 6
     sparse = recording is not None and (recording.reward == recording.reward.min()).mean() > 0.9
     return {
         "total_timesteps": max(10_000, (100 if small else 200) * steps),
@@ -253,6 +253,7 @@ class RLPD(nn.Module):
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size)
         # q(critics, z, a, bf16) is critics(z, a, bf16), compiled under --compile.
         self.q: Any = torch.compile(Critics.forward, disable=not args.compile)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> Tensors:
         """A gradient step of the critics on each minibatch, then one of the actor and α on the last. (G, B, ...)"""
