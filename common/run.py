@@ -81,6 +81,7 @@ class Run:
         self.last_due: dict[str, int] = {}
         self.chunks: list[Chunk] = []
         self.result: dict[str, float] = {}
+        self.recording: dict[str, Any] = {}  # plain values that describe the script's data, so that it can do without
         self.tracking = {"id": uuid.uuid4().hex[:12], "rows": 0}  # the W&B run, and the rows that it is known to have
 
         self.started = self.saved_at = time.monotonic()
@@ -131,6 +132,7 @@ class Run:
         saved = load_weights(agent, Path(path))
         self.step = saved["step"]
         self.trained_seconds = saved["seconds"]
+        self.recording = self.recording or saved.get("recording", {})
         self.dir = Path(self.args.run_dir or Path(path).parent)
         require(not self.dir.is_file(), f"--run-dir {self.dir} is a file. Name a folder.")
         self.check_outputs()
@@ -305,7 +307,7 @@ class Run:
         return self.dir / name
 
     def weights(self) -> dict[str, Any]:
-        origin = {"format": FORMAT, "script": self.script, "args": plain(self.args)}
+        origin = {"format": FORMAT, "script": self.script, "args": plain(self.args), "recording": self.recording}
         return origin | {"step": self.step, "seconds": self.seconds, "networks": networks_of(self.agent)}
 
     def keep(self, name: str) -> None:
@@ -384,8 +386,11 @@ class Run:
         """Log and print the scores of `validate`, and keep the policy if its return is the best so far."""
         self.log_scores(scores, also)
         say(f"Step {self.step}: evaluation {self.describe(scores, also)}")
-        if self.keep_best and scores["return_mean"] > self.best:
-            self.best = scores["return_mean"]
+        self.keep_if_best(scores["return_mean"])
+
+    def keep_if_best(self, score: float) -> None:
+        if self.keep_best and score > self.best:
+            self.best = score
             self.keep("best.pt")
 
     def shown(self, scores: dict[str, float], also: Sequence[str]) -> dict[str, float]:
