@@ -68,6 +68,7 @@ class Args(DataArgs, common.RunArgs):
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
     units: Size = 64  # scales every layer's width in that network; the authors' is 256
     standardise: bool = True  # normalise each entry of the state by the data set's mean and standard deviation
+    clip_states: bool = True  # to 10 of those deviations, or an entry that barely varied in the data could be huge
 
     # Sampling from it
     solver_calls: Count = 15  # D, DPM-Solver's network evaluations per action
@@ -336,7 +337,7 @@ class SfBC(nn.Module):
         default_picks = 4 if is_locomotion(args.dataset) else 1
         self.picks = args.picks or default_picks
 
-        self.units = Units(observation_space, action_space)
+        self.units = Units(observation_space, action_space, clips=args.standardise and args.clip_states)
         state_size = len(self.units.mean)
         action_size = self.units.size
         noise_net = SmallNoiseNet if args.network == "small" else LargeNoiseNet
@@ -595,9 +596,10 @@ class Transitions:
 class Units(common.BoxActions):
     """The networks see standardised states, and each action dimension scaled to [-1, 1]."""
 
-    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space, clips: bool = False) -> None:
         state_size = common.vector_size(observation_space)
         super().__init__(common.action_box(action_space))
+        self.clips = clips
         self.mean = nn.Buffer(torch.zeros(state_size))
         self.std = nn.Buffer(torch.ones(state_size))
         # A checkpoint holds the bounds too, since with no environment they are the range of the data's actions.
@@ -618,7 +620,8 @@ class Units(common.BoxActions):
             self.std.copy_(torch.where(constant, own_size, self.std))
 
     def standardise(self, obs: Tensor) -> Tensor:
-        return (obs - self.mean) / self.std
+        state = (obs - self.mean) / self.std
+        return state.clamp(-10, 10) if self.clips else state
 
     def share_beyond(self, action: Tensor) -> float:
         """The fraction of these numbers that `from_flat` clips."""

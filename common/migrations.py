@@ -99,6 +99,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["start_windows"] = None
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
+        flags["clip_states"] = False
     return flags
 
 
