@@ -30,16 +30,17 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
+from common import Count, Fraction, FromTask, Layers, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import (
+    Control,
     DataArgs,
     Episodes,
-    box_of,
+    Span,
     choose_env,
     entry_indices,
     make_env,
     open_demonstrations,
-    range_of,
+    split_episodes,
     weighted,
 )
 
@@ -65,8 +66,9 @@ class Args(DataArgs, common.RunArgs):
 
     # Action chunks
     obs_horizon: Size = 2  # O, the latest observations that the policy sees
-    horizon: Size = 16  # H, actions predicted, from the step of the oldest observation on
-    action_horizon: Size = 8  # actions executed before it predicts again
+    horizon: FromTask[Size] = 16  # H, actions predicted, from the step of the oldest observation on
+    action_horizon: FromTask[Size] = 8  # actions executed before it predicts again
+    mask_padding: bool = True  # train on every observation, with no loss on the actions past an episode's end
 
     # The generative model
     method: Literal["flow", "ddim", "ddpm", "regression"] = "flow"  # DDIM and DDPM are trained alike
@@ -79,8 +81,9 @@ class Args(DataArgs, common.RunArgs):
     # Observations and actions
     scaling: Literal["standard", "limits"] = "standard"  # to mean 0 and deviation 1, or from the data's range to ±1
     obs_differences: bool = True  # give earlier observations as differences from the latest
-    relative_to: tuple[str, ...] = ()  # predict actions as offsets from these entries, by name or index: a position
-    relative_obs: tuple[str, ...] = ()  # entries that hold points, to be measured from that position too
+    clip_obs: bool = True  # clip each entry to its range in the data, or one that barely varied could be huge
+    relative_to: FromTask[tuple[str, ...]] = ()  # predict actions as offsets from this position: entries or indices
+    relative_obs: FromTask[tuple[str, ...]] = ()  # entries that hold points, to be measured from that position too
     action_range: tuple[float, ...] = ()  # with no environment, the actions' lows and then highs; by default the data's
 
     # Images
@@ -97,7 +100,8 @@ class Args(DataArgs, common.RunArgs):
     weight_decay: NonNegative = 0.05  # AdamW's
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.as_trained(self.init, "scale_by_bounds", "smallest_map")
+        chosen = ("horizon", "action_horizon", "relative_to", "relative_obs")
+        defaults = common.as_trained(self.init, "scale_by_bounds", "smallest_map", *chosen)
         if self.env:
             defaults |= common.protocol_defaults(self)
         return defaults
@@ -106,12 +110,32 @@ class Args(DataArgs, common.RunArgs):
 PAPER: dict[str, Any] = {
     "method": "ddpm", "network": "unet", "units": 256, "step_features": 256, "scaling": "limits", "lr": 1e-4,
     "cnn_channels": (64, 64, 128, 128, 256, 256, 512, 512), "obs_differences": False, "weight_decay": 1e-6,
-    "total_timesteps": 210_000,
+    "total_timesteps": 210_000, "horizon": 16, "action_horizon": 8, "relative_to": (), "relative_obs": (),
+    "mask_padding": False, "clip_obs": False,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features": 128, "total_timesteps": 510_000}}
 
 
-# ---- The paper's diffusion: its loss, and two samplers from noise x to a chunk of actions ----
+def task_defaults(episodes: Episodes, args: Args) -> dict[str, Any]:
+    """A chunk runs open-loop, which suits slow actions and velocities. Forces need feedback at every step."""
+    control = Control(episodes, split_episodes(episodes, args).training)
+    is_slow = all(control.autocorrelation(steps) > 0.6 for steps in range(1, 9))
+    suits_chunks = is_slow or control.sets_velocities()
+    executed = args.action_horizon
+    if args.is_undecided("action_horizon"):
+        room = args.horizon - args.obs_horizon + 1
+        executed = max(1, min(8, room)) if suits_chunks else 1
+
+    needed = 4 * math.ceil((args.obs_horizon - 1 + executed) / 4)  # the U-Net halves it twice
+    defaults: dict[str, Any] = {"horizon": max(needed, 16) if executed > 1 else needed, "action_horizon": executed}
+    if suits_chunks and args.is_undecided("relative_to") and (position := control.position()):
+        defaults["relative_to"] = position
+        if points := control.points():
+            defaults["relative_obs"] = points
+    return defaults
+
+
+# ---- The paper's diffusion: its loss, entry by entry, and two samplers from noise x to a chunk of actions ----
 
 
 def cosine_schedule(steps: int) -> list[float]:
@@ -136,7 +160,7 @@ def diffusion_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     noise = torch.randn_like(actions)
     alpha_bar = alpha_bars(actions.device)[k, None, None]
     noisy = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise
-    return F.mse_loss(denoise(noisy, k), noise)
+    return F.mse_loss(denoise(noisy, k), noise, reduction="none")
 
 
 def clean_estimate(x: Tensor, noise: Tensor, k: int) -> Tensor:
@@ -176,7 +200,7 @@ def flow_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     t = torch.rand_like(actions[:, 0, 0])
     noise = torch.randn_like(actions)
     noisy = torch.lerp(noise, actions, t[:, None, None])
-    return F.mse_loss(denoise(noisy, K * t), actions - noise)
+    return F.mse_loss(denoise(noisy, K * t), actions - noise, reduction="none")
 
 
 def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
@@ -188,7 +212,7 @@ def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
 
 def regression_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     """The baseline: with no noise to tell them apart, it learns the mean of all the demonstrated routes."""
-    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions)
+    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions, reduction="none")
 
 
 LOSSES = {"ddpm": diffusion_loss, "ddim": diffusion_loss, "flow": flow_loss, "regression": regression_loss}
@@ -425,7 +449,8 @@ class Scaler(nn.Module):
             scale = (high - low) / 2
         else:
             centre = rows.mean(0)
-            scale = (rows - centre).square().mean(0).sqrt()
+            deviation = (rows - centre).square().mean(0).sqrt()
+            scale = deviation.maximum((high - low) / 20)  # or a rare flicker would lie hundreds of deviations out
         varies = high - low > 1e-6 * centre.abs()
         scale = torch.where(varies, scale, centre.abs().clamp(min=1))
         self.load_state_dict({"centre": centre, "scale": scale, "low": low, "high": high})
@@ -512,7 +537,10 @@ class Policy(nn.Module):
     def condition_on(self, history: Tensor) -> tuple[Denoise, Tensor]:
         """The observations are encoded once, however many denoising steps follow."""
         seen, origin = self.reframe(history[..., : self.vector_size])
-        features = torch.cat([self.obs_scaler(seen), history[..., self.vector_size :]], -1).flatten(1)
+        scaled = self.obs_scaler(seen)
+        if self.args.clip_obs:
+            scaled = self.obs_scaler.clip(scaled)
+        features = torch.cat([scaled, history[..., self.vector_size :]], -1).flatten(1)
 
         def denoise(x: Tensor, k: Tensor | float) -> Tensor:
             step = self.step_embedding(k).expand(len(x), -1)
@@ -563,10 +591,12 @@ class Policy(nn.Module):
 # ---- One update, and the loop ----
 
 
-def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor) -> Tensor:
+def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor, mask: Tensor) -> Tensor:
+    """The mean over the steps at which `mask` (B, H) is 1."""
     denoise, origin = policy.condition_on(policy.encode(inputs))
     loss = LOSSES[policy.args.method]
-    return loss(denoise, policy.action_scaler(actions - origin))
+    errors = loss(denoise, policy.action_scaler(actions - origin)).mean(-1)
+    return (mask * errors).sum() / mask.sum()
 
 
 def learning_rate(step: int, args: Args) -> float:
@@ -604,10 +634,10 @@ class DiffusionPolicy(nn.Module):
         self.policy.fit_scalers(vectors, actions)
         self.average.fit_scalers(vectors, actions)
 
-    def update(self, inputs: Inputs, actions: Tensor, step: int) -> dict[str, Tensor]:
+    def update(self, inputs: Inputs, actions: Tensor, mask: Tensor, step: int) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
         with self.precision.autocast():
-            loss = self.imitation_loss(self.policy, inputs, actions)
+            loss = self.imitation_loss(self.policy, inputs, actions, mask)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -619,8 +649,8 @@ class DiffusionPolicy(nn.Module):
 
 def learn(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:
     while run.step < args.total_timesteps:
-        inputs, actions = data.sample(agent.batch_size)
-        metrics = agent.update(inputs, actions, run.step)
+        inputs, actions, mask = data.sample(agent.batch_size)
+        metrics = agent.update(inputs, actions, mask, run.step)
         run.step += 1
 
         common.require_finite(metrics, run.step)
@@ -641,7 +671,7 @@ def held_out_scores(agent: DiffusionPolicy, data: Windows | None) -> dict[str, f
     errors = []
     with common.own_random_state(0):
         for rows in thinned(data.held_out, 4096).split(agent.batch_size):
-            inputs, actions = data.batch(rows)
+            inputs, actions, _ = data.batch(rows)
             errors.append(policy.predict(policy.encode(inputs)) - actions[:, agent.args.obs_horizon - 1 :])
     executed = torch.cat(errors)[:, : agent.args.action_horizon]
     return {"held_out_error": executed.square().mean().sqrt().item()}
@@ -663,7 +693,8 @@ def make_player(agent: DiffusionPolicy) -> common.Player:
 def window_rows(first: int, stop: int, args: Args) -> Tensor:
     """An episode's windows, at least one, as rows of the data. Past either end, that row repeats. -> (windows, H)"""
     earliest = first - args.obs_horizon + 1
-    latest = stop - args.horizon + args.action_horizon - 1
+    overhang = args.horizon - args.obs_horizon if args.mask_padding else args.action_horizon - 1  # of the last window
+    latest = stop - args.horizon + overhang
     starts = torch.arange(earliest, max(earliest, latest) + 1)
     return (starts[:, None] + torch.arange(args.horizon)).clamp(first, stop - 1)
 
@@ -673,20 +704,12 @@ def thinned(windows: Tensor, most: int) -> Tensor:
     return windows[:: 1 + len(windows) // most]
 
 
-def training_episodes(available: int, args: Args) -> int:
-    if args.num_demos:
-        return args.num_demos
-    if args.env:
-        return available
-    return max(1, available * 9 // 10)  # only held-out episodes can score the policy
-
-
 class Windows:
     """The demonstrations end to end, and the rows of each window. Whole episodes are held out."""
 
     def __init__(self, episodes: Episodes, policy: Policy, args: Args) -> None:
         self.files = episodes.files
-        self.obs_horizon = args.obs_horizon
+        self.args = args
         self.device = policy.bounds.low.device
         obs, self.actions = episodes.tensors()
         if episodes.shrunk_from:
@@ -694,28 +717,37 @@ class Windows:
         else:
             self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
 
-        windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]  # of each episode
-        count = training_episodes(len(windows), args)
-        require(count <= len(windows), f"--num-demos is {count}, but {episodes.name} has {len(windows)} episodes.")
-        self.training = torch.cat(windows[:count])
-        self.held_out = torch.cat(windows)[len(self.training) :]
-        common.say(f"Data: {episodes.summary()}. Training on {len(self.training):,} windows of {count:,} episodes.")
-        origins = episodes.origins()[self.training[:, 0].numpy()]
-        self.training = self.training[weighted(origins, args.dataset_weights)]
+        self.split = split_episodes(episodes, args)
+        self.training, self.validation, self.held_out = map(self.windows_of, self.split)
+        if not args.evaluate:
+            trained_on = f"{len(self.training):,} windows of {len(self.split.training):,} episodes"
+            common.say(f"Data: {episodes.summary()}. Training on {trained_on}.")
+            origins = episodes.origins()[self.training[:, 0].numpy()]
+            self.training = self.training[weighted(origins, args.dataset_weights)]
 
-    def batch(self, rows: Tensor) -> tuple[Inputs, Tensor]:
-        """(B, H) -> each input (B, O, ...), and the actions (B, H, A)"""
-        observed = rows[:, : self.obs_horizon]
+    def windows_of(self, spans: list[Span]) -> Tensor:
+        none = torch.zeros(0, self.args.horizon, dtype=torch.long)
+        return torch.cat([none, *(window_rows(first, stop, self.args) for first, stop in spans)])
+
+    def recorded(self, rows: Tensor) -> Tensor:
+        """False past the episode's end, where a window's rows repeat. (B, H)"""
+        advances = rows[:, self.args.obs_horizon - 1 :].diff() > 0
+        return F.pad(advances, (self.args.obs_horizon, 0), value=True)
+
+    def batch(self, rows: Tensor) -> tuple[Inputs, Tensor, Tensor]:
+        """(B, H) -> each input (B, O, ...), the actions (B, H, A), and the loss's mask (B, H)"""
+        observed = rows[:, : self.args.obs_horizon]
         inputs = [x[observed].to(self.device) for x in self.inputs]
-        return inputs, self.actions[rows].to(self.device)
+        mask = self.recorded(rows).float() if self.args.mask_padding else torch.ones(rows.shape)
+        return inputs, self.actions[rows].to(self.device), mask.to(self.device)
 
-    def sample(self, batch_size: int) -> tuple[Inputs, Tensor]:
+    def sample(self, batch_size: int) -> tuple[Inputs, Tensor, Tensor]:
         return self.batch(self.training[torch.randint(len(self.training), (batch_size,))])
 
     def vectors_and_actions(self) -> tuple[Tensor, Tensor]:
         """Of enough training windows for their statistics."""
         rows = thinned(self.training, 100_000)
-        vectors = self.inputs[0][rows[:, : self.obs_horizon]]
+        vectors = self.inputs[0][rows[:, : self.args.obs_horizon]]
         return vectors.to(self.device), self.actions[rows].to(self.device)
 
 
@@ -754,15 +786,13 @@ def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
     if not args.env:  # a recording declares no bounds, and an environment that scores it later must not add its own
         args = replace(args, scale_by_bounds=False)
-    check_settings(args)
     common.check_rendering(args, make_env)
 
     with common.Run(args, args.total_timesteps) as run:
-        env, episodes = open_demonstrations(args, lambda space: Shrink(space, args))
-        if not args.env:  # the bounds are stored, so that evaluating on other data does not move them
-            args = replace(args, action_range=args.action_range or range_of(env.action_space))
-            run.args = args
-            env.action_space = box_of(args.action_range, env.action_space)
+        env, episodes, run.recording = open_demonstrations(args, lambda space: Shrink(space, args))
+        if episodes is not None and not args.evaluate:
+            run.choose(task_defaults(episodes, args))
+        check_settings(args)
         agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
         data = None if episodes is None else Windows(episodes, agent.policy, args)
         del episodes  # vectors would be held twice

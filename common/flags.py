@@ -130,11 +130,13 @@ def flag(name: str) -> str:
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    """Numbers, words and switches, as they would be typed."""
+    """Numbers, words, switches and tuples, as they would be typed."""
     words = []
     for name, value in values.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            words += [flag(name), *map(str, value)]
         else:
             words.append(f"{flag(name)} {value}")
     return " ".join(words)

@@ -95,6 +95,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     if script == "diffusion_policy":
         flags["smallest_map"] = 1
         flags["action_range"] = []
+        flags["clip_obs"] = flags["mask_padding"] = not flags.get("preset")  # no weight depends on these fixes
     if script == "dreamer_v3_nature":
         flags["start_windows"] = None
     if script == "diffusion_critic":
@@ -135,6 +136,8 @@ def checkpoint_from_1(saved: Stored) -> Stored:
         weights = saved["networks"]["average"]  # its actions were clipped to these, within bounds that were not stored
         bounds = torch.cat([weights["action_scaler.low"], weights["action_scaler.high"]])
         upgraded["args"]["action_range"] = bounds.tolist()
+    if script == "diffusion_policy":  # the rest is recovered from its data, if they are still these files
+        upgraded["recording"] = {"digests": list(saved.get("inputs", {}).values())}
     if "parts" not in saved:  # weights alone
         return upgraded
 

@@ -55,13 +55,13 @@ def test_the_cosine_schedule():
 @pytest.mark.parametrize("method, loss, if_silent", [("ddpm", dp.diffusion_loss, 1), ("flow", dp.flow_loss, 1.25)])
 def test_the_exact_denoiser_has_no_loss_and_every_step_is_trained(method, loss, if_silent):
     actions, steps = torch.full((4000, 4, 2), 0.5, dtype=torch.float64), []
-    assert loss(exact(method, actions), actions) < 1e-6
-    assert loss(lambda x, k: steps.append(k) or 0 * x, actions) == pytest.approx(if_silent, rel=0.03)
+    assert loss(exact(method, actions), actions).mean() < 1e-6
+    assert loss(lambda x, k: steps.append(k) or 0 * x, actions).mean() == pytest.approx(if_silent, rel=0.03)
     assert steps[0].long().unique().tolist() == list(range(100))
 
 
 def test_regression_is_shown_nothing_of_the_actions():
-    assert dp.regression_loss(lambda x, k: x + 1, torch.tensor([[[3.0], [1.0]]])) == 2
+    assert dp.regression_loss(lambda x, k: x + 1, torch.tensor([[[3.0], [1.0]]])).flatten().tolist() == [4, 0]
 
 
 @pytest.mark.parametrize("method, steps", [("ddpm", 10), ("ddim", 10), ("ddim", 16), ("flow", 10), ("flow", 1)])
@@ -105,7 +105,7 @@ def test_samples_cover_both_modes_where_regression_takes_their_mean(method):
     obs, actions = torch.zeros(128, 1, 1), torch.tensor([-0.8, 0.8]).repeat(64).view(128, 1, 1)
     agent.fit_scalers(obs, actions)
     for step in range(400):
-        agent.update([obs], actions, step)
+        agent.update([obs], actions, torch.ones(128, 1), step)
 
     samples = agent.average.predict(torch.zeros(1000, 1, 1))
     if method == "regression":
@@ -156,7 +156,7 @@ def test_every_weight_gets_a_gradient(network):
     space = Dict({"camera": Box(0, 255, (40, 40, 3), np.uint8), "hand": Box(-1, 1, (2,))})
     policy = make_agent(space, network=network, layers=3, units=16).policy
     inputs = [torch.randn(3, 2, 2), torch.randint(256, (3, 2, 3, 40, 40), dtype=torch.uint8)]
-    dp.imitation_loss(policy, inputs, torch.randn(3, 16, 2)).backward()
+    dp.imitation_loss(policy, inputs, torch.randn(3, 16, 2), torch.ones(3, 16)).backward()
     assert all(weight.grad.any() for name, weight in policy.named_parameters() if name.endswith("weight"))
 
 
@@ -207,6 +207,30 @@ def test_scaling_and_a_constant_dimension(scaling, expected):
     close(scaler.clip(torch.tensor([[-9.0, -9], [9, 9]])), scaler(rows)[1:])
 
 
+def test_a_rare_flicker_is_not_magnified():
+    rows, scaler = torch.zeros(10_000, 1), dp.Scaler(1)
+    rows[0] = 0.1
+    scaler.fit(rows, "standard")
+    assert scaler(rows).max() == pytest.approx(20, rel=1e-3)  # by its deviation alone, 100
+
+
+def test_an_entry_that_barely_varied_does_not_wreck_the_policy():
+    chunks = {"obs_horizon": 1, "horizon": 1, "action_horizon": 1}
+    agent = make_agent(Box(-99, 99, (2,)), 1, method="regression", units=32, lr=1e-2, warmup=10, **chunks)
+    agent.args.total_timesteps = 150
+    obs = torch.randn(256, 1, 2) * torch.tensor([1, 1e-3]) + torch.tensor([0, 50])
+    agent.fit_scalers(obs, obs[..., :1])
+    for step in range(150):
+        agent.update([obs], obs[..., :1], torch.ones(256, 1), step)
+
+    def error():
+        return (agent.average.predict(obs + torch.tensor([0, 0.5])) - obs[..., :1]).abs().mean()
+
+    assert error() < 0.15
+    agent.average.args.clip_obs = False
+    assert error() > 0.5
+
+
 @pytest.mark.parametrize("origin", [("hand",), ("0", "1")])
 def test_points_are_measured_from_the_latest_position(origin):
     vectors = torch.tensor([[[1.0, 2, 10, 20, 30, 40], [2, 4, 10, 21, 30, 40]]])
@@ -225,17 +249,33 @@ def test_relative_actions_are_learned_as_offsets_and_follow_the_position():
     close(policy.predict(torch.full((1, 2, 6), 60.0)), (60 + offset).expand(1, 15, 2))
 
     policy.denoiser.forward = lambda x, condition: 0 * x
-    assert dp.imitation_loss(policy, [vectors], actions) == 0
+    assert dp.imitation_loss(policy, [vectors], actions, torch.ones(50, 16)) == 0
 
 
 # ---- Windows, and the receding horizon ----
 
 
-def test_windows_are_padded_by_repeating_the_ends():
-    rows = dp.window_rows(100, 120, dp.Args()) - 100
+def test_the_authors_windows_are_padded_by_repeating_the_ends():
+    args = dp.Args(**dp.PAPER)
+    rows = dp.window_rows(100, 120, args) - 100
     assert len(rows) == 20 - 7
     assert rows[0].tolist() == [0, *range(15)] and rows[-1].tolist() == [*range(11, 20), *[19] * 7]
-    assert dp.window_rows(5, 7, dp.Args()).tolist() == [[5, 5, *[6] * 14]]
+    assert dp.window_rows(5, 7, args).tolist() == [[5, 5, *[6] * 14]]
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_every_observation_is_trained_on_and_the_padding_has_no_loss(masked):
+    steps = np.arange(5.0)[:, None]
+    np.savez("data.npz", observations=steps, actions=steps + 0.5, timeouts=steps[:, 0] == 4)
+    agent = make_agent(Box(0, 99, (1,)), 1, horizon=4, action_horizon=2, method="regression", mask_padding=masked)
+    data = dp.Windows(read("data.npz"), agent.policy, agent.args)
+    (obs,), actions, mask = data.batch(data.training)
+    assert obs[:, -1, 0].tolist() == ([0, 1, 2, 3, 4] if masked else [0, 1, 2, 3])
+    assert mask[3:].tolist() == ([[1, 1, 1, 0], [1, 1, 0, 0]] if masked else [[1, 1, 1, 1]])
+
+    agent.policy.denoiser.forward = lambda x, condition: 0 * x  # the scaler subtracts 1 until it is fitted
+    expected = (2.5**2 + 3.5**2) / 2 if masked else (1.5**2 + 2.5**2 + 2 * 3.5**2) / 4
+    assert dp.imitation_loss(agent.policy, [obs[-1:]], actions[-1:], mask[-1:]) == expected
 
 
 def test_batches_are_aligned_and_whole_episodes_are_held_out():
@@ -243,12 +283,12 @@ def test_batches_are_aligned_and_whole_episodes_are_held_out():
     np.savez("data.npz", observations=steps, actions=-steps, timeouts=steps[:, 0] % 10 == 9)
     agent = make_agent(Box(0, 99, (1,)), 1)
     data = dp.Windows(read("data.npz"), agent.policy, agent.args)
-    (obs,), actions = data.batch(data.training)
-    assert obs.shape == (27, 2, 1) and obs.equal(-actions[:, :2])
+    (obs,), actions, _ = data.batch(data.training)
+    assert obs.shape == (80, 2, 1) and obs.equal(-actions[:, :2])
 
     assert (data.training // 10 == data.training[:, :1] // 10).all()
-    trained, held_out = (set((rows // 10).flatten().tolist()) for rows in (data.training, data.held_out))
-    assert len(trained) == 9 and held_out == set(range(10)) - trained
+    parts = [(rows // 10).unique().tolist() for rows in (data.training, data.validation, data.held_out)]
+    assert list(map(len, parts)) == [8, 1, 1] and set().union(*parts) == set(range(10))
 
 
 def test_the_environment_gets_entries_1_to_8_and_the_history_slides(monkeypatch):
@@ -266,6 +306,59 @@ def test_the_environment_gets_entries_1_to_8_and_the_history_slides(monkeypatch)
     assert histories == [[10, 10], [17, 18], [25, 26]]
 
 
+# ---- Settings from the data ----
+
+
+def controlled(kind):
+    """Twenty episodes of a machine with two axes."""
+    random, rows = np.random.default_rng(0), []
+    for _ in range(20):
+        position, speed, phase = random.normal(size=(3, 2))
+        for step in range(60):
+            wave = np.sin(phase + step * {"position": 0.05, "periodic": math.pi / 4}.get(kind, 0.3))
+            rows.append({"hand": position, "marks": random.normal(size=(3, 2)), "speed": speed, "action": 9 * wave})
+            if kind == "position":
+                position = position + 0.7 * (9 * wave - position)
+            elif kind == "velocity":
+                position = position + wave
+            else:
+                position, speed = position + speed, speed + wave
+    obs = {name: np.float32([row[name] for row in rows]) for name in rows[0]}
+    end = np.arange(1200) % 60 == 59
+    return Episodes(obs, obs.pop("action"), np.zeros(1200), np.zeros(1200, bool), end)
+
+
+def chosen(episodes, **given):
+    args = common.resolve(dp.Args(**given), **dp.PRESETS)
+    common.Run(args, 1).choose(dp.task_defaults(episodes, args))
+    return args.horizon, args.action_horizon, args.relative_to, args.relative_obs
+
+
+@pytest.mark.parametrize(
+    "kind, given, expected",
+    [
+        ("position", {}, (16, 8, ("hand",), ("marks",))),
+        ("position", {"relative_to": ()}, (16, 8, (), ())),
+        ("position", {"preset": "paper"}, (16, 8, (), ())),
+        ("position", {"horizon": 4}, (4, 3, ("hand",), ("marks",))),
+        ("velocity", {}, (16, 8, (), ())),
+        ("force", {}, (4, 1, (), ())),
+        ("force", {"action_horizon": 20}, (24, 20, (), ())),
+        ("periodic", {}, (4, 1, (), ())),
+    ],
+)
+def test_the_horizons_and_the_origin_follow_from_what_the_actions_do(kind, given, expected):
+    assert chosen(controlled(kind), **given) == expected
+
+
+def test_a_position_with_no_name_is_found_by_its_indices_and_only_in_the_actions_units():
+    episodes = controlled("position")
+    episodes.obs = np.hstack([episodes.obs["speed"], episodes.obs["hand"][:, ::-1]])
+    assert chosen(episodes) == (16, 8, ("3", "2"), ())
+    episodes.obs *= 100
+    assert chosen(episodes) == (16, 8, (), ())
+
+
 # ---- The update ----
 
 
@@ -280,7 +373,7 @@ def test_the_schedules():
 def test_the_average_follows_the_weights_and_is_what_acts():
     agent = make_agent(Box(-1, 1, (2,)), warmup=0, lr=0.1, method="regression")
     before = agent.average.denoiser.first.weight.clone()
-    agent.update([torch.randn(4, 2, 2)], torch.randn(4, 16, 2), step=16)
+    agent.update([torch.randn(4, 2, 2)], torch.randn(4, 16, 2), torch.ones(4, 16), step=16)
     close(agent.average.denoiser.first.weight, 0.875 * before + 0.125 * agent.policy.denoiser.first.weight)
 
     agent.policy.denoiser = None
@@ -398,7 +491,9 @@ def test_units_of_observations_and_actions_do_not_matter():
     joints, results = np.random.default_rng(1).normal(size=(60, 2)), []
     for scale in (1, 2**-20):
         flags = save_robot(**{"observations/joints": joints / scale, "actions": joints * scale})
-        results.append(DIFFUSION_POLICY.cli(f"{flags} --obs-keys joints --overwrite")["held_out_error"] / scale)
+        results.append(
+            DIFFUSION_POLICY.cli(f"{flags} --obs-keys joints --overwrite --relative-to")["held_out_error"] / scale
+        )
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
@@ -456,6 +551,67 @@ def test_the_encoder_sees_an_image_of_any_size(side, channels):
     assert encoder(torch.randint(256, (4, 1, 3, side, side), dtype=torch.uint8)).std(0).mean() > 1e-4
 
 
+def write_log(episodes, name="log.csv"):
+    """Each episode's numbers follow from its own seed."""
+    rows = [(e, *row) for e in episodes for row in np.random.default_rng(e).normal(size=(5, 4)).round(3)]
+    lines = ["episode,obs_0,obs_1,action_lift,action_grip", *(",".join(map(str, row)) for row in rows)]
+    Path(name).write_text("\n".join(lines))
+
+
+def train_on_log(flags=""):
+    write_log(range(20))
+    return DIFFUSION_POLICY.cli(f"{TINY_CHUNKS} --dataset log.csv --total-timesteps 2 --run-dir run {flags}")
+
+
+def as_format_1():
+    saved = checkpoint()
+    saved["args"] |= {"dataset": saved["args"]["dataset"][0], "rules": 2}
+    torch.save({name: saved[name] for name in saved.keys() - {"parts", "recording"}} | {"format": 1}, "run/last.pt")
+
+
+def scored_episodes(monkeypatch, command):
+    """The first observed number of each."""
+    made, windows = [], dp.Windows
+    with monkeypatch.context() as patch:
+        patch.setattr(dp, "Windows", lambda *args: made.append(windows(*args)) or made[-1])
+        command()
+    return {round(data.inputs[0][first, 0].item(), 3) for data in made for first, _ in data.split.held_out}
+
+
+def test_an_episode_that_the_run_has_seen_is_never_scored(monkeypatch):
+    def again():
+        return scored_episodes(monkeypatch, lambda: DIFFUSION_POLICY.cli("--evaluate run/last.pt"))
+
+    held_out = scored_episodes(monkeypatch, train_on_log)
+    assert len(held_out) == 1 and again() == held_out
+    write_log([20, *reversed(range(20))])
+    assert again() == held_out | {round(np.random.default_rng(20).normal(), 3)}
+
+
+def test_it_exports_with_no_data_and_refuses_data_of_another_shape():
+    train_on_log()
+    Path("other.csv").write_text(Path("log.csv").read_text().replace("obs_1", "note"))
+    Path("log.csv").unlink()
+    assert "held_out_error" not in DIFFUSION_POLICY.cli("--evaluate run/last.pt --export")
+    assert torch.export.load("run/policy.pt2").example_inputs[0][0].shape == (2,)
+    with refused("log.csv is missing"):
+        DIFFUSION_POLICY.cli("--evaluate run/last.pt")
+    with refused("other.csv has", "the policy takes observations (2,)"):
+        DIFFUSION_POLICY.cli("--evaluate run/last.pt --dataset other.csv")
+
+
+def test_an_older_checkpoint_recovers_its_split_only_from_its_own_data(monkeypatch):
+    held_out = scored_episodes(monkeypatch, lambda: train_on_log("--relative-to 0 1"))
+    as_format_1()
+    Path("log.csv").rename("moved.csv")
+    with refused("its data are missing"):
+        DIFFUSION_POLICY.cli("--evaluate run/last.pt --export")
+    moved = "--evaluate run/last.pt --dataset moved.csv"
+    assert scored_episodes(monkeypatch, lambda: DIFFUSION_POLICY.cli(moved)) == held_out
+    write_log(range(21))
+    assert "held_out_error" not in DIFFUSION_POLICY.cli("--evaluate run/last.pt")
+
+
 @pytest.mark.parametrize("old_format", [False, True])
 def test_other_data_do_not_move_the_bounds_of_a_policy_with_no_environment(old_format):
     random = np.random.default_rng(0)
@@ -464,9 +620,7 @@ def test_other_data_do_not_move_the_bounds_of_a_policy_with_no_environment(old_f
         np.savez(name, **rows, timeouts=np.arange(100) % 10 == 9, terminals=np.zeros(100, bool))
     DIFFUSION_POLICY.cli(f"{DIFFUSION_POLICY.tiny} --dataset a.npz --total-timesteps 2 --run-dir run")
     if old_format:
-        saved = checkpoint()
-        saved["args"] |= {"dataset": "a.npz", "rules": 2}
-        torch.save({name: saved[name] for name in saved if name != "parts"} | {"format": 1}, "run/last.pt")
+        as_format_1()
 
     result = DIFFUSION_POLICY.cli("--evaluate run/last.pt --dataset b.npz --export")
     assert result["held_out_error"] == pytest.approx(5, abs=0.7)

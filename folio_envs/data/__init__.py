@@ -1,8 +1,10 @@
 """Recorded episodes: `read` takes every format, and returns them end to end."""
 
+from .control import Control
 from .d4rl import is_locomotion
 from .demonstrations import Demonstrations
 from .episodes import Episodes
+from .held_out import Span, split_episodes
 from .reader import read, read_offline
 from .sequences import entry_indices, open_demonstrations
 from .sets import weighted
@@ -10,10 +12,12 @@ from .settings import DataArgs
 from .tasks import NoEnv, box_of, choose_env, make_env, normalised, range_of
 
 __all__ = [
+    "Control",
     "DataArgs",
     "Demonstrations",
     "Episodes",
     "NoEnv",
+    "Span",
     "box_of",
     "choose_env",
     "entry_indices",
@@ -24,5 +28,6 @@ __all__ = [
     "range_of",
     "read",
     "read_offline",
+    "split_episodes",
     "weighted",
 ]

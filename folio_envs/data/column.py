@@ -25,6 +25,7 @@ class Column:
     dtype: np.dtype
     blocks: Callable[[], Iterable[np.ndarray]]
     files: Sequence[Path] = ()
+    labels: Sequence[str] = ()  # a name for each number of a row, such as its joint's, if the file has them
 
     @classmethod
     def of(cls, stored: Any, name: str) -> "Column":
@@ -162,4 +163,11 @@ def side_by_side(columns: Sequence[Column], name: str) -> Column:
         yield np.hstack([column.load().reshape(column.rows, -1) for column in columns])
 
     shape = (columns[0].rows, sum(column.width for column in columns))
-    return Column(name, shape, np.dtype(np.float32), blocks, [file for column in columns for file in column.files])
+    files = [file for column in columns for file in column.files]
+    return Column(name, shape, np.dtype(np.float32), blocks, files, labels_of(columns))
+
+
+def labels_of(columns: Sequence[Column]) -> list[str]:
+    """Of these columns side by side, if every number has one."""
+    is_complete = all(len(column.labels) == column.width for column in columns)
+    return [label for column in columns for label in column.labels] if is_complete else []

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from .._common import common
+
 Arrays = dict[str, np.ndarray]
 COLUMNS = ("obs", "action", "reward", "terminal", "end")
 
@@ -50,6 +52,12 @@ class Episodes:
     ordered: bool = True  # each row leads to the next
     origin: np.ndarray | None = None  # of several recordings, the number of each row's own
     shrunk_from: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the images' shapes, if read shrunk
+    names: dict[str, list[str]] = field(default_factory=dict)  # of the numbers of "action", and of "obs" or "obs.KEY"
+    fps: float | None = None
+
+    def labels(self) -> dict[str, Any]:
+        """For `Run.recording`: what the recording adds to the description of an export."""
+        return {"names": self.names, "fps": self.fps}
 
     def origins(self) -> np.ndarray:
         return np.zeros(len(self.end), int) if self.origin is None else self.origin
@@ -59,6 +67,11 @@ class Episodes:
         entries = list(self.obs.values()) if isinstance(self.obs, dict) else [self.obs]
         tables = [entry.reshape(len(entry), -1).astype(np.float32, copy=False) for entry in entries]
         return np.hstack(tables) if len(tables) > 1 else tables[0]
+
+    def vector_entries(self) -> Arrays:
+        """The observation's entries that are no images, in sorted order. A lone array's name is empty."""
+        entries = dict(sorted(self.obs.items())) if isinstance(self.obs, dict) else {"": self.obs}
+        return {name: x for name, x in entries.items() if not common.is_image(space_of(x.shape[1:], x.dtype))}
 
     def columns(self) -> Arrays:
         return {name: self.vectors() if name == "obs" else getattr(self, name) for name in COLUMNS}

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Discrete, Graph, MultiDiscrete
 
 from .._common import common, require
 from .checks import check_units
-from .column import LESS_DATA, Column, Entries, in_order, side_by_side
+from .column import LESS_DATA, Column, Entries, in_order, labels_of, side_by_side
 from .episodes import Episodes, space_of
 from .frames import Shrink, shrunk
 from .source import Recording, Source, entry_name, require_shape
@@ -66,7 +66,18 @@ def episodes_of(source: Source, recording: Recording, images: bool = True, shrin
     files = [*source.files, *(file for column in used for file in column.files)]
     steps = obs, action, recording.reward, recording.terminal, recording.end
     full_shapes = {".".join(map(str, path)): space.shape for path, space in cameras.items()}
-    return Episodes(*steps, source.name, files, recording.format, source.notes, source.ordered, shrunk_from=full_shapes)
+    episodes = Episodes(*steps, source.name, files, recording.format, source.notes, source.ordered)
+    return replace(episodes, shrunk_from=full_shapes, names=names_of(source, recording, columns), fps=recording.fps)
+
+
+def names_of(source: Source, recording: Recording, obs: Parts) -> dict[str, list[str]]:
+    """Of the numbers that have them, under the names of an export's inputs. The action's parts are joined."""
+    action: Any = chosen(source, recording.action, "action")
+    if source.env:
+        action = matched(source, action, adapters(source.env)[1].parts, "action")
+    names = {entry_name(("obs", *path)).rstrip("."): labels_of([column]) for path, column in obs.items()}
+    names["action"] = labels_of(list(action.values()))
+    return {key: labels for key, labels in names.items() if labels}
 
 
 def cameras_in(source: Source, columns: Parts, dtypes: Parts) -> Parts:
@@ -95,12 +106,21 @@ def adapters(env: gym.Env) -> tuple[Any, Any]:
 
 def chosen(source: Source, entries: Entries, kind: str) -> Entries:
     """The entries in sorted order, or those that the kind's flag names, in that order. NEW=OLD renames one."""
-    entries = {name: entries[name] for name in in_order(entries)}
+    entries = {name: labelled(entries[name], name, kind) for name in in_order(entries)}
     keys = keys_for(source, kind)
     renamed = [(key, key) if key in entries else (key.partition("=")[0], key.split("=", 1)[-1]) for key in keys]
     for _, old in renamed:
         require(old in entries, f"{FLAGS[kind]}: {source.name} has no entry {old}. It has {listed(entries)}.")
     return {new: entries[old] for new, old in renamed} or entries
+
+
+def labelled(column: Column, name: str, kind: str) -> Column:
+    """Where the file does not name each number, a lone one takes its entry's name, and an action's are numbered."""
+    if not name or labels_of([column]):
+        return column
+    if column.width == 1:
+        return replace(column, labels=[name])
+    return replace(column, labels=[f"{name}_{i}" for i in range(column.width)]) if kind == "action" else column
 
 
 def keys_for(source: Source, kind: str) -> Sequence[str]:

@@ -45,7 +45,8 @@ def read_lerobot(source: Source, folder: Path) -> Recording:
     if end.sum() != dataset.info["total_episodes"]:
         source.note(f"It holds {end.sum():,} of the {dataset.info['total_episodes']:,} episodes that it lists.")
     labels = Labels(success=dataset.successes(), task=dataset.tasks())
-    return Recording(f"LeRobot {dataset.version}", obs, action, reward, terminal, end, labels=labels)
+    fps = dataset.info.get("fps")
+    return Recording(f"LeRobot {dataset.version}", obs, action, reward, terminal, end, labels=labels, fps=fps)
 
 
 class Dataset:
@@ -161,7 +162,7 @@ class Dataset:
         def numbers() -> Iterator[np.ndarray]:
             return (as_array(batch, name).reshape(len(batch), *shape) for batch in self.batches(key))
 
-        return Column(name, (self.rows, *shape), np.dtype(kind), numbers)
+        return Column(name, (self.rows, *shape), np.dtype(kind), numbers, labels=names_in(self.features[key]))
 
     # ---- Cameras ----
 
@@ -253,6 +254,13 @@ class Dataset:
                 if spare not in (0, 1):
                     self.source.refuse("frames", f"{problem}. {cause}", remedy)
             yield Clip(episode, path, start + times)
+
+
+def names_in(feature: dict[str, Any]) -> list[str]:
+    """Those of its numbers. They are a list, or in older sets are grouped, as in {"motors": [...]}."""
+    names = feature.get("names")
+    groups = names.values() if isinstance(names, dict) else [names]
+    return [str(name) for group in groups if isinstance(group, list) for name in group]
 
 
 def require_kind(name: str, bits: list[int], is_depth: bool) -> None:

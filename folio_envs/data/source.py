@@ -31,6 +31,7 @@ class Recording:
     discrete: bool | None = None  # what the file says of its actions, if anything
     labels: Labels = field(default_factory=Labels)
     env_specs: Sequence[dict[str, Any]] = ()  # the environments that the file names, each an EnvSpec as JSON
+    fps: float | None = None  # steps a second, if the file says
 
     def select(self, kept: np.ndarray) -> "Recording":
         """The rows at which `kept` is true. An episode goes with its last row."""

@@ -91,7 +91,7 @@ def test_sfbc_draws_by_the_weights(monkeypatch):
 
 def test_diffusion_policy_draws_by_the_weights_and_holds_out_from_the_larger_set():
     args = DIFFUSION_POLICY.args(f"{WEIGHTED} --num-demos 3")
-    env, episodes = data.open_demonstrations(args)
+    env, episodes, _ = data.open_demonstrations(args)
     windows = dp.Windows(episodes, dp.DiffusionPolicy(env.observation_space, env.action_space, args).policy, args)
     assert (windows.training[:, 0] >= 10).float().mean() == pytest.approx(0.75, abs=0.02)
     assert len(windows.held_out) and windows.held_out.max() < 10
