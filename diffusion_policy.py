@@ -61,7 +61,7 @@ class Args(DataArgs, common.RunArgs):
     preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
-    eval_every: Whole = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
     eval_episodes: Count = 100  # episodes per evaluation; the final one resets episode i with seed 1000 + i
 
     # Action chunks
@@ -132,6 +132,8 @@ def task_defaults(episodes: Episodes, args: Args) -> dict[str, Any]:
         defaults["relative_to"] = position
         if points := control.points():
             defaults["relative_obs"] = points
+    if not args.env:  # an evaluation plays no episodes, so it is cheap
+        defaults["eval_every"] = 1000
     return defaults
 
 
@@ -656,25 +658,44 @@ def learn(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) ->
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics | {"charts/learning_rate": learning_rate(run.step - 1, args)})
-        if run.evaluation_due():
-            run.log({f"eval/{name}": value for name, value in held_out_scores(agent, data).items()})
-            if args.env:
-                run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
+        if run.evaluation_due() or (run.step == args.total_timesteps and not args.env):
+            validate(agent, data, run, args)
         run.checkpoint()
 
 
-def held_out_scores(agent: DiffusionPolicy, data: Windows | None) -> dict[str, float]:
-    """The root mean square error of the actions that would be executed, in the environment's units."""
-    if data is None or len(data.held_out) == 0:
-        return {}
+# ---- Judging it: in the environment, and on episodes that it was not trained on ----
+
+
+def validate(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:
+    """best.pt has the highest return, or with no environment the lowest error on the validation episodes."""
+    windows = data.validation if len(data.validation) else data.held_out
+    if len(windows):
+        error = forecast(agent, data, windows).error()
+        run.log({"eval/held_out_error": error})
+        if len(data.validation):
+            run.keep_if_best(-error)
+    if args.env:
+        run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
+
+
+def forecast(agent: DiffusionPolicy, data: Windows, windows: Tensor) -> common.Forecast:
     policy = agent.average
-    errors = []
+    windows = thinned(windows, 4096)
+    chunks = []
     with common.own_random_state(0):
-        for rows in thinned(data.held_out, 4096).split(agent.batch_size):
-            inputs, actions, _ = data.batch(rows)
-            errors.append(policy.predict(policy.encode(inputs)) - actions[:, agent.args.obs_horizon - 1 :])
-    executed = torch.cat(errors)[:, : agent.args.action_horizon]
-    return {"held_out_error": executed.square().mean().sqrt().item()}
+        for rows in windows.split(agent.batch_size):
+            inputs, _, _ = data.batch(rows)
+            chunks.append(policy.predict(policy.encode(inputs)).cpu())
+    from_now = windows[:, agent.args.obs_horizon - 1 :]
+    return common.Forecast(torch.cat(chunks), from_now, data.actions, agent.args.action_horizon)
+
+
+def judge(agent: DiffusionPolicy, data: Windows, run: common.Run) -> dict[str, float]:
+    """The scores on the held-out episodes, and a picture of the first."""
+    spans = data.split.held_out
+    decisions = data.windows_of(spans[:1])[:: agent.args.action_horizon]
+    common.draw_chunks(forecast(agent, data, decisions[:400]), run)
+    return common.error_scores(forecast(agent, data, data.held_out), [first for first, _ in spans], run.recording)
 
 
 def make_player(agent: DiffusionPolicy) -> common.Player:
@@ -788,7 +809,7 @@ def train(args: Args) -> dict[str, float]:
         args = replace(args, scale_by_bounds=False)
     common.check_rendering(args, make_env)
 
-    with common.Run(args, args.total_timesteps) as run:
+    with common.Run(args, args.total_timesteps, files=[common.CHUNKS_PICTURE]) as run:
         env, episodes, run.recording = open_demonstrations(args, lambda space: Shrink(space, args))
         if episodes is not None and not args.evaluate:
             run.choose(task_defaults(episodes, args))
@@ -804,7 +825,9 @@ def train(args: Args) -> dict[str, float]:
 
         if not run.result or args.render:
             scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
-            run.finish(scores | held_out_scores(agent, data))
+            if data is not None and data.split.held_out:
+                scores |= judge(agent, data, run)
+            run.finish(scores)
         facts = agent.average.bounds.facts | {"state_size": sum(agent.average.state_sizes)}
         plot = "" if args.env else "losses/imitation"
         return common.conclude(run, env, make_player(agent), agent.average, facts, make_env, plot)

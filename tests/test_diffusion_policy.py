@@ -11,6 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 from maths import close
+from matplotlib.figure import Figure
 from probe_envs import OBSERVATIONS, Probe
 from scripts import DIFFUSION_POLICY, TINY_CHUNKS, assert_same_run, checkpoint, metrics, refused, same_weights
 from torch import nn
@@ -454,15 +455,47 @@ def test_copies_that_may_share_a_simulator_are_evaluated_one_at_a_time(monkeypat
     assert spy.most_open == 1 and same_weights("run/last.pt", "quiet/last.pt")
 
 
-def test_the_held_out_error_is_that_of_the_executed_actions(monkeypatch):
-    np.savez(
-        "data.npz", observations=np.zeros((32, 1)), actions=np.arange(32.0) % 16, timeouts=np.arange(32) % 16 == 15
-    )
-    agent = make_agent(Box(0, 99, (1,)), 1, horizon=4, action_horizon=2)
+def test_the_errors_are_those_of_the_executed_actions_beside_two_trivial_policies():
+    actions = torch.arange(32.0)[:, None] % 16 * torch.tensor([1, 10])
+    np.savez("data.npz", observations=np.zeros((32, 1)), actions=actions, timeouts=np.arange(32) % 16 == 15)
+    agent = make_agent(Box(0, 99, (1,)), 2, horizon=4, action_horizon=2)
     data = dp.Windows(read("data.npz"), agent.policy, agent.args)
-    data.held_out = data.held_out[3:4]  # at step 3, so the executed actions are 3 and 4
-    agent.average.predict = lambda history: torch.zeros(1, 3, 1)
-    assert dp.held_out_scores(agent, data) == {"held_out_error": pytest.approx(math.sqrt((9 + 16) / 2))}
+    agent.average.predict = lambda history: torch.zeros(len(history), 3, 2)
+    forecast = dp.forecast(agent, data, data.held_out[[0, 3, 15]])  # which execute 0 and 1, 3 and 4, and 15 alone
+    recording = {"names": {"action": ["lift", "grip"]}, "mean_action": [3, 30]}
+    scores = common.error_scores(forecast, [data.split.held_out[0][0]], recording)
+
+    lift = math.sqrt((0 + 1 + 9 + 16 + 225) / 5)
+    both = math.sqrt((1 + 100) / 2)  # the second dimension's errors are ten times the first's
+    expected = {"held_out_error": both * lift, "held_out_error/lift": lift, "held_out_error/grip": 10 * lift}
+    expected["repeat_last_error"] = both * math.sqrt((0 + 1 + 1 + 4 + 1) / 5)
+    expected["mean_action_error"] = both * math.sqrt((9 + 4 + 0 + 1 + 144) / 5)
+    assert scores == pytest.approx(expected)
+
+
+def test_the_best_weights_are_chosen_on_episodes_that_are_not_reported(monkeypatch):
+    errors, asked, forecast = [3.0, 1.0, 2.0], [], dp.forecast
+    monkeypatch.setattr(common.Forecast, "error", lambda _: errors.pop(0))
+    monkeypatch.setattr(dp, "forecast", lambda *args: asked.append(set(args[2].flatten().tolist())) or forecast(*args))
+    result = train_on_log("--total-timesteps 5 --eval-every 2")
+    assert checkpoint("run/best.pt")["step"] == 4 and result["steps"] == 5
+    assert asked[0] == asked[2] and asked[0].isdisjoint(asked[-1])
+    assert {"held_out_error/grip", "held_out_error/lift"} < result.keys()
+
+
+def test_the_picture_has_a_panel_for_each_joint_and_evaluating_draws_only_where_asked(monkeypatch):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *args, **options: figures.append(args[0]) or save(*args, **options))
+    train_on_log()
+    assert [axes.get_ylabel() for axes in figures[0].axes] == ["grip", "lift"]
+    recorded, *chunks = figures[0].axes[1].lines
+    assert [line.get_xdata().tolist() for line in chunks[1::2]] == [[0, 1, 2], [3, 4]]
+    assert recorded.get_ydata().tolist() in read("log.csv").action[:, 1].reshape(20, 5).tolist()
+
+    drawn = Path("run/chunks.png").stat().st_mtime_ns
+    DIFFUSION_POLICY.cli("--evaluate run/best.pt")
+    DIFFUSION_POLICY.cli("--evaluate run/best.pt --run-dir shown")
+    assert Path("run/chunks.png").stat().st_mtime_ns == drawn and Path("shown/chunks.png").exists()
 
 
 def test_a_stopped_run_resumes_exactly(monkeypatch):
