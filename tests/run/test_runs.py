@@ -293,11 +293,15 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
             action, state = policy(as_input(env.render() if "--pixels" in shlex.split(flags) else obs), state)
         if script in (*WORLD_MODELS, NATURE):
             assert state[slice(*facts["last_action"])].tolist() == action.flatten().tolist()
-        assert action.shape == env.action_space.shape
+        assert list(action.shape) == list(env.action_space.shape) == facts["outputs"][0]["shape"]
         np.testing.assert_allclose(action.numpy(), expected, atol=1e-5)
         obs, reward, *_ = env.step(expected)
         if "last_reward" in facts:
             state[facts["last_reward"]] = float(reward)
+
+    if not flags and not env_kwargs:
+        with pytest.raises(RuntimeError, match="not finite"):
+            policy(torch.tensor([1, torch.nan]), state)
 
 
 @only([script for script in FLAT_ONLINE if script is not NATURE])  # which treats scales as its authors do
