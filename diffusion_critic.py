@@ -571,6 +571,7 @@ class Transitions:
 
         self.name = episodes.name
         self.files = episodes.files
+        self.labels = episodes.labels()
         self.fingerprint = fingerprint(self.obs, self.action, self.reward, self.end)
         count = int(episodes.end.sum())
         self.scores = {"data_return_mean": float(episodes.reward.sum() / count), "data_episodes": count}
@@ -686,6 +687,7 @@ def start(agent: SfBC, data: Transitions, env: common.Recorder, run: common.Run,
         load_behavior(agent, Path(args.behavior), data)
         sources.append(Path(args.behavior))
     run.initialise(agent, args.init, statistics=Units, keep=[agent.units.low, agent.units.high])
+    run.recording = data.labels
     run.start(env, agent, None, sources, data=data, **agent.optimizers)
 
 

@@ -500,6 +500,7 @@ def surrogate_return(rewards: Tensor, rollout: Tensors, sums: list[float]) -> Te
 
 def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> None:
     demos = data.Demonstrations(env, args, needed=args.algo == "gail" or cloning_epochs(args) > 0)
+    run.recording = demos.labels
     envs = common.Envs(env, args)
     zeros = torch.zeros(len(envs), agent.critic.state_size, device=agent.device)
     memory = common.Memory(state=zeros, critic_state=zeros)
@@ -739,6 +740,7 @@ def clone_alone(args: Args, run: common.Run) -> dict[str, float]:
         run.args = args
         agent = run.build(GAIL, env.observation_space, env.action_space, args)
         demos = data.Demonstrations(env, args, episodes=episodes)
+        run.recording = demos.labels
         run.initialise(agent, args.init, Moments)
         run.start(env, agent, None, demos.files, progress=agent.progress, **agent.optimizers)
         if not run.result:

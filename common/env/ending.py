@@ -31,7 +31,8 @@ def conclude(
     if "video.mp4" in outputs:
         record_video(players, run.args, run.dir, make)
     if "policy.pt2" in outputs:
-        export(policy, source, run.dir, run.step, **facts)
+        labels = {key: run.recording[key] for key in ("names", "fps") if key in run.recording}
+        export(policy, source, run.dir, run.step, **facts, **labels)
     if "policy.onnx" in outputs:
         (run.dir / "policy.onnx").unlink(missing_ok=True)  # if the translation fails, no older policy is left there
         write_onnx(run.dir)

@@ -36,6 +36,7 @@ class Demonstrations:
         self.count = args.num_demos
         self.rows: Tensors = {}
         self.files: list[Path] = []
+        self.labels: dict[str, Any] = {}
         self.expert: Expert | None = None
         self.pool: Tensor | None = None
 
@@ -45,6 +46,7 @@ class Demonstrations:
                 episodes = episodes.first(self.count)
             self.rows = as_rows(episodes.columns(), env)
             self.files = list(episodes.files)
+            self.labels = episodes.labels()
             self.pool = weighted(episodes.origins(), args.dataset_weights)
         elif args.expert or needed:
             self.expert = Expert(args.expert or scripted(args.env), env, f"--dataset, {EXPERT_FLAGS}")
