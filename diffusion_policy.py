@@ -7,8 +7,10 @@ Paper: Chi et al., Diffusion Policy: Visuomotor Policy Learning via Action Diffu
 https://arxiv.org/abs/2303.04137. Departures from it (docs/diffusion_policy.md has the reasons):
 - A small MLP, a short schedule and flow matching. `--preset paper` has the authors' U-Net and DDPM.
 - Inputs and actions are standardised, and earlier observations enter as differences from the latest.
+- The horizons, and whether actions are offsets from a position, follow from the data. Padding has no loss.
+- A new chunk is a sample that keeps to the route of the last one, and starts where that left off.
 
-The file reads: diffusion, flow matching, denoisers, image encoder, policy, update, loop. The data follow.
+The file reads: diffusion, flow matching, denoisers, image encoder, joins, policy, update, loop. The data follow.
 Shapes: B windows, O observed steps, H predicted steps; V vector entries of an observation, A action, C condition.
 """
 
@@ -70,6 +72,11 @@ class Args(DataArgs, common.RunArgs):
     action_horizon: FromTask[Size] = 8  # actions executed before it predicts again
     mask_padding: bool = True  # train on every observation, with no loss on the actions past an episode's end
 
+    # Joining a new chunk to the last; none of these needs retraining
+    candidates: FromTask[Count] = 8  # chunks sampled, to find one on the same route as the rest of the last
+    fade: bool = True  # start it where the last one left off, and close that gap while it is executed
+    delay: Whole = 0  # steps that sampling may take, during which the last chunk goes on
+
     # The generative model
     method: Literal["flow", "ddim", "ddpm", "regression"] = "flow"  # DDIM and DDPM are trained alike
     sampling_steps: Count = 10  # network calls per chunk, for flow matching and DDIM; DDPM takes all 100
@@ -111,7 +118,7 @@ PAPER: dict[str, Any] = {
     "method": "ddpm", "network": "unet", "units": 256, "step_features": 256, "scaling": "limits", "lr": 1e-4,
     "cnn_channels": (64, 64, 128, 128, 256, 256, 512, 512), "obs_differences": False, "weight_decay": 1e-6,
     "total_timesteps": 210_000, "horizon": 16, "action_horizon": 8, "relative_to": (), "relative_obs": (),
-    "mask_padding": False, "clip_obs": False,
+    "mask_padding": False, "clip_obs": False, "candidates": 1, "fade": False,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features": 128, "total_timesteps": 510_000}}
 
@@ -119,16 +126,22 @@ PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features
 def task_defaults(episodes: Episodes, args: Args) -> dict[str, Any]:
     """A chunk runs open-loop, which suits slow actions and velocities. Forces need feedback at every step."""
     control = Control(episodes, split_episodes(episodes, args).training)
-    is_slow = all(control.autocorrelation(steps) > 0.6 for steps in range(1, 9))
-    suits_chunks = is_slow or control.sets_velocities()
+    slowness = min(control.autocorrelation(steps) for steps in range(1, 9))
+    if slowness > 0.9 or control.sets_velocities():
+        open_loop = 8
+    elif slowness > 0.6:
+        open_loop = 4
+    else:
+        open_loop = 1
+
     executed = args.action_horizon
     if args.is_undecided("action_horizon"):
-        room = args.horizon - args.obs_horizon + 1
-        executed = max(1, min(8, room)) if suits_chunks else 1
-
-    needed = 4 * math.ceil((args.obs_horizon - 1 + executed) / 4)  # the U-Net halves it twice
+        room = args.horizon - args.obs_horizon + 1 - args.delay
+        executed = max(1, min(open_loop, room))
+    needed = 4 * math.ceil((args.obs_horizon - 1 + args.delay + executed) / 4)  # the U-Net halves it twice
     defaults: dict[str, Any] = {"horizon": max(needed, 16) if executed > 1 else needed, "action_horizon": executed}
-    if suits_chunks and args.is_undecided("relative_to") and (position := control.position()):
+    defaults["candidates"] = 8 if executed > 1 and args.method != "regression" else 1
+    if open_loop > 1 and args.is_undecided("relative_to") and (position := control.position()):
         defaults["relative_to"] = position
         if points := control.points():
             defaults["relative_obs"] = points
@@ -431,6 +444,32 @@ class ImageEncoder(nn.Module):
         return self.last(spatial_softmax(maps).flatten(1)).unflatten(0, images.shape[:2])
 
 
+# ---- Joining chunks, which the paper does not. `plan` is the last chunk, shifted to the same steps: (B, H, A) ----
+
+
+def same_route(candidates: Tensor, plan: Tensor, scale: Tensor, args: Args) -> Tensor:
+    """The first of N samples (B, N, H, A) that is at most twice as far from the plan as the nearest is.
+
+    One on another route is passed over, and two are never mixed. Always taking the nearest would cling to a stale plan.
+    """
+    overlap = max(1, args.horizon - args.action_horizon)
+    differences = (candidates - plan[:, None])[:, :, :overlap] / scale
+    distances = differences.flatten(2).norm(dim=2)
+    is_near = distances <= 2 * distances.amin(1, keepdim=True)
+    first = is_near.float().argmax(1)
+    return candidates[torch.arange(len(first), device=first.device), first]
+
+
+def splice(chunk: Tensor, plan: Tensor, args: Args) -> Tensor:
+    """The plan's actions stand while the chunk is computed. The gap at the last of them then fades out linearly."""
+    settled = args.obs_horizon - 1 + args.delay
+    if args.fade:
+        gap = (plan - chunk)[:, max(0, settled - 1), None]
+        steps_after = torch.arange(args.horizon, device=chunk.device) - (settled - 1)
+        chunk = chunk + gap * (1 - steps_after[:, None] / args.action_horizon).clamp(min=0)
+    return torch.cat([plan[:, :settled], chunk[:, settled:]], 1)
+
+
 # ---- The policy ----
 
 
@@ -484,8 +523,7 @@ class Policy(nn.Module):
             else:
                 self.vector_size += common.vector_size(space)
         history_size = args.obs_horizon * (self.vector_size + IMAGE_FEATURES * len(self.images))
-        self.queue_size = args.action_horizon * self.action_size
-        self.state_sizes = [1, history_size, self.queue_size]  # the parts of `act`'s state
+        self.state_sizes = [1, history_size, args.horizon * self.action_size]  # the parts of `act`'s state
 
         # Places in the vector: of the position that actions are measured from, and of the other points that are too.
         self.origin = nn.Buffer(entry_indices(observation_space, args.relative_to), persistent=False)
@@ -550,36 +588,48 @@ class Policy(nn.Module):
 
         return denoise, origin
 
-    def predict(self, history: Tensor) -> Tensor:
-        """Actions in the environment's units, from the present step on. -> (B, H - O + 1, A)"""
+    def sample_chunks(self, history: Tensor) -> Tensor:
+        """Actions in the environment's units, from the step of the oldest observation on. -> (B, H, A)"""
         denoise, origin = self.condition_on(history)
         zeros = history.new_zeros(len(history), self.args.horizon, self.action_size)
         scaled = sample(denoise, zeros, self.action_scaler.clip, self.args)
         chunk = self.action_scaler.undo(scaled) + origin
-        return chunk[:, self.args.obs_horizon - 1 :].clamp(self.bounds.low, self.bounds.high)
+        return chunk.clamp(self.bounds.low, self.bounds.high)
+
+    def predict(self, history: Tensor) -> Tensor:
+        """The same from the present step on. -> (B, H - O + 1, A)"""
+        return self.sample_chunks(history)[:, self.args.obs_horizon - 1 :]
+
+    def replan(self, history: Tensor, plan: Tensor, at_reset: Tensor) -> Tensor:
+        """A new chunk, joined to the plan unless there is none yet. -> (B, H, A)"""
+        count = self.args.candidates
+        candidates = self.sample_chunks(history.repeat_interleave(count, 0)).unflatten(0, (-1, count))
+        chunk = same_route(candidates, plan, self.action_scaler.scale, self.args)
+        joined = splice(chunk, plan, self.args).clamp(self.bounds.low, self.bounds.high)
+        return torch.where(at_reset, candidates[:, 0], joined)
 
     def act(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Receding-horizon control, for episodes that began together. `queue` is the rest of the latest chunk."""
-        used, history, queue = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
+        """Receding-horizon control, for episodes that began together. The plan's entry O - 1 is the present action."""
+        used, history, plan = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
+        at_reset = used[..., None] == 0
         row = self.encode([x[:, None].to(state.device) for x in inputs])
         history = history.unflatten(1, (self.args.obs_horizon, -1))
         history = torch.cat([history[:, 1:], row], 1)
-        history = torch.where(used[..., None] == 0, row, history)  # at a reset, the first observation is repeated
+        history = torch.where(at_reset, row, history)  # the first observation is repeated
+        plan = plan.unflatten(1, (self.args.horizon, -1))
+        plan = torch.cat([plan[:, 1:], plan[:, -1:]], 1)
 
         def replan() -> Tensor:
-            chunk = self.predict(history)[:, : self.args.action_horizon]
-            return chunk.flatten(1).clone(memory_format=torch.contiguous_format)
+            return self.replan(history, plan, at_reset).flatten().clone()
 
         used = used % self.args.action_horizon
         if torch.compiler.is_exporting():  # the program needs both branches
-            fresh = torch.cond(used[0, 0] == 0, replan, lambda: self.bounds.low.new_zeros(1, self.queue_size))
-            queue = torch.where(used == 0, fresh, queue)
+            plan = torch.cond(used[0, 0] == 0, replan, lambda: plan.flatten().clone()).view_as(plan)
         elif used[0, 0] == 0:
-            queue = replan()
+            plan = self.replan(history, plan, at_reset)
 
-        action = queue[:, : self.action_size].reshape(-1, *self.bounds.shape)
-        queue = queue.roll(-self.action_size, 1)
-        return action, torch.cat([used + 1, history.flatten(1), queue], 1)
+        action = plan[:, self.args.obs_horizon - 1].reshape(-1, *self.bounds.shape)
+        return action, torch.cat([used + 1, history.flatten(1), plan.flatten(1)], 1)
 
     def initial_state(self) -> Tensor:
         return self.bounds.low.new_zeros(sum(self.state_sizes))
@@ -588,6 +638,14 @@ class Policy(nn.Module):
         """One step of one episode, which is what --export writes."""
         action, state = self.act([x[None] for x in self.prepare(obs)], state[None])
         return action[0], state[0]
+
+    def facts(self) -> dict[str, Any]:
+        """For policy.json. The state ends with the chunk, from the action that was just returned on."""
+        args = self.args
+        size = sum(self.state_sizes)
+        chunk = [size - (args.horizon - args.obs_horizon + 1) * self.action_size, size]
+        timing = {"action_horizon": args.action_horizon, "delay": args.delay}
+        return {"state_size": size, "chunk": chunk, **timing, **self.bounds.facts}
 
 
 # ---- One update, and the loop ----
@@ -690,12 +748,28 @@ def forecast(agent: DiffusionPolicy, data: Windows, windows: Tensor) -> common.F
     return common.Forecast(torch.cat(chunks), from_now, data.actions, agent.args.action_horizon)
 
 
+def replay(agent: DiffusionPolicy, data: Windows, spans: list[Span]) -> common.Forecast:
+    """The actions that it would send on being shown these episodes, as one long chunk for each."""
+    policy = agent.average
+    first, stop = torch.tensor(spans).T[..., None]
+    steps = min(1000, int((stop - first).max()))
+    rows = (first + torch.arange(steps)).minimum(stop - 1)
+    state = policy.initial_state().expand(len(rows), -1)
+    sent = []
+    with common.own_random_state(0):
+        for now in rows.T:
+            action, state = policy.act([x[now] for x in data.inputs], state)
+            sent.append(action.reshape(len(rows), -1).cpu())
+    return common.Forecast(torch.stack(sent, 1), rows, data.actions, agent.args.action_horizon)
+
+
 def judge(agent: DiffusionPolicy, data: Windows, run: common.Run) -> dict[str, float]:
     """The scores on the held-out episodes, and a picture of the first."""
     spans = data.split.held_out
     decisions = data.windows_of(spans[:1])[:: agent.args.action_horizon]
     common.draw_chunks(forecast(agent, data, decisions[:400]), run)
-    return common.error_scores(forecast(agent, data, data.held_out), [first for first, _ in spans], run.recording)
+    errors = common.error_scores(forecast(agent, data, data.held_out), [first for first, _ in spans], run.recording)
+    return errors | common.join_scores(replay(agent, data, spans[:32]), agent.args.delay)
 
 
 def make_player(agent: DiffusionPolicy) -> common.Player:
@@ -776,8 +850,9 @@ class Windows:
 
 
 def check_settings(args: Args) -> None:
-    least = args.obs_horizon - 1 + args.action_horizon
-    require(args.horizon >= least, f"--horizon must be at least {least}: --obs-horizon - 1 + --action-horizon.")
+    least = args.obs_horizon - 1 + args.delay + args.action_horizon
+    parts = "--obs-horizon - 1 + --delay + --action-horizon"
+    require(args.horizon >= least, f"--horizon must be at least {least}: {parts}. Raise it, or lower those.")
     require(args.cnn_channels, "--cnn-channels needs at least one block.")
     require(args.crop > 0, "--crop must be above 0.")
     if args.method == "ddim":
@@ -828,9 +903,8 @@ def train(args: Args) -> dict[str, float]:
             if data is not None and data.split.held_out:
                 scores |= judge(agent, data, run)
             run.finish(scores)
-        facts = agent.average.bounds.facts | {"state_size": sum(agent.average.state_sizes)}
         plot = "" if args.env else "losses/imitation"
-        return common.conclude(run, env, make_player(agent), agent.average, facts, make_env, plot)
+        return common.conclude(run, env, make_player(agent), agent.average, agent.average.facts(), make_env, plot)
 
 
 if __name__ == "__main__":

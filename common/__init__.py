@@ -32,7 +32,7 @@ from .flags import (
     SizeOr0,
     Whole,
 )
-from .held_out import CHUNKS_PICTURE, Forecast, draw_chunks, error_scores
+from .held_out import CHUNKS_PICTURE, Forecast, draw_chunks, error_scores, join_scores
 from .machine import pick_device, require_memory, require_room
 from .parsing import as_trained, parse_args, require_as_trained, resolve
 from .randomness import own_random_state, seed_globals

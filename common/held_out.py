@@ -77,6 +77,26 @@ def error_scores(forecast: Forecast, first_rows: Sequence[int], recording: dict[
     return scores | {f"held_out_error/{name}": error for name, error in zip(names, policy.tolist(), strict=True)}
 
 
+def join_scores(replayed: Forecast, delay: int) -> dict[str, float]:
+    """The mean step of the dimension that moves most: where one chunk meets the next, within chunks, and as recorded.
+
+    `replayed` holds each episode's actions from its start. A new chunk takes over `delay` steps after it is due.
+    """
+    sent, recorded = (x.diff(dim=1).abs().amax(-1) for x in (replayed.chunks, replayed.actions[replayed.rows]))
+    taken = replayed.recorded()[:, 1:]
+    since_due = torch.arange(1, replayed.rows.shape[1]) - delay
+    is_join = (since_due > 0) & (since_due % replayed.executed == 0)
+    joins = sent[taken & is_join]
+    within = sent[taken & ~is_join]
+    if replayed.executed == 1 or not (len(joins) and within.any()):
+        return {}
+
+    at_joins, in_chunks, as_recorded = (steps.mean().item() for steps in (joins, within, recorded[taken]))
+    steps = f"{at_joins:.3g} at the joins (at most {joins.max():.3g}), {in_chunks:.3g} within chunks"
+    say(f"The largest step among the action's dimensions averages {steps}, and {as_recorded:.3g} as recorded.")
+    return {"join_ratio": at_joins / in_chunks}
+
+
 def draw_chunks(forecast: Forecast, run: Run) -> None:
     """Those of one episode over its recorded actions, a panel for each dimension. --evaluate needs a --run-dir."""
     if run.args.evaluate:

@@ -95,6 +95,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     if script == "diffusion_policy":
         flags["smallest_map"] = 1
         flags["action_range"] = []
+        flags |= {"candidates": 1, "fade": False, "delay": 0}
         flags["clip_obs"] = flags["mask_padding"] = not flags.get("preset")  # no weight depends on these fixes
     if script == "dreamer_v3_nature":
         flags["start_windows"] = None

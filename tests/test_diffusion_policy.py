@@ -293,11 +293,11 @@ def test_batches_are_aligned_and_whole_episodes_are_held_out():
 
 
 def test_the_environment_gets_entries_1_to_8_and_the_history_slides(monkeypatch):
-    policy, histories = make_agent(Box(0, 99, (1,)), 1).average, []
+    policy, histories = make_agent(Box(0, 99, (1,)), 1, candidates=1, fade=False).average, []
     policy.action_scaler.centre.zero_()
     monkeypatch.setattr(dp, "sample", lambda *_: torch.arange(16.0).view(1, 16, 1))
-    predict = policy.predict
-    policy.predict = lambda history: histories.append(history.flatten().tolist()) or predict(history)
+    sample_chunks = policy.sample_chunks
+    policy.sample_chunks = lambda history: histories.append(history.flatten().tolist()) or sample_chunks(history)
 
     state, actions = torch.zeros(sum(policy.state_sizes)), []
     for step in range(17):
@@ -305,6 +305,64 @@ def test_the_environment_gets_entries_1_to_8_and_the_history_slides(monkeypatch)
         actions.append(action.item())
     assert actions == [*range(1, 9), *range(1, 9), 1]
     assert histories == [[10, 10], [17, 18], [25, 26]]
+
+
+# ---- Joining chunks ----
+
+
+def sent(chunks, steps, **settings):
+    """The actions of a policy whose samples come from `chunks(count)`, and the chunk in its state after each."""
+    policy = make_agent(Box(0, 99, (1,)), 1, **settings).average
+    policy.sample_chunks = lambda history: chunks(len(history))
+    state, actions, ahead = policy.initial_state(), [], []
+    for _ in range(steps):
+        action, state = policy(torch.zeros(1), state)
+        actions.append(action.item())
+        ahead.append(state[slice(*policy.facts()["chunk"])].tolist())
+    return actions, ahead
+
+
+@pytest.mark.parametrize(
+    "settings, expected",
+    [
+        ({"fade": False}, [8, 8, 8, 8, 16, 16, 16, 16, 24, 24]),
+        ({}, [8, 8, 8, 8, 10, 12, 14, 16, 18, 20]),
+        ({"obs_horizon": 1}, [8, 8, 8, 8, 10, 12, 14, 16, 18, 20]),
+        ({"delay": 2, "fade": False}, [8, 8, 8, 8, 8, 8, 16, 16, 16, 16]),
+        ({"delay": 2}, [8, 8, 8, 8, 8, 8, 10, 12, 14, 16]),
+        ({"action_horizon": 1}, [8, 16, 24, 32, 40, 48, 56, 64, 72, 80]),
+    ],
+)
+def test_a_new_chunk_takes_over_after_the_delay_and_the_gap_fades(settings, expected):
+    levels = iter(range(8, 99, 8))
+    actions, ahead = sent(lambda n: torch.full((n, 16, 1), next(levels) * 1.0), 10, **{"action_horizon": 4} | settings)
+    assert actions == expected
+    delay = settings.get("delay", 0)  # so a control loop can send what a call settled that many steps ago
+    assert [chunk[delay] for chunk in ahead[: 10 - delay]] == actions[delay:]
+
+
+def test_joins_keep_to_one_of_two_routes_that_the_observations_do_not_tell_apart():
+    def routes(count):
+        return 9 * torch.randn(count, 1, 1).sign() + 0.1 * torch.randn(count, 16, 1)
+
+    torch.manual_seed(0)
+    kept, _ = sent(routes, 80)
+    assert max(kept) - min(kept) < 1
+    mixed, _ = sent(routes, 80, candidates=1)
+    assert min(map(abs, mixed)) < 1
+
+
+def test_a_sample_on_the_same_route_is_not_passed_over_for_a_nearer_one():
+    candidates = torch.tensor([9.0, 1.9, 1]).view(1, 3, 1, 1).expand(1, 3, 16, 1)
+    assert dp.same_route(candidates, torch.zeros(1, 16, 1), torch.ones(1), dp.Args()).equal(candidates[:, 1])
+
+
+@pytest.mark.parametrize("delay, expected", [(0, (5 + 7) / 2 / (7 / 4)), (1, 1 / (18 / 5))])
+def test_the_join_ratio_compares_the_largest_steps_at_the_joins_with_the_others(delay, expected):
+    lift = torch.tensor([0.0, 1, 2, 7, 8, 12, 19, 99])  # the episode has ended before the last
+    chunks = torch.stack([lift, -lift / 2], 1)[None]
+    replayed = common.Forecast(chunks, torch.arange(8).clamp(max=6)[None], torch.zeros(7, 2), executed=3)
+    assert common.join_scores(replayed, delay) == {"join_ratio": pytest.approx(expected)}
 
 
 # ---- Settings from the data ----
@@ -316,9 +374,9 @@ def controlled(kind):
     for _ in range(20):
         position, speed, phase = random.normal(size=(3, 2))
         for step in range(60):
-            wave = np.sin(phase + step * {"position": 0.05, "periodic": math.pi / 4}.get(kind, 0.3))
+            wave = np.sin(phase + step * {"position": 0.03, "quick": 0.08, "periodic": math.pi / 4}.get(kind, 0.3))
             rows.append({"hand": position, "marks": random.normal(size=(3, 2)), "speed": speed, "action": 9 * wave})
-            if kind == "position":
+            if kind in ("position", "quick"):
                 position = position + 0.7 * (9 * wave - position)
             elif kind == "velocity":
                 position = position + wave
@@ -342,6 +400,7 @@ def chosen(episodes, **given):
         ("position", {"relative_to": ()}, (16, 8, (), ())),
         ("position", {"preset": "paper"}, (16, 8, (), ())),
         ("position", {"horizon": 4}, (4, 3, ("hand",), ("marks",))),
+        ("quick", {}, (16, 4, ("hand",), ("marks",))),
         ("velocity", {}, (16, 8, (), ())),
         ("force", {}, (4, 1, (), ())),
         ("force", {"action_horizon": 20}, (24, 20, (), ())),
@@ -430,7 +489,7 @@ def test_with_no_environment_it_scores_held_out_episodes_and_exports():
     assert action.shape == (2,) and state[0] == 1
 
     random_state = torch.get_rng_state()
-    assert policy(obs, state)[0].equal(state[-6:-4])
+    assert policy(obs, state)[0].equal(state[slice(*facts["chunk"])][2:4])
     assert torch.get_rng_state().equal(random_state)  # within a chunk, nothing is sampled
 
 
@@ -534,6 +593,7 @@ def test_units_of_observations_and_actions_do_not_matter():
     "flags, phrases",
     [
         ("--action-horizon 4", ["--horizon", "at least 5"]),
+        ("--delay 2", ["--horizon", "at least 6", "--delay"]),
         ("--network unet --layers 4", ["--horizon", "8"]),
         ("--network unet --units 12", ["--units", "8"]),
         ("--method ddim --sampling-steps 101", ["--sampling-steps", "100"]),
