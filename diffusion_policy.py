@@ -7,8 +7,10 @@ Paper: Chi et al., Diffusion Policy: Visuomotor Policy Learning via Action Diffu
 https://arxiv.org/abs/2303.04137. Departures from it (docs/diffusion_policy.md has the reasons):
 - A small MLP, a short schedule and flow matching. `--preset paper` has the authors' U-Net and DDPM.
 - Inputs and actions are standardised, and earlier observations enter as differences from the latest.
+- The horizons, and whether actions are offsets from a position, follow from the data. Padding has no loss.
+- A new chunk is a sample that keeps to the route of the last one, and starts where that left off.
 
-The file reads: diffusion, flow matching, denoisers, image encoder, policy, update, loop. The data follow.
+The file reads: diffusion, flow matching, denoisers, image encoder, joins, policy, update, loop. The data follow.
 Shapes: B windows, O observed steps, H predicted steps; V vector entries of an observation, A action, C condition.
 """
 
@@ -30,16 +32,17 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, Layers, NonNegative, Positive, Size, Whole, require
+from common import Count, Fraction, FromTask, Layers, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import (
+    Control,
     DataArgs,
     Episodes,
-    box_of,
+    Span,
     choose_env,
     entry_indices,
     make_env,
     open_demonstrations,
-    range_of,
+    split_episodes,
     weighted,
 )
 
@@ -60,13 +63,19 @@ class Args(DataArgs, common.RunArgs):
     preset: Literal["paper", "paper-images"] | None = None  # the authors' settings; other flags override it
     init: Path | None = None  # start from this checkpoint's weights, taking those that fit
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
-    eval_every: Whole = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 5000  # updates between evaluations during training, which choose best.pt; 0 is none
     eval_episodes: Count = 100  # episodes per evaluation; the final one resets episode i with seed 1000 + i
 
     # Action chunks
     obs_horizon: Size = 2  # O, the latest observations that the policy sees
-    horizon: Size = 16  # H, actions predicted, from the step of the oldest observation on
-    action_horizon: Size = 8  # actions executed before it predicts again
+    horizon: FromTask[Size] = 16  # H, actions predicted, from the step of the oldest observation on
+    action_horizon: FromTask[Size] = 8  # actions executed before it predicts again
+    mask_padding: bool = True  # train on every observation, with no loss on the actions past an episode's end
+
+    # Joining a new chunk to the last; none of these needs retraining
+    candidates: FromTask[Count] = 8  # chunks sampled, to find one on the same route as the rest of the last
+    fade: bool = True  # start it where the last one left off, and close that gap while it is executed
+    delay: Whole = 0  # steps that sampling may take, during which the last chunk goes on
 
     # The generative model
     method: Literal["flow", "ddim", "ddpm", "regression"] = "flow"  # DDIM and DDPM are trained alike
@@ -79,8 +88,9 @@ class Args(DataArgs, common.RunArgs):
     # Observations and actions
     scaling: Literal["standard", "limits"] = "standard"  # to mean 0 and deviation 1, or from the data's range to ±1
     obs_differences: bool = True  # give earlier observations as differences from the latest
-    relative_to: tuple[str, ...] = ()  # predict actions as offsets from these entries, by name or index: a position
-    relative_obs: tuple[str, ...] = ()  # entries that hold points, to be measured from that position too
+    clip_obs: bool = True  # clip each entry to its range in the data, or one that barely varied could be huge
+    relative_to: FromTask[tuple[str, ...]] = ()  # predict actions as offsets from this position: entries or indices
+    relative_obs: FromTask[tuple[str, ...]] = ()  # entries that hold points, to be measured from that position too
     action_range: tuple[float, ...] = ()  # with no environment, the actions' lows and then highs; by default the data's
 
     # Images
@@ -97,7 +107,8 @@ class Args(DataArgs, common.RunArgs):
     weight_decay: NonNegative = 0.05  # AdamW's
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.as_trained(self.init, "scale_by_bounds", "smallest_map")
+        chosen = ("horizon", "action_horizon", "relative_to", "relative_obs")
+        defaults = common.as_trained(self.init, "scale_by_bounds", "smallest_map", *chosen)
         if self.env:
             defaults |= common.protocol_defaults(self)
         return defaults
@@ -106,12 +117,40 @@ class Args(DataArgs, common.RunArgs):
 PAPER: dict[str, Any] = {
     "method": "ddpm", "network": "unet", "units": 256, "step_features": 256, "scaling": "limits", "lr": 1e-4,
     "cnn_channels": (64, 64, 128, 128, 256, 256, 512, 512), "obs_differences": False, "weight_decay": 1e-6,
-    "total_timesteps": 210_000,
+    "total_timesteps": 210_000, "horizon": 16, "action_horizon": 8, "relative_to": (), "relative_obs": (),
+    "mask_padding": False, "clip_obs": False, "candidates": 1, "fade": False,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "paper-images": PAPER | {"units": 512, "step_features": 128, "total_timesteps": 510_000}}
 
 
-# ---- The paper's diffusion: its loss, and two samplers from noise x to a chunk of actions ----
+def task_defaults(episodes: Episodes, args: Args) -> dict[str, Any]:
+    """A chunk runs open-loop, which suits slow actions and velocities. Forces need feedback at every step."""
+    control = Control(episodes, split_episodes(episodes, args).training)
+    slowness = min(control.autocorrelation(steps) for steps in range(1, 9))
+    if slowness > 0.9 or control.sets_velocities():
+        open_loop = 8
+    elif slowness > 0.6:
+        open_loop = 4
+    else:
+        open_loop = 1
+
+    executed = args.action_horizon
+    if args.is_undecided("action_horizon"):
+        room = args.horizon - args.obs_horizon + 1 - args.delay
+        executed = max(1, min(open_loop, room))
+    needed = 4 * math.ceil((args.obs_horizon - 1 + args.delay + executed) / 4)  # the U-Net halves it twice
+    defaults: dict[str, Any] = {"horizon": max(needed, 16) if executed > 1 else needed, "action_horizon": executed}
+    defaults["candidates"] = 8 if executed > 1 and args.method != "regression" else 1
+    if open_loop > 1 and args.is_undecided("relative_to") and (position := control.position()):
+        defaults["relative_to"] = position
+        if points := control.points():
+            defaults["relative_obs"] = points
+    if not args.env:  # an evaluation plays no episodes, so it is cheap
+        defaults["eval_every"] = 1000
+    return defaults
+
+
+# ---- The paper's diffusion: its loss, entry by entry, and two samplers from noise x to a chunk of actions ----
 
 
 def cosine_schedule(steps: int) -> list[float]:
@@ -136,7 +175,7 @@ def diffusion_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     noise = torch.randn_like(actions)
     alpha_bar = alpha_bars(actions.device)[k, None, None]
     noisy = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise
-    return F.mse_loss(denoise(noisy, k), noise)
+    return F.mse_loss(denoise(noisy, k), noise, reduction="none")
 
 
 def clean_estimate(x: Tensor, noise: Tensor, k: int) -> Tensor:
@@ -176,7 +215,7 @@ def flow_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     t = torch.rand_like(actions[:, 0, 0])
     noise = torch.randn_like(actions)
     noisy = torch.lerp(noise, actions, t[:, None, None])
-    return F.mse_loss(denoise(noisy, K * t), actions - noise)
+    return F.mse_loss(denoise(noisy, K * t), actions - noise, reduction="none")
 
 
 def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
@@ -188,7 +227,7 @@ def euler(denoise: Denoise, x: Tensor, clip: Clip, steps: int) -> Tensor:
 
 def regression_loss(denoise: Denoise, actions: Tensor) -> Tensor:
     """The baseline: with no noise to tell them apart, it learns the mean of all the demonstrated routes."""
-    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions)
+    return F.mse_loss(denoise(torch.zeros_like(actions), 0), actions, reduction="none")
 
 
 LOSSES = {"ddpm": diffusion_loss, "ddim": diffusion_loss, "flow": flow_loss, "regression": regression_loss}
@@ -405,6 +444,32 @@ class ImageEncoder(nn.Module):
         return self.last(spatial_softmax(maps).flatten(1)).unflatten(0, images.shape[:2])
 
 
+# ---- Joining chunks, which the paper does not. `plan` is the last chunk, shifted to the same steps: (B, H, A) ----
+
+
+def same_route(candidates: Tensor, plan: Tensor, scale: Tensor, args: Args) -> Tensor:
+    """The first of N samples (B, N, H, A) that is at most twice as far from the plan as the nearest is.
+
+    One on another route is passed over, and two are never mixed. Always taking the nearest would cling to a stale plan.
+    """
+    overlap = max(1, args.horizon - args.action_horizon)
+    differences = (candidates - plan[:, None])[:, :, :overlap] / scale
+    distances = differences.flatten(2).norm(dim=2)
+    is_near = distances <= 2 * distances.amin(1, keepdim=True)
+    first = is_near.float().argmax(1)
+    return candidates[torch.arange(len(first), device=first.device), first]
+
+
+def splice(chunk: Tensor, plan: Tensor, args: Args) -> Tensor:
+    """The plan's actions stand while the chunk is computed. The gap at the last of them then fades out linearly."""
+    settled = args.obs_horizon - 1 + args.delay
+    if args.fade:
+        gap = (plan - chunk)[:, max(0, settled - 1), None]
+        steps_after = torch.arange(args.horizon, device=chunk.device) - (settled - 1)
+        chunk = chunk + gap * (1 - steps_after[:, None] / args.action_horizon).clamp(min=0)
+    return torch.cat([plan[:, :settled], chunk[:, settled:]], 1)
+
+
 # ---- The policy ----
 
 
@@ -425,7 +490,8 @@ class Scaler(nn.Module):
             scale = (high - low) / 2
         else:
             centre = rows.mean(0)
-            scale = (rows - centre).square().mean(0).sqrt()
+            deviation = (rows - centre).square().mean(0).sqrt()
+            scale = deviation.maximum((high - low) / 20)  # or a rare flicker would lie hundreds of deviations out
         varies = high - low > 1e-6 * centre.abs()
         scale = torch.where(varies, scale, centre.abs().clamp(min=1))
         self.load_state_dict({"centre": centre, "scale": scale, "low": low, "high": high})
@@ -457,8 +523,7 @@ class Policy(nn.Module):
             else:
                 self.vector_size += common.vector_size(space)
         history_size = args.obs_horizon * (self.vector_size + IMAGE_FEATURES * len(self.images))
-        self.queue_size = args.action_horizon * self.action_size
-        self.state_sizes = [1, history_size, self.queue_size]  # the parts of `act`'s state
+        self.state_sizes = [1, history_size, args.horizon * self.action_size]  # the parts of `act`'s state
 
         # Places in the vector: of the position that actions are measured from, and of the other points that are too.
         self.origin = nn.Buffer(entry_indices(observation_space, args.relative_to), persistent=False)
@@ -512,7 +577,10 @@ class Policy(nn.Module):
     def condition_on(self, history: Tensor) -> tuple[Denoise, Tensor]:
         """The observations are encoded once, however many denoising steps follow."""
         seen, origin = self.reframe(history[..., : self.vector_size])
-        features = torch.cat([self.obs_scaler(seen), history[..., self.vector_size :]], -1).flatten(1)
+        scaled = self.obs_scaler(seen)
+        if self.args.clip_obs:
+            scaled = self.obs_scaler.clip(scaled)
+        features = torch.cat([scaled, history[..., self.vector_size :]], -1).flatten(1)
 
         def denoise(x: Tensor, k: Tensor | float) -> Tensor:
             step = self.step_embedding(k).expand(len(x), -1)
@@ -520,36 +588,48 @@ class Policy(nn.Module):
 
         return denoise, origin
 
-    def predict(self, history: Tensor) -> Tensor:
-        """Actions in the environment's units, from the present step on. -> (B, H - O + 1, A)"""
+    def sample_chunks(self, history: Tensor) -> Tensor:
+        """Actions in the environment's units, from the step of the oldest observation on. -> (B, H, A)"""
         denoise, origin = self.condition_on(history)
         zeros = history.new_zeros(len(history), self.args.horizon, self.action_size)
         scaled = sample(denoise, zeros, self.action_scaler.clip, self.args)
         chunk = self.action_scaler.undo(scaled) + origin
-        return chunk[:, self.args.obs_horizon - 1 :].clamp(self.bounds.low, self.bounds.high)
+        return chunk.clamp(self.bounds.low, self.bounds.high)
+
+    def predict(self, history: Tensor) -> Tensor:
+        """The same from the present step on. -> (B, H - O + 1, A)"""
+        return self.sample_chunks(history)[:, self.args.obs_horizon - 1 :]
+
+    def replan(self, history: Tensor, plan: Tensor, at_reset: Tensor) -> Tensor:
+        """A new chunk, joined to the plan unless there is none yet. -> (B, H, A)"""
+        count = self.args.candidates
+        candidates = self.sample_chunks(history.repeat_interleave(count, 0)).unflatten(0, (-1, count))
+        chunk = same_route(candidates, plan, self.action_scaler.scale, self.args)
+        joined = splice(chunk, plan, self.args).clamp(self.bounds.low, self.bounds.high)
+        return torch.where(at_reset, candidates[:, 0], joined)
 
     def act(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Receding-horizon control, for episodes that began together. `queue` is the rest of the latest chunk."""
-        used, history, queue = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
+        """Receding-horizon control, for episodes that began together. The plan's entry O - 1 is the present action."""
+        used, history, plan = state.split(self.state_sizes, 1)  # how many of its actions are used: 0 only at a reset
+        at_reset = used[..., None] == 0
         row = self.encode([x[:, None].to(state.device) for x in inputs])
         history = history.unflatten(1, (self.args.obs_horizon, -1))
         history = torch.cat([history[:, 1:], row], 1)
-        history = torch.where(used[..., None] == 0, row, history)  # at a reset, the first observation is repeated
+        history = torch.where(at_reset, row, history)  # the first observation is repeated
+        plan = plan.unflatten(1, (self.args.horizon, -1))
+        plan = torch.cat([plan[:, 1:], plan[:, -1:]], 1)
 
         def replan() -> Tensor:
-            chunk = self.predict(history)[:, : self.args.action_horizon]
-            return chunk.flatten(1).clone(memory_format=torch.contiguous_format)
+            return self.replan(history, plan, at_reset).flatten().clone()
 
         used = used % self.args.action_horizon
         if torch.compiler.is_exporting():  # the program needs both branches
-            fresh = torch.cond(used[0, 0] == 0, replan, lambda: self.bounds.low.new_zeros(1, self.queue_size))
-            queue = torch.where(used == 0, fresh, queue)
+            plan = torch.cond(used[0, 0] == 0, replan, lambda: plan.flatten().clone()).view_as(plan)
         elif used[0, 0] == 0:
-            queue = replan()
+            plan = self.replan(history, plan, at_reset)
 
-        action = queue[:, : self.action_size].reshape(-1, *self.bounds.shape)
-        queue = queue.roll(-self.action_size, 1)
-        return action, torch.cat([used + 1, history.flatten(1), queue], 1)
+        action = plan[:, self.args.obs_horizon - 1].reshape(-1, *self.bounds.shape)
+        return action, torch.cat([used + 1, history.flatten(1), plan.flatten(1)], 1)
 
     def initial_state(self) -> Tensor:
         return self.bounds.low.new_zeros(sum(self.state_sizes))
@@ -559,14 +639,24 @@ class Policy(nn.Module):
         action, state = self.act([x[None] for x in self.prepare(obs)], state[None])
         return action[0], state[0]
 
+    def facts(self) -> dict[str, Any]:
+        """For policy.json. The state ends with the chunk, from the action that was just returned on."""
+        args = self.args
+        size = sum(self.state_sizes)
+        chunk = [size - (args.horizon - args.obs_horizon + 1) * self.action_size, size]
+        timing = {"action_horizon": args.action_horizon, "delay": args.delay}
+        return {"state_size": size, "chunk": chunk, **timing, **self.bounds.facts}
+
 
 # ---- One update, and the loop ----
 
 
-def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor) -> Tensor:
+def imitation_loss(policy: Policy, inputs: Inputs, actions: Tensor, mask: Tensor) -> Tensor:
+    """The mean over the steps at which `mask` (B, H) is 1."""
     denoise, origin = policy.condition_on(policy.encode(inputs))
     loss = LOSSES[policy.args.method]
-    return loss(denoise, policy.action_scaler(actions - origin))
+    errors = loss(denoise, policy.action_scaler(actions - origin)).mean(-1)
+    return (mask * errors).sum() / mask.sum()
 
 
 def learning_rate(step: int, args: Args) -> float:
@@ -604,10 +694,10 @@ class DiffusionPolicy(nn.Module):
         self.policy.fit_scalers(vectors, actions)
         self.average.fit_scalers(vectors, actions)
 
-    def update(self, inputs: Inputs, actions: Tensor, step: int) -> dict[str, Tensor]:
+    def update(self, inputs: Inputs, actions: Tensor, mask: Tensor, step: int) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
         with self.precision.autocast():
-            loss = self.imitation_loss(self.policy, inputs, actions)
+            loss = self.imitation_loss(self.policy, inputs, actions, mask)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -619,32 +709,67 @@ class DiffusionPolicy(nn.Module):
 
 def learn(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:
     while run.step < args.total_timesteps:
-        inputs, actions = data.sample(agent.batch_size)
-        metrics = agent.update(inputs, actions, run.step)
+        inputs, actions, mask = data.sample(agent.batch_size)
+        metrics = agent.update(inputs, actions, mask, run.step)
         run.step += 1
 
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics | {"charts/learning_rate": learning_rate(run.step - 1, args)})
-        if run.evaluation_due():
-            run.log({f"eval/{name}": value for name, value in held_out_scores(agent, data).items()})
-            if args.env:
-                run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
+        if run.evaluation_due() or (run.step == args.total_timesteps and not args.env):
+            validate(agent, data, run, args)
         run.checkpoint()
 
 
-def held_out_scores(agent: DiffusionPolicy, data: Windows | None) -> dict[str, float]:
-    """The root mean square error of the actions that would be executed, in the environment's units."""
-    if data is None or len(data.held_out) == 0:
-        return {}
+# ---- Judging it: in the environment, and on episodes that it was not trained on ----
+
+
+def validate(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:
+    """best.pt has the highest return, or with no environment the lowest error on the validation episodes."""
+    windows = data.validation if len(data.validation) else data.held_out
+    if len(windows):
+        error = forecast(agent, data, windows).error()
+        run.log({"eval/held_out_error": error})
+        if len(data.validation):
+            run.keep_if_best(-error)
+    if args.env:
+        run.log_evaluation(common.validate(make_player(agent), args, make=make_env))
+
+
+def forecast(agent: DiffusionPolicy, data: Windows, windows: Tensor) -> common.Forecast:
     policy = agent.average
-    errors = []
+    windows = thinned(windows, 4096)
+    chunks = []
     with common.own_random_state(0):
-        for rows in thinned(data.held_out, 4096).split(agent.batch_size):
-            inputs, actions = data.batch(rows)
-            errors.append(policy.predict(policy.encode(inputs)) - actions[:, agent.args.obs_horizon - 1 :])
-    executed = torch.cat(errors)[:, : agent.args.action_horizon]
-    return {"held_out_error": executed.square().mean().sqrt().item()}
+        for rows in windows.split(agent.batch_size):
+            inputs, _, _ = data.batch(rows)
+            chunks.append(policy.predict(policy.encode(inputs)).cpu())
+    from_now = windows[:, agent.args.obs_horizon - 1 :]
+    return common.Forecast(torch.cat(chunks), from_now, data.actions, agent.args.action_horizon)
+
+
+def replay(agent: DiffusionPolicy, data: Windows, spans: list[Span]) -> common.Forecast:
+    """The actions that it would send on being shown these episodes, as one long chunk for each."""
+    policy = agent.average
+    first, stop = torch.tensor(spans).T[..., None]
+    steps = min(1000, int((stop - first).max()))
+    rows = (first + torch.arange(steps)).minimum(stop - 1)
+    state = policy.initial_state().expand(len(rows), -1)
+    sent = []
+    with common.own_random_state(0):
+        for now in rows.T:
+            action, state = policy.act([x[now] for x in data.inputs], state)
+            sent.append(action.reshape(len(rows), -1).cpu())
+    return common.Forecast(torch.stack(sent, 1), rows, data.actions, agent.args.action_horizon)
+
+
+def judge(agent: DiffusionPolicy, data: Windows, run: common.Run) -> dict[str, float]:
+    """The scores on the held-out episodes, and a picture of the first."""
+    spans = data.split.held_out
+    decisions = data.windows_of(spans[:1])[:: agent.args.action_horizon]
+    common.draw_chunks(forecast(agent, data, decisions[:400]), run)
+    errors = common.error_scores(forecast(agent, data, data.held_out), [first for first, _ in spans], run.recording)
+    return errors | common.join_scores(replay(agent, data, spans[:32]), agent.args.delay)
 
 
 def make_player(agent: DiffusionPolicy) -> common.Player:
@@ -663,7 +788,8 @@ def make_player(agent: DiffusionPolicy) -> common.Player:
 def window_rows(first: int, stop: int, args: Args) -> Tensor:
     """An episode's windows, at least one, as rows of the data. Past either end, that row repeats. -> (windows, H)"""
     earliest = first - args.obs_horizon + 1
-    latest = stop - args.horizon + args.action_horizon - 1
+    overhang = args.horizon - args.obs_horizon if args.mask_padding else args.action_horizon - 1  # of the last window
+    latest = stop - args.horizon + overhang
     starts = torch.arange(earliest, max(earliest, latest) + 1)
     return (starts[:, None] + torch.arange(args.horizon)).clamp(first, stop - 1)
 
@@ -673,20 +799,12 @@ def thinned(windows: Tensor, most: int) -> Tensor:
     return windows[:: 1 + len(windows) // most]
 
 
-def training_episodes(available: int, args: Args) -> int:
-    if args.num_demos:
-        return args.num_demos
-    if args.env:
-        return available
-    return max(1, available * 9 // 10)  # only held-out episodes can score the policy
-
-
 class Windows:
     """The demonstrations end to end, and the rows of each window. Whole episodes are held out."""
 
     def __init__(self, episodes: Episodes, policy: Policy, args: Args) -> None:
         self.files = episodes.files
-        self.obs_horizon = args.obs_horizon
+        self.args = args
         self.device = policy.bounds.low.device
         obs, self.actions = episodes.tensors()
         if episodes.shrunk_from:
@@ -694,28 +812,37 @@ class Windows:
         else:
             self.inputs = torch.vmap(policy.prepare, chunk_size=256)(obs)
 
-        windows = [window_rows(first, stop, args) for first, stop in episodes.shuffled_spans()]  # of each episode
-        count = training_episodes(len(windows), args)
-        require(count <= len(windows), f"--num-demos is {count}, but {episodes.name} has {len(windows)} episodes.")
-        self.training = torch.cat(windows[:count])
-        self.held_out = torch.cat(windows)[len(self.training) :]
-        common.say(f"Data: {episodes.summary()}. Training on {len(self.training):,} windows of {count:,} episodes.")
-        origins = episodes.origins()[self.training[:, 0].numpy()]
-        self.training = self.training[weighted(origins, args.dataset_weights)]
+        self.split = split_episodes(episodes, args)
+        self.training, self.validation, self.held_out = map(self.windows_of, self.split)
+        if not args.evaluate:
+            trained_on = f"{len(self.training):,} windows of {len(self.split.training):,} episodes"
+            common.say(f"Data: {episodes.summary()}. Training on {trained_on}.")
+            origins = episodes.origins()[self.training[:, 0].numpy()]
+            self.training = self.training[weighted(origins, args.dataset_weights)]
 
-    def batch(self, rows: Tensor) -> tuple[Inputs, Tensor]:
-        """(B, H) -> each input (B, O, ...), and the actions (B, H, A)"""
-        observed = rows[:, : self.obs_horizon]
+    def windows_of(self, spans: list[Span]) -> Tensor:
+        none = torch.zeros(0, self.args.horizon, dtype=torch.long)
+        return torch.cat([none, *(window_rows(first, stop, self.args) for first, stop in spans)])
+
+    def recorded(self, rows: Tensor) -> Tensor:
+        """False past the episode's end, where a window's rows repeat. (B, H)"""
+        advances = rows[:, self.args.obs_horizon - 1 :].diff() > 0
+        return F.pad(advances, (self.args.obs_horizon, 0), value=True)
+
+    def batch(self, rows: Tensor) -> tuple[Inputs, Tensor, Tensor]:
+        """(B, H) -> each input (B, O, ...), the actions (B, H, A), and the loss's mask (B, H)"""
+        observed = rows[:, : self.args.obs_horizon]
         inputs = [x[observed].to(self.device) for x in self.inputs]
-        return inputs, self.actions[rows].to(self.device)
+        mask = self.recorded(rows).float() if self.args.mask_padding else torch.ones(rows.shape)
+        return inputs, self.actions[rows].to(self.device), mask.to(self.device)
 
-    def sample(self, batch_size: int) -> tuple[Inputs, Tensor]:
+    def sample(self, batch_size: int) -> tuple[Inputs, Tensor, Tensor]:
         return self.batch(self.training[torch.randint(len(self.training), (batch_size,))])
 
     def vectors_and_actions(self) -> tuple[Tensor, Tensor]:
         """Of enough training windows for their statistics."""
         rows = thinned(self.training, 100_000)
-        vectors = self.inputs[0][rows[:, : self.obs_horizon]]
+        vectors = self.inputs[0][rows[:, : self.args.obs_horizon]]
         return vectors.to(self.device), self.actions[rows].to(self.device)
 
 
@@ -723,8 +850,9 @@ class Windows:
 
 
 def check_settings(args: Args) -> None:
-    least = args.obs_horizon - 1 + args.action_horizon
-    require(args.horizon >= least, f"--horizon must be at least {least}: --obs-horizon - 1 + --action-horizon.")
+    least = args.obs_horizon - 1 + args.delay + args.action_horizon
+    parts = "--obs-horizon - 1 + --delay + --action-horizon"
+    require(args.horizon >= least, f"--horizon must be at least {least}: {parts}. Raise it, or lower those.")
     require(args.cnn_channels, "--cnn-channels needs at least one block.")
     require(args.crop > 0, "--crop must be above 0.")
     if args.method == "ddim":
@@ -754,15 +882,13 @@ def train(args: Args) -> dict[str, float]:
     args = choose_env(common.resolve(args, **PRESETS), default="folio_envs:TwoRoutes-v0")
     if not args.env:  # a recording declares no bounds, and an environment that scores it later must not add its own
         args = replace(args, scale_by_bounds=False)
-    check_settings(args)
     common.check_rendering(args, make_env)
 
-    with common.Run(args, args.total_timesteps) as run:
-        env, episodes = open_demonstrations(args, lambda space: Shrink(space, args))
-        if not args.env:  # the bounds are stored, so that evaluating on other data does not move them
-            args = replace(args, action_range=args.action_range or range_of(env.action_space))
-            run.args = args
-            env.action_space = box_of(args.action_range, env.action_space)
+    with common.Run(args, args.total_timesteps, files=[common.CHUNKS_PICTURE]) as run:
+        env, episodes, run.recording = open_demonstrations(args, lambda space: Shrink(space, args))
+        if episodes is not None and not args.evaluate:
+            run.choose(task_defaults(episodes, args))
+        check_settings(args)
         agent = run.build(DiffusionPolicy, env.observation_space, env.action_space, args)
         data = None if episodes is None else Windows(episodes, agent.policy, args)
         del episodes  # vectors would be held twice
@@ -774,10 +900,11 @@ def train(args: Args) -> dict[str, float]:
 
         if not run.result or args.render:
             scores = common.evaluate(make_player(agent), args, make_env) if args.env else {}
-            run.finish(scores | held_out_scores(agent, data))
-        facts = agent.average.bounds.facts | {"state_size": sum(agent.average.state_sizes)}
+            if data is not None and data.split.held_out:
+                scores |= judge(agent, data, run)
+            run.finish(scores)
         plot = "" if args.env else "losses/imitation"
-        return common.conclude(run, env, make_player(agent), agent.average, facts, make_env, plot)
+        return common.conclude(run, env, make_player(agent), agent.average, agent.average.facts(), make_env, plot)
 
 
 if __name__ == "__main__":
