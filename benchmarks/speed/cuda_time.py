@@ -32,6 +32,7 @@ CASES = {
     "tdmpc2": ("tdmpc2", "--preset paper --prefill 200"),
     "sac_rnn": ("sac_rnn", "--prefill 200"),
     "diayn": ("diayn", "--prefill 200"),
+    "rlpd": ("rlpd", "--preset paper --prefill 200"),
 }
 
 
