@@ -32,7 +32,7 @@ from gymnasium.spaces import Box, Graph, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, LayersOr0, Positive, Size, SizeOr0, Whole, require
+from common import Count, Fraction, FromTask, LayersOr0, Positive, Size, SizeOr0, Whole, require
 from folio_envs.experts import EXPERT_FLAGS, Expert
 
 Tensors = dict[str, Tensor]
@@ -45,16 +45,16 @@ class Args(common.RunArgs):
 
     env: str = "folio_envs:Flocking-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
     env_kwargs: str = "{}"  # JSON passed to gym.make, such as '{"n_agents": 50}'
-    total_timesteps: Count = 6000  # training budget, in environment steps; the expert labels each one
+    total_timesteps: FromTask[Count] = 6000  # training budget, in environment steps; the expert labels each one
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the swarm paper's schedule; flags override it, --env-kwargs whole
-    eval_every: Whole = 3000  # steps between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 3000  # steps between evaluations during training, which choose best.pt; 0 is none
     expert: str = ""  # module:function, FILE.pt2, or `corrections` (HG-DAgger); by default info["expert_action"]
 
     # Data collection
     round_steps: Count = 200  # environment steps per DAgger round
     expert_decay: Fraction = 0.9  # per-round decay of the probability that the expert acts; 1 is behaviour cloning
-    min_expert_share: Fraction = 0.5  # lower bound on that probability
+    min_expert_share: Fraction = 0.0  # lower bound on that probability
     buffer_size: Count = 100_000  # capacity of the aggregated data set, in time steps
 
     # Supervised learning
@@ -68,7 +68,7 @@ class Args(common.RunArgs):
 
     # Images
     pixels: bool = False  # the policy sees rendered frames, while the expert still sees the observation
-    stack_frames: Count = 1  # frame stacking: the policy sees this many of the latest observations
+    stack_frames: Count = 1  # frame stacking: the policy sees this many of the latest observations; 2 with --pixels
     image_size: Size = 48  # longer image sides are shrunk to this
     scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
     cnn_depth: Size = 16  # channels of the first convolution; each later one doubles them
@@ -80,7 +80,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(pixels=self.pixels, stack_frames=self.stack_frames)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
+        own = {"stack_frames": 2} if self.pixels else {}  # one frame shows no velocity
+        return own | common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "stack_frames")
 
 
 PAPER: dict[str, Any] = {
@@ -88,11 +89,19 @@ PAPER: dict[str, Any] = {
     "total_timesteps": 400_000,
     "round_steps": 1000,
     "expert_decay": 0.993,
+    "min_expert_share": 0.5,
     "buffer_size": 10_000,
     "updates": 200,
     "lr": 5e-5,
     "eval_every": 40_000,
 }
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length, and with the numbers that the policy must make sense of."""
+    size = min(common.count_numbers(env.observation_space), 75)
+    budget = min(max((env.time_limit or 1000) * size, 6000), 50_000)
+    return {"total_timesteps": budget, "eval_every": budget // 2}
 
 
 # ---- The policy ----
@@ -481,6 +490,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(DAgger, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Size, Whole, flat, require
+from common import Count, Discount, Fraction, FromTask, Positive, Size, Whole, flat, require
 
 Tensors = dict[str, Tensor]
 
@@ -38,9 +38,9 @@ class Args(common.RunArgs):
     """DIAYN. Rerun a command to resume its run."""
 
     env: str = "folio_envs:Point-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 20_000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 20_000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-    eval_every: Whole = 5000  # steps between evaluations during training; 0 is none
+    eval_every: FromTask[Whole] = 5000  # steps between evaluations during training; 0 is none
     keep_every: Whole = 10_000  # steps between numbered copies of the weights; 0 keeps none
 
     # Skills
@@ -52,20 +52,30 @@ class Args(common.RunArgs):
     # Learning
     prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
     buffer_size: Count = 100_000  # replay buffer capacity, in transitions
-    batch_size: Count = 128  # N, transitions per update
-    update_every: Positive = 2.0  # environment steps per update
+    batch_size: FromTask[Count] = 128  # N, transitions per update
+    update_every: FromTask[Positive] = 2.0  # environment steps per update
     gamma: Discount = 0.98  # γ, the discount factor
     tau: Fraction = 0.02  # τ, the Polyak averaging rate of the target critic
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 1e-3  # learning rate of the critics
     classifier_lr: Positive = 1e-3  # learning rate of the discriminator
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
-    units: Size = 64  # width of every network's two hidden layers
+    units: FromTask[Size] = 64  # width of every network's two hidden layers
 
     UNSTORED = ("skill",)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        own = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        return own | common.as_trained(self.init, "units")
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """A skill lasts an episode, so the budget is in episodes. Larger spaces get a larger agent, updated less often."""
+    budget = min(max(200 * (env.time_limit or 1000), 20_000), 200_000)
+    defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": budget // 4}
+    if common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) > 8:
+        defaults |= {"units": 128, "batch_size": 256, "update_every": 4.0}
+    return defaults
 
 
 # ---- The networks ----
@@ -557,6 +567,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps, keep_best=False) as run:  # the reward is no measure of skills
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(DIAYN, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import common
-from common import Count, Fraction, NonNegative, Positive, Size, Whole, require
+from common import Count, Fraction, FromTask, NonNegative, Positive, Size, Whole, require
 from folio_envs.data import (
     DataArgs,
     Episodes,
@@ -63,11 +63,11 @@ class Args(DataArgs, common.RunArgs):
 
     # The behaviour model
     behavior: str = ""  # load the behaviour model from this checkpoint, and train the critic alone
-    behavior_updates: Count = 5000  # gradient steps of the behaviour model
+    behavior_updates: FromTask[Count] = 5000  # gradient steps of the behaviour model
     behavior_lr: Positive = 3e-3  # learning rate of the behaviour model
     anneal_lr: bool = True  # anneal that learning rate to 0 over its stage
     network: Literal["small", "large"] = "small"  # an MLP, or a U-Net of dense blocks
-    units: Size = 64  # scales every layer's width in that network; the authors' is 256
+    units: FromTask[Size] = 64  # scales every layer's width in that network; the authors' is 256
     standardise: bool = True  # normalise each entry of the state by the data set's mean and standard deviation
     clip_states: bool = True  # to 10 of those deviations, or an entry that barely varied in the data could be huge
 
@@ -76,13 +76,13 @@ class Args(DataArgs, common.RunArgs):
     grid: Literal["time", "lambda"] = "time"  # space them evenly in t, or in the log signal-to-noise ratio
 
     # The critic
-    rounds: Count = 2  # K, rounds of fitting the critic, with in-sample planning between them
+    rounds: FromTask[Count] = 2  # K, rounds of fitting the critic, with in-sample planning between them
     critic_updates: Count = 10_000  # gradient steps of the critic per round
     critic_lr: Positive = 1e-3  # learning rate of the critic
     critic_units: tuple[Size, ...] = (128, 128)  # widths of the critic's hidden layers
     batch_size: Count = 256  # transitions per update, for both networks
     reset_critic: bool = True  # start each round from the same initial weights, with a new optimiser
-    gamma: Fraction = 0.99  # γ, the discount factor
+    gamma: FromTask[Fraction] = 0.99  # γ, the discount factor
     bootstrap: bool = True  # an episode that a time limit cut goes on in value; without this, it counts as terminated
     min_return_std: NonNegative = 0.0  # lower bound on v, the standard deviation by which targets are divided
 
@@ -96,13 +96,29 @@ class Args(DataArgs, common.RunArgs):
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
     picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
+    def fitted_defaults(self) -> dict[str, Any]:
+        return common.as_trained(Path(self.behavior) if self.behavior else self.init, "units")
+
 
 PAPER: dict[str, Any] = {
     "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
     "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
-    "min_return_std": 0.1, "planning_candidates": 16, "bootstrap": False,
+    "min_return_std": 0.1, "planning_candidates": 16, "bootstrap": False, "rounds": 2, "gamma": 0.99,
 }  # fmt: skip
 EPOCHS = {"behavior_updates": 2400, "critic_updates": 100}  # the authors' passes over a million rows
+
+
+def task_defaults(data: Transitions) -> dict[str, Any]:
+    """A larger task needs a larger behaviour model, and more passes. A rare reward must be carried further."""
+    defaults: dict[str, Any] = {}
+    if data.obs.shape[1] + data.action.shape[1] > 4:
+        defaults["behavior_updates"] = min(max(len(data.obs) * 3 // 10, 15_000), 60_000)
+    if data.obs.shape[1] + data.action.shape[1] > 10:
+        defaults["units"] = 128
+    is_sparse = (data.reward == data.reward.min()).float().mean() > 0.9
+    if is_sparse and len(data.obs) > 100 * data.end.sum():  # and episodes are long
+        defaults |= {"rounds": 5, "gamma": 0.995}
+    return defaults
 
 
 # ---- The behaviour model: diffusion over actions ----
@@ -743,6 +759,7 @@ def train(args: Args) -> dict[str, float]:
     with common.Run(args, args.total_timesteps, files=["behavior.pt", "candidates/*.pt"]) as run:
         env, data = open_task(args)
         if data is not None:
+            run.choose(task_defaults(data))
             args = count_updates(args, len(data.obs))
             run.args = args
         all_stages = behavior_updates(args) + args.rounds * args.critic_updates

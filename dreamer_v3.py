@@ -33,7 +33,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Layers, LayersOr0, NonNegative, Positive, Size, Whole, require
+from common import Count, Discount, Fraction, FromTask, Layers, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -43,7 +43,8 @@ class Args(common.RunArgs):
     """A simplified DreamerV3; dreamer_v3_nature.py is the published one. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 6000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 6000  # training budget, in environment steps
+    eval_every: FromTask[Whole] = 2000  # steps between evaluations during training, which choose best.pt; 0 is none
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper", "1M", "12M"] | None = None  # published sizes and hyperparameters; other flags override it
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
@@ -59,6 +60,7 @@ class Args(common.RunArgs):
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
+    seek_signal: bool = True  # after them, act at random with held actions until a reward varies or an episode ends
     update_every: Positive = 4.0  # environment steps per gradient update
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
@@ -94,7 +96,7 @@ class Args(common.RunArgs):
     # Learning the actor and the critic
     horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
     dream_every: Count = 2  # start an imagined rollout from every Nth state of a sequence
-    gamma: Discount = 0.98  # γ, the discount factor per decision
+    gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps after one step, 1 only at the horizon
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 2e-3  # learning rate of the critic
@@ -116,7 +118,7 @@ PAPER: dict[str, Any] = {
     "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32,
     "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0, "reward_scale": 1.0, "continue_scale": 1.0,
     "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
-    "image_scale": 200.0, "entropy_bonus": 3e-4,
+    "image_scale": 200.0, "entropy_bonus": 3e-4, "seek_signal": False,
 }  # fmt: skip
 LATER = PAPER | {
     "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,
@@ -127,6 +129,14 @@ PRESETS = {
     "1M": LATER | {"classes": 4, "units": 64, "cnn_depth": 4, "action_repeat": 1, "update_every": 1.0},
     "12M": LATER | {"deter_size": 2048, "classes": 16, "units": 256, "cnn_depth": 16},
 }
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
+    episode = env.time_limit or 1000  # decisions
+    size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
+    budget = min(max(15 * episode * size // 2, 6000), 100_000)
+    return {"total_timesteps": budget, "eval_every": max(2000, budget // 10), "gamma": 0.98 if episode <= 200 else 0.99}
 
 
 # ---- The world model ----
@@ -303,6 +313,10 @@ class WorldModel(nn.Module):
             self.reward_moments.track(row["reward"])
         if row["terminal"]:
             self.seen_terminal.fill_(True)
+
+    def has_signal(self) -> bool:
+        """Until a reward has varied or an episode has terminated, every policy has the same value."""
+        return bool(self.seen_terminal or self.reward_moments.var > 0)
 
     def reward_units(self) -> tuple[Tensor, Tensor]:
         """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
@@ -649,6 +663,8 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             envs.reset()
         elif run.step < args.prefill:
             envs.step(agent.actions.random() for _ in envs)
+        elif args.seek_signal and not agent.model.has_signal():
+            envs.step(held_or_random(agent, env) for env in envs)
         else:
             actions, memory["state"] = policy.act(replay.newest(agent.device), memory["state"], explore=True)
             envs.step(actions)
@@ -670,6 +686,14 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         run.checkpoint()
 
     say_if_untrained(agent, run)
+
+
+def held_or_random(agent: Dreamer, env: common.Recorder) -> Tensor:
+    """Repeat the last action with a probability that differs by episode. Noise alone seldom gets a body far."""
+    persistence = (env.episode_seed or 0) % 10 / 10
+    if env.action is not None and torch.rand(()) < persistence:
+        return env.action
+    return agent.actions.random()
 
 
 def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
@@ -975,6 +999,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import common
-from common import Count, Discount, Fraction, NonNegative, Positive, Size, SizeOr0, Whole, require
+from common import Count, Discount, Fraction, FromTask, NonNegative, Positive, Size, SizeOr0, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -42,8 +42,9 @@ class Args(common.RunArgs):
     """DreamerV3 as published in Nature. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 8000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 8000  # training budget, in environment steps
     preset: Literal["paper", "dmc_proprio", "dmc_vision", "atari100k", "crafter"] | None = None  # the authors' settings
+    eval_every: FromTask[Whole] = 2000  # steps between evaluations during training, which choose best.pt; 0 is none
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     # Observations and actions
@@ -55,6 +56,7 @@ class Args(common.RunArgs):
     scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
 
     # Replay buffer
+    seek_signal: bool = True  # act at random with held actions until a reward varies or an episode terminates
     train_ratio: Positive = 64.0  # replay ratio: time steps trained on, per time step stored
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences (windows) per batch
@@ -79,7 +81,7 @@ class Args(common.RunArgs):
     free_nats: NonNegative = 1.0  # free bits, in nats: a time step's KL is not penalised below this
     unimix: Fraction = 0.01  # the uniform share of each categorical variable in z
     horizon: Count = 10  # H, length of an imagined rollout
-    gamma: Discount = 0.98  # γ, the discount factor per decision
+    gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps from the critic after one step, 1 only at the horizon
     entropy_bonus: NonNegative = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
 
@@ -112,6 +114,7 @@ SIZES = {
 PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
     "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
+    "seek_signal": False,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
@@ -122,6 +125,14 @@ PRESETS = {
     "atari100k": SHORT | {"env": "folio_envs:atari100k/Boxing-v0", "train_ratio": 256.0},
     "crafter": LONG | {"env": "folio_envs:crafter-v0", "train_ratio": 512.0},
 }
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
+    episode = env.time_limit or 1000  # decisions
+    size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
+    budget = min(max(10 * episode * size, 8000), 60_000)
+    return {"total_timesteps": budget, "eval_every": max(2000, budget // 10), "gamma": 0.98 if episode <= 200 else 0.99}
 
 
 def with_sizes(args: Args) -> Args:
@@ -714,6 +725,12 @@ class Replay:
         self.revisable = ("h", "z")
         self.revised = torch.zeros(self.capacity, dtype=torch.bool)
 
+    def has_signal(self) -> bool:
+        """Until a reward has varied or an episode has terminated, every policy has the same value."""
+        first, terminal, reward = (self.columns[name][: self.count] for name in ("first", "terminal", "reward"))
+        reward = reward[~first]
+        return bool(terminal.any() or (reward != reward[:1]).any())
+
     def packed(self, states: Tensor) -> Tensors:
         h = states[..., : self.args.deter_size]
         z = states[..., self.args.deter_size :].unflatten(-1, (self.args.groups, -1))
@@ -834,6 +851,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
 
+    seeking = args.seek_signal and not args.init
     while run.step < args.total_timesteps:
         envs.step(memory["action"])  # an environment whose episode has ended is reset instead
         run.step = envs.total_steps
@@ -850,10 +868,15 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         last_action.copy_(envs.executed(last_action))
         memory["state"][envs.first] = 0
         memory["action"], memory["state"] = policy.act(rows, memory["state"], sample=True)
-        latent, _, _ = memory["state"].split(policy.sizes, -1)
+        latent, last_action, _ = memory["state"].split(policy.sizes, -1)
 
         updates_made = updates_earned(replay.count, args)
         replay.add(rows, latent)
+        seeking = seeking and not replay.has_signal()
+        if seeking:
+            memory["action"] = torch.stack([held_or_random(actions, env).to(memory["action"]) for env in envs])
+            last_action.copy_(memory["action"].reshape_as(last_action))
+
         for _ in range(updates_made, updates_earned(replay.count, args)):
             context, batch, index = replay.sample(agent.device)
             states, metrics = agent.update(context, batch)
@@ -871,6 +894,14 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
 
 
+def held_or_random(actions: common.BoxActions | common.DiscreteActions, env: common.Recorder) -> Tensor:
+    """Repeat the last action with a probability that differs by episode. Noise alone seldom gets a body far."""
+    persistence = (env.episode_seed or 0) % 10 / 10
+    if env.action is not None and torch.rand(()) < persistence:
+        return env.action
+    return actions.random()
+
+
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args, **PRESETS)
     common.check_rendering(args)
@@ -878,6 +909,7 @@ def train(args: Args) -> dict[str, float]:
     with common.Run(args, budget=args.total_timesteps) as run:
         common.use_tf32(run.device)
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

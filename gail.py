@@ -59,7 +59,9 @@ class Args(data.DataArgs, common.RunArgs):
     random_steps: Count = 1000  # steps of random actions, pooled with the expert's to standardise observations
 
     # Pretraining by behaviour cloning
-    bc_epochs: int | None = None  # epochs of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
+    bc_epochs: FromTask[int | None] = (
+        None  # epochs of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
+    )
     bc_lr: Positive = 1e-3  # learning rate of behaviour cloning
     warmup_iterations: Whole = 5  # iterations after cloning in which only the critic and the discriminator train
 
@@ -68,7 +70,9 @@ class Args(data.DataArgs, common.RunArgs):
     absorbing: bool = True  # a terminated episode enters an absorbing state, whose reward is learned too
     discriminator_steps: Count = 8  # gradient steps per iteration, each on an expert and a policy minibatch
     discriminator_lr: Positive = 2e-3  # learning rate of the discriminator
-    gradient_penalty: NonNegative = 0.1  # c_gp, weight of the gradient penalty between expert and policy samples
+    gradient_penalty: FromTask[NonNegative] = (
+        0.1  # c_gp, weight of the gradient penalty between expert and policy samples
+    )
     discriminator_entropy: NonNegative = 0.0  # c_H, weight of the discriminator's entropy bonus
 
     # The generator
@@ -81,7 +85,7 @@ class Args(data.DataArgs, common.RunArgs):
     clip: Positive = 0.2  # ε, the clipping range of ppo_clip
     target_kl: Positive = 0.01  # the KL divergence per iteration that ppo_kl aims for
     entropy_bonus: NonNegative = 0.0  # c_ent, weight of the policy's entropy bonus
-    actor_lr: Positive = 1e-3  # learning rate of the policy
+    actor_lr: FromTask[Positive] = 1e-3  # learning rate of the policy
     anneal_lr: bool = True  # anneal the policy's learning rate linearly to 0 over the budget
     critic_lr: Positive = 3e-3  # learning rate of the critic
     max_grad_norm: Positive = 0.5  # maximum norm for gradient clipping, of the policy and of the critic
@@ -99,7 +103,7 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
     horizon = min(max(episode / 5, 50), 200)  # 1 / (1 - γ), of which GAE looks a tenth ahead
     budget = min(max(60 * episode * size, 100_000), 1_000_000)
-    return {
+    defaults = {
         "total_timesteps": budget,
         "eval_every": max(25_000, budget // 8),
         "num_envs": 16 if env.independent and not args.env_processes else 1,
@@ -107,6 +111,14 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "gamma": round(1 - 1 / horizon, 3),
         "lam": round(1 - 10 / horizon, 2),
     }
+    if args.algo == "gail" and size > 10:  # too many for a random policy to come near the expert, so start from a clone
+        defaults |= {
+            "bc_epochs": 300,
+            "actor_lr": 3e-4,
+            "gradient_penalty": 3.0,
+            "total_timesteps": min(budget, 400_000),
+        }
+    return defaults
 
 
 # ---- The policy and the critic ----

@@ -34,7 +34,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, LayersOr0, NonNegative, Positive, Size, Whole, require
+from common import Count, Discount, Fraction, FromTask, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
 
@@ -44,11 +44,11 @@ class Args(common.RunArgs):
     """PlaNet. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 6000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 6000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     preset: Literal["paper"] | None = None  # the paper's sizes and hyperparameters; other flags override it
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
-    eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
@@ -62,6 +62,7 @@ class Args(common.RunArgs):
 
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
+    seek_signal: bool = True  # after them, act at random with held actions until a reward varies or an episode ends
     update_every: Positive = 4.0  # environment steps per gradient update
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
@@ -121,8 +122,16 @@ PAPER: dict[str, Any] = {
     "deter_size": 200, "stoch_size": 30, "units": 300, "cnn_depth": 32, "reward_layers": 3, "continue_layers": 3,
     "model_lr": 1e-3, "vector_scale": 1.0, "reward_scale": 10.0, "free_nats": 3.0, "max_grad_norm": 1000.0,
     "horizon": 12, "gamma": 1.0, "candidates": 1000, "elites": 100, "iterations": 10, "sample_states": True,
-    "correlation": 0.0,
+    "correlation": 0.0, "seek_signal": False,
 }  # fmt: skip
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length and with the sizes of the spaces."""
+    episode = env.time_limit or 1000  # decisions
+    size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
+    budget = min(max(15 * episode * size // 2, 6000), 60_000)
+    return {"total_timesteps": budget, "eval_every": max(10_000, budget // 4)}
 
 
 # ---- The world model ----
@@ -236,6 +245,10 @@ class WorldModel(nn.Module):
             self.reward_moments.track(row["reward"])
         if row["terminal"] and self.continue_head is not None:
             self.seen_terminal.fill_(True)
+
+    def has_signal(self) -> bool:
+        """Until a reward has varied or an episode has terminated, every policy has the same value."""
+        return bool(self.seen_terminal or self.reward_moments.var > 0)
 
     def reward_units(self) -> tuple[Tensor, Tensor]:
         """(scale, offset) from the standardised reward to the agent's, whose root mean square is 1.
@@ -623,6 +636,8 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
             envs.reset()
         elif run.step < args.prefill:
             envs.step(agent.actions.random() for _ in envs)
+        elif args.seek_signal and not agent.model.has_signal():
+            envs.step(held_or_random(agent, env) for env in envs)
         else:
             with torch.inference_mode():  # a tenth quicker than no_grad on products this small
                 actions, state = policy.act(replay.newest(agent.device), memory["state"], explore=True)
@@ -646,6 +661,14 @@ def learn(agent: PlaNet, env: common.Recorder, run: common.Run, args: Args) -> N
         run.checkpoint()
 
     say_if_untrained(agent, run)
+
+
+def held_or_random(agent: PlaNet, env: common.Recorder) -> Tensor:
+    """Repeat the last action with a probability that differs by episode. Noise alone seldom gets a body far."""
+    persistence = (env.episode_seed or 0) % 10 / 10
+    if env.action is not None and torch.rand(()) < persistence:
+        return env.action
+    return agent.actions.random()
 
 
 def update_from_replay(agent: PlaNet, replay: Replay, run: common.Run, since: int) -> None:
@@ -970,6 +993,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(PlaNet, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

@@ -31,7 +31,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Positive, Size, Whole, flat, require
+from common import Count, Discount, Fraction, FromTask, Positive, Size, Whole, flat, require
 
 Tensors = dict[str, Tensor]
 
@@ -41,15 +41,15 @@ class Args(common.RunArgs):
     """Recurrent SAC. Rerun a command to resume its run."""
 
     env: str = "folio_envs:PendulumNoVelocity-v0"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 15_000  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 15_000  # training budget, in environment steps
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
-    eval_every: Whole = 5000  # steps between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 5000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Memory
     cell: Literal["lstm", "gru", "none"] = "lstm"  # the recurrent cell; none sees the current observation alone
     obs_keep: tuple[int, ...] = ()  # see only these entries of the flattened observation; by default all
     reward_input: bool = False  # also feed the previous reward to the RNN
-    input_gain: Positive = 5.0  # multiplies the RNN's input, so that small changes show from the start
+    input_gain: FromTask[Positive] = 5.0  # multiplies the RNN's input, so that small changes show from the start
 
     # Replay buffer
     prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
@@ -65,29 +65,47 @@ class Args(common.RunArgs):
 
     # Learning
     update_every: Positive = 4.0  # environment steps per update
-    gamma: Discount = 0.95  # γ, the discount factor
-    tau: Fraction = 0.05  # τ, the Polyak averaging rate of the target critic
+    gamma: FromTask[Discount] = 0.95  # γ, the discount factor
+    tau: FromTask[Fraction] = 0.05  # τ, the Polyak averaging rate of the target critic
     alpha: Positive = 0.05  # α, the initial entropy temperature, for rewards scaled to a root mean square of 1
     auto_temperature: bool = True  # tune α so that the entropy stays near its target, -1 per dimension of a Box
     action_samples: Count = 1  # K, actions sampled for each expectation
     reparam: bool = True  # use the reparameterisation trick; otherwise the score-function (REINFORCE) gradient
-    actor_lr: Positive = 5e-3  # learning rate of the actor's head
-    critic_lr: Positive = 5e-3  # learning rate of the critic's heads
-    rnn_lr: Positive = 3e-3  # learning rate of both recurrent encoders; lower it first if training is unstable
+    actor_lr: FromTask[Positive] = 5e-3  # learning rate of the actor's head
+    critic_lr: FromTask[Positive] = 5e-3  # learning rate of the critic's heads
+    rnn_lr: FromTask[Positive] = (
+        3e-3  # learning rate of both recurrent encoders; lower it first if training is unstable
+    )
     alpha_lr: Positive = 3e-3  # learning rate of log α
     anneal_lr: bool = True  # anneal every learning rate to 0 over the second half of training
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm
 
     # Sizes
     memory_units: Size = 32  # width of each encoder's layers and cell
-    units: Size = 64  # width of the heads' two hidden layers
+    units: FromTask[Size] = 64  # width of the heads' two hidden layers
 
     # Discrete actions
     entropy_share: Fraction = 0.5  # the target entropy, as a share of the uniform policy's
     discrete_alpha: Positive = 0.5  # initial α, if it is tuned; a low one saturates the softmax before Q is learned
 
     def fitted_defaults(self) -> dict[str, Any]:
-        return {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        own = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        return own | common.as_trained(self.init, "units", "input_gain")
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """Long episodes need a longer horizon, whose values are less stable, and so slower learning."""
+    episode = env.time_limit or 200
+    size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
+    budget = min(max(25 * episode * size, 15_000), 200_000)
+    defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": max(5000, budget // 8)}
+    if episode > 200:
+        defaults |= {"gamma": 0.99, "tau": 0.02, "actor_lr": 1e-3, "critic_lr": 1e-3, "rnn_lr": 3e-4}
+    if size > 8:
+        defaults["units"] = 256
+    if isinstance(env.observation_space, gym.spaces.Discrete):  # it has no small changes to magnify
+        defaults["input_gain"] = 1.0
+    return defaults
 
 
 # ---- The networks ----
@@ -847,6 +865,7 @@ def train(args: Args) -> dict[str, float]:
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             agent = run.build(SAC, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

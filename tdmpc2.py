@@ -29,7 +29,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, Layers, NonNegative, Positive, Size, Whole, noise, require
+from common import Count, Discount, Fraction, FromTask, Layers, NonNegative, Positive, Size, Whole, noise, require
 
 Tensors = dict[str, Tensor]
 
@@ -39,11 +39,11 @@ class Args(common.RunArgs):
     """TD-MPC2. Rerun a command to resume its run."""
 
     env: str = "Pendulum-v1"  # Gymnasium id; my_module:MyEnv-v0 loads your own
-    total_timesteps: Count = 4500  # training budget, in environment steps
+    total_timesteps: FromTask[Count] = 4500  # training budget, in environment steps
     preset: Literal["paper", "1M", "5M"] | None = None  # the authors' settings (paper is 5M); other flags override it
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
-    eval_every: Whole = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
+    eval_every: FromTask[Whole] = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
     action_repeat: Count = 1  # environment steps per decision
@@ -56,16 +56,18 @@ class Args(common.RunArgs):
 
     # Replay buffer
     prefill: Whole | None = 2400  # random steps, by default at most 3/5 of the budget; None is from the time limit
-    update_every: Positive | None = None  # environment steps per gradient update; None is one update per decision
+    update_every: FromTask[Positive | None] = (
+        None  # environment steps per gradient update; None is one update per decision
+    )
     buffer_size: Count = 200_000  # capacity of the replay buffer, in time steps
-    batch_size: Count = 64  # B, sequences (windows) per batch
+    batch_size: FromTask[Count] = 64  # B, sequences (windows) per batch
     whole_windows: bool = False  # as the authors: draw a finished episode, then a window that lies inside it
 
     # Network sizes
     latent_size: Size = 64  # Z, size of the latent state
     simnorm_size: Size = 8  # entries of the latent that share a softmax
-    units: Size = 64  # width of the hidden layers, except the encoder's
-    encoder_units: Size = 64  # width of the encoder's hidden layers
+    units: FromTask[Size] = 64  # width of the hidden layers, except the encoder's
+    encoder_units: FromTask[Size] = 64  # width of the encoder's hidden layers
     encoder_layers: Layers = 1  # hidden layers of the encoder
     cnn_depth: Size = 16  # channels of each convolution but the last, which has Z / 16
     num_q: Size = 2  # Q-functions (heads) in the ensemble
@@ -84,16 +86,16 @@ class Args(common.RunArgs):
     value_scale: NonNegative = 0.1  # weight of the Q-function's cross-entropy
     termination_scale: NonNegative = 1.0  # weight of the termination head's cross-entropy
     entropy_bonus: NonNegative = 1e-4  # β, weight of the policy's entropy bonus
-    lr: Positive = 1e-3  # learning rate of the world model and the policy
+    lr: FromTask[Positive] = 1e-3  # learning rate of the world model and the policy
     encoder_lr_scale: Positive = 0.3  # the encoder's learning rate, as a multiple of --lr
     max_grad_norm: Positive = 20.0  # maximum norm for gradient clipping
-    tau: Fraction = 0.04  # rate of Polyak averaging, for the target heads and the scale of Q
+    tau: FromTask[Fraction] = 0.04  # rate of Polyak averaging, for the target heads and the scale of Q
 
     # Planning
     mpc: bool = True  # act by model-predictive control; without it, act and export with the policy network alone
-    candidates: Count = 64  # N, action sequences scored in each MPPI iteration
-    policy_candidates: Whole = 8  # how many of the candidates the policy proposes
-    elites: Count = 8  # K, the best candidates, to which the sampling distribution is refitted
+    candidates: FromTask[Count] = 64  # N, action sequences scored in each MPPI iteration
+    policy_candidates: FromTask[Whole] = 8  # how many of the candidates the policy proposes
+    elites: FromTask[Count] = 8  # K, the best candidates, to which the sampling distribution is refitted
     iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
     temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
     std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
@@ -112,7 +114,9 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
+        defaults = common.protocol_defaults(self) | common.as_trained(
+            self.init, "scale_by_bounds", "units", "encoder_units"
+        )
 
         prefill = self.prefill
         if prefill is None:
@@ -129,8 +133,26 @@ PAPER: dict[str, Any] = {
     "latent_size": 512, "units": 512, "encoder_units": 256, "cnn_depth": 32, "num_q": 5, "dropout": 0.01,
     "discount_range": (0.95, 0.995), "lr": 3e-4, "tau": 0.01,
     "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6, "total_timesteps": 100_000,
+    "update_every": None,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "5M": PAPER, "1M": PAPER | {"latent_size": 128, "units": 384, "cnn_depth": 8, "num_q": 2}}
+
+
+LARGER: dict[str, Any] = {
+    "units": 128, "encoder_units": 128, "batch_size": 128, "lr": 5e-4, "tau": 0.01,
+    "candidates": 128, "policy_candidates": 16, "elites": 16,
+}  # fmt: skip
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
+    """The budget grows with an episode's length and with the sizes of the spaces. So do the model and the search."""
+    episode = env.time_limit or 1000  # decisions
+    size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
+    budget = min(max(4 * episode * size, 4500), 80_000) * args.action_repeat
+    defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": max(10_000, budget // 4)}
+    if size > 8:
+        defaults |= LARGER | {"update_every": 2.0 * args.action_repeat}
+    return defaults
 
 
 def time_limit_of(env: gym.Env) -> int | None:
@@ -806,6 +828,7 @@ def train(args: Args) -> dict[str, float]:
     with common.Run(args, budget=args.total_timesteps) as run:
         common.use_tf32(run.device)  # as the authors do
         with common.make_env(args) as env:
+            run.choose(task_defaults(env, args))
             make_agent = partial(TDMPC2, time_limit=time_limit_of(env))
             agent = run.build(make_agent, env.observation_space, env.action_space, args)
             if args.evaluate:

@@ -104,8 +104,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["join_entries"] = is_from_0_1_0(old)
         flags["bootstrap"] = flags["preset"] is None
         flags["clip_states"] = False
-    if script == "dreamer":
-        flags["seek_signal"] = flags["preset"] is None
+    if script in ("dreamer", "dreamer_v3", "dreamer_v3_nature", "planet"):
+        flags["seek_signal"] = False
     return flags
 
 
