@@ -60,6 +60,7 @@ nav:
       - Recurrent SAC: sac_rnn.md
       - DIAYN: diayn.md
       - SfBC: diffusion_critic.md
+      - Flow Q-learning: fql.md
   - Instruction following:
       - PVN: pvn_supervised.md
       - PVN's later phases: pvn_phases.md

@@ -631,7 +631,8 @@ def train(args: Args) -> dict[str, float]:
         if not run.result or args.render:
             scores = common.evaluate(player, args, data.make_env)
             run.finish(scores | data.normalised(scores, args))
-        return common.conclude(run, env, player, Policy(agent), agent.actions.facts, data.make_env)
+        data_return = recording.mean_return() if recording else None
+        return common.conclude(run, env, player, Policy(agent), agent.actions.facts, data.make_env, "", data_return)
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ class Run:
         """
         self.args = args
         self.budget = budget
+        self.head_start = 0  # steps of the budget that come before those of --total-timesteps
         self.files = files
         self.keep_best = keep_best
         self.script = script_of(args).stem
@@ -259,7 +260,7 @@ class Run:
         now = plain(self.args)
         if self.step > self.budget and then.get("total_timesteps") != now.get("total_timesteps"):
             say(f"It is past the budget of {self.budget}: the result is that of step {self.step}.")
-            vars(self.args)["total_timesteps"] = self.step  # under which a report files it
+            vars(self.args)["total_timesteps"] = self.step - self.head_start  # under which a report files it
 
         asked = ", ".join(f"{flag(name)} {then[name]} (now {now[name]})" for name in SCORING if then[name] != now[name])
         if self.result and asked:

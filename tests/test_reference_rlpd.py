@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
+from maths import assert_matches, serve
 
 import rlpd
 
@@ -56,19 +57,6 @@ def leaves(agent, of=torch.Tensor.detach):
             found[f"{net}/{index}/ln_bias"] = norm.bias, lambda x: x[:, 0]
     assert len(found) == len(list(agent.parameters()))
     return {key: view(of(leaf)) for key, (leaf, view) in found.items() if of(leaf) is not None}
-
-
-def assert_matches(ours, file, key):
-    theirs = file[key]
-    assert ours.shape == theirs.shape, key
-    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() + 1e-5, key
-
-
-def serve(monkeypatch, name, draws):
-    """torch.NAME gives these, in turn. Returns those that are left."""
-    left = list(draws)
-    monkeypatch.setattr(torch, name, lambda *_, **__: left.pop(0))
-    return left
 
 
 def test_there_are_files():

@@ -28,6 +28,7 @@ SCRIPTS = {
     "diayn": "Unsupervised skill discovery, with no reward",
     "diffusion_critic": "Offline RL from a fixed dataset with rewards",
     "rlpd": "Off-policy RL that starts from a recording and takes corrections; also plain SAC",
+    "fql": "Offline RL with a flow model and action chunks, and then online",
     "pvn_supervised": "Teach a drone to follow written instructions",
     "pvn_dagger": "Then teach it to recover from its own mistakes",
     "pvn_bidomain": "Then transfer it to another visual domain",

@@ -56,7 +56,7 @@ class Batch(list[Recorder]):
 class Envs(Batch):
     """`env` and its copies, `count` or else --num-envs in all. They close when it does.
 
-    Steps are numbered over all of them: an environment's `total_steps` is the number of its latest.
+    Steps are numbered over all of them, after `first_step`: an environment's `total_steps` is the number of its latest.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class Envs(Batch):
         make: Callable[..., Recorder] = make_env,
         count: int = 0,
         role: str = "training",
+        first_step: int = 0,
     ) -> None:
         super().__init__([env])
         count = count or args.num_envs
@@ -85,6 +86,7 @@ class Envs(Batch):
         }
         for each in self:
             each.role = role
+            each.total_steps += first_step
             each.notices = env.notices  # so that each is given once
 
     def start_processes(self, args: RunArgs, make: Callable[..., Recorder], count: int) -> None:

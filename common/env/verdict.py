@@ -73,5 +73,6 @@ def give_verdict(run: Run, env: Recorder, make: Make, facts: dict[str, Any], dat
         command = shlex.join([*script, "--evaluate", str(run.dir / "best.pt")])
         say(f"It has fallen from {best:.4g} at step {step}. To score that policy: {command}")
     elif direction == "rising" and episodes:  # a run that only fits data has a schedule, and no more to collect
-        command = shlex.join([*script, "--run-dir", str(run.dir), "--total-timesteps", str(2 * run.step)])
+        budget = 2 * (run.step - run.head_start)
+        command = shlex.join([*script, "--run-dir", str(run.dir), "--total-timesteps", str(budget)])
         say(f"It was still rising. To go on: {command}")

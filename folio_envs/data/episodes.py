@@ -105,6 +105,11 @@ class Episodes:
         spans = list(pairwise([0, *(self.end.nonzero()[0] + 1).tolist()]))
         return [spans[index] for index in self.dealt(np.random.default_rng(0).permutation(len(spans)))]
 
+    def mean_return(self) -> float | None:
+        """None without rewards, and for OGBench's play, whose episodes are not the task's."""
+        mean = float(returns(self.reward, self.end).mean())
+        return mean if math.isfinite(mean) and self.format != "OGBench" else None
+
     def summary(self) -> str:
         return summary(self.reward, self.terminal, self.end)
 

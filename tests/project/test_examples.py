@@ -11,6 +11,7 @@ from scripts import (
     DIAYN,
     DIFFUSION_POLICY,
     DREAMER,
+    FQL,
     GAIL,
     PLANET,
     PVN_BIDOMAIN,
@@ -24,6 +25,7 @@ from scripts import (
 import common
 import dreamer
 from examples import (
+    better_mode,
     candidates,
     flock,
     gallery,
@@ -92,6 +94,12 @@ def test_visits_draws_a_picture(pvn_start):
     for path in (Path("start.pt"), Path("run/last.pt")):
         visits.main(path, episode=2)
         assert imageio.imread(path.with_name("visits.png")).std() > 0
+
+
+def test_better_mode_draws_a_picture():
+    FQL.train("--env folio_envs:Stitch-v0 --total-timesteps 20")
+    better_mode.main(Path("run/last.pt"))
+    assert imageio.imread("run/better_mode.png").std() > 0
 
 
 def test_modes_draws_a_picture():

@@ -18,6 +18,8 @@ REPEATED = {
     ("dreamer", "sac_rnn"): "Moments.track Moments.standardise",
     ("sac_rnn", "diayn"): "mlp Categorical TwinQ DiscreteTwinQ expectation follow updates_due Moments chosen_entries",
     ("diayn", "rlpd"): "follow updates_due Moments.std Moments.standardise",
+    ("rlpd", "fql"): "linear EnsembleLinear EnsembleNorm follow updates_due",
+    ("diffusion_critic", "fql"): "Units.fit Units.inherit Units.standardise",
     ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",
 }
 

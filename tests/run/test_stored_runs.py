@@ -26,7 +26,7 @@ import common
 STORED = ROOT / "tests" / "stored_runs"
 BY_NAME = {script.name: script for script in (*SCRIPTS, PVN, *PHASES)}
 CURRENT = STORED / f"format-{common.migrations.FORMAT}"
-SINCE_FORMAT_2 = {"rlpd"}  # scripts that no earlier format had
+SINCE_FORMAT_2 = {"rlpd", "fql"}  # scripts that no earlier format had
 FINISHED = [path for path in sorted(STORED.glob("*/*.zip")) if "run/result.json" in zipfile.ZipFile(path).namelist()]
 
 

@@ -7,6 +7,20 @@ import torch
 close = torch.testing.assert_close
 
 
+def assert_matches(ours, file, key):
+    """One array of a file of reference numbers."""
+    theirs = file[key]
+    assert ours.shape == theirs.shape, key
+    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() + 1e-5, key
+
+
+def serve(monkeypatch, name, draws):
+    """torch.NAME gives these, in turn. Returns those that are left."""
+    left = list(draws)
+    monkeypatch.setattr(torch, name, lambda *_, **__: left.pop(0))
+    return left
+
+
 def build_agent(script, agent_class, flags="", rows=30, **env_kwargs):
     """A tiny agent, and a replay of its random play."""
     module, args = script.module, script.args(flags, **env_kwargs)

@@ -111,6 +111,7 @@ SCRIPTS = [
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
     DIFFUSION_POLICY := Script("diffusion_policy", TINY_CHUNKS, awkward={"observations": "image"}),
     RLPD := Script("rlpd", f"{TINY_SAC} --cnn-depth 2", **SOFT | {"awkward": TDMPC2.awkward}),
+    FQL := Script("fql", f"{TINY_SAC} --offline-updates 0 --horizon 3 --flow-steps 2", awkward=SOFT["awkward"]),
 ]
 ONLINE = [script for script in SCRIPTS if script not in (SFBC, DIFFUSION_POLICY)]  # those that step the environment
 WORLD_MODELS = [DREAMER, PLANET, DREAMER_V3]
