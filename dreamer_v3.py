@@ -500,10 +500,12 @@ def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Te
 
 def lambda_return(rewards: Tensor, discounts: Tensor, next_values: Tensor, lam: float) -> Tensor:
     """R_k = r_{k+1} + γ c_{k+1} ((1 - λ) v_{k+1} + λ R_{k+1}), from R_H = v_H. All are (H, N)."""
+    bootstrapped = rewards + discounts * (1 - lam) * next_values
+    carried = discounts * lam
     returns = []
     later = next_values[-1]
-    for k in reversed(range(len(rewards))):
-        later = rewards[k] + discounts[k] * ((1 - lam) * next_values[k] + lam * later)
+    for now, share in zip(bootstrapped.flip(0), carried.flip(0), strict=True):
+        later = now + share * later
         returns.append(later)
     return torch.stack(returns[::-1])
 

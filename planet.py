@@ -158,7 +158,7 @@ class Gaussian(NamedTuple):
 
     def sample(self) -> Tensor:
         """Reparameterised, so gradients reach the mean and the std."""
-        return self.mean + self.std * torch.randn_like(self.mean)
+        return torch.addcmul(self.mean, self.std, torch.randn_like(self.mean))
 
 
 def kl_divergence(q: Gaussian, p: Gaussian) -> Tensor:

@@ -102,7 +102,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["start_windows"] = None
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
-        flags["bootstrap"] = flags["preset"] is None
+        flags["bootstrap"] = not flags.get("preset")
         flags["clip_states"] = False
     if script in ("dreamer", "dreamer_v3", "dreamer_v3_nature", "planet"):
         flags["seek_signal"] = False

@@ -28,7 +28,9 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def spy(isolated):
+def spy(isolated, monkeypatch):
+    """It sees a run's own episodes, and not the random ones that its score is compared with."""
+    monkeypatch.setattr("common.env.verdict.random_return", lambda *_: 0.0)
     return probe_envs.spy
 
 

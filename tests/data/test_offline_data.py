@@ -225,8 +225,8 @@ def test_a_released_run_on_a_mended_log_keeps_its_critic_and_gets_new_targets(ro
     critic["round"].fill_(stage)
     saved["parts"]["critic"]["param_groups"][0]["lr"] = 0.0
     torch.save(saved, "run/last.pt")
-    lines = [f"{row // 5},{row / 9},0,0.1,-0.1,{8 * (row % 5 == 4)}" for row in range(rows)]
-    Path("log.csv").write_text("\n".join(["episode,obs_0,obs_1,action_0,action_1,reward", *lines]))
+    lines = [f"{row // 5},{row / 9},0,0.1,-0.1,{8 * (row % 5 == 4)},{row % 5 // 4}" for row in range(rows)]
+    Path("log.csv").write_text("\n".join(["episode,obs_0,obs_1,action_0,action_1,reward,terminated", *lines]))
 
     result = SFBC.cli("--run-dir run --total-timesteps 62 --device cpu")
     assert (result["steps"], result["data_episodes"], result["data_return_mean"]) == (62, rows / 5, 8)

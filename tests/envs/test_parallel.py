@@ -420,5 +420,5 @@ def test_each_environments_state_is_zero_at_its_own_resets_alone(script, monkeyp
         return act(policy, rows, state, explore)
 
     monkeypatch.setattr(script.module.Policy, "act", spied)
-    script.train(f"{NUMBERED} --prefill 0")
+    script.train(f"{NUMBERED} --prefill 0 --no-seek-signal")
     assert set(seen) == {(True, False), (False, True)}

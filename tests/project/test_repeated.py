@@ -8,9 +8,10 @@ import pytest
 REPEATED = {
     ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max
         update_from_replay Moments RewardMoments VectorCodec Observations Replay make_replay
-        Gaussian.sample WorldModel.track WorldModel.reward_units
+        Gaussian.sample WorldModel.track WorldModel.reward_units held_or_random WorldModel.has_signal
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode""",
-    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn
+    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn task_defaults
+        held_or_random WorldModel.has_signal
         Moments RewardMoments Observations Replay.add make_replay
         Replay.__init__ Replay.newest make_row make_player RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import probe_envs
 import pytest
-from scripts import TOY, refused
+from scripts import DIAYN, FLAT_ONLINE, FQL, NATURE, RLPD, SAC_RNN, SFBC, TDMPC2, TOY, WORLD_MODELS, only, refused
 
 import common
 from common.env import verdict
@@ -127,3 +128,48 @@ def test_the_advice_is_a_command_that_works(direction, steps, monkeypatch, capsy
     TOY.train("--run-dir 'my run'")
     _, script, *flags = shlex.split(re.search(r": (python .*)", capsys.readouterr().err)[1])
     assert Path(script).samefile(TOY.path) and TOY.cli(shlex.join(flags))["steps"] in steps
+
+
+# ---- The scripts' own rules ----
+
+
+class Built(Exception):
+    pass
+
+
+def choices(script, flags, monkeypatch):
+    def build(run, *_):
+        raise Built(run.args)
+
+    with monkeypatch.context() as patch, pytest.raises(Built) as built:
+        patch.setattr(common.Run, "build", build)
+        script.cli(f"--device cpu {flags}")
+    return built.value.args[0]
+
+
+@only([script for script in FLAT_ONLINE if script is not FQL])
+def test_a_longer_task_gets_a_larger_budget_and_its_units_change_nothing(script, monkeypatch):
+    def chosen_for(flags):
+        return common.flags.plain(choices(script, flags, monkeypatch)) | {"env": ""}
+
+    short = chosen_for("--env Pendulum-v1")
+    assert short == chosen_for("--env folio_envs.awkward:RescaledPendulum-v0")
+    long = chosen_for("""--env Pendulum-v1 --env-kwargs '{"max_episode_steps": 3000}'""")
+    assert long["total_timesteps"] > short["total_timesteps"]
+
+
+@only([SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
+def test_init_keeps_the_widths_of_its_weights_on_a_larger_task(script, monkeypatch):
+    script.train("--total-timesteps 1")
+    larger = """--env probe_envs:Probe-v0 --env-kwargs '{"observations": "discrete"}' --init run/last.pt"""
+    assert choices(script, larger, monkeypatch).units == 8
+
+
+@only([*WORLD_MODELS, NATURE])
+@pytest.mark.parametrize("paid_at, holds", [(None, True), (9, False)])
+def test_a_world_model_holds_random_actions_until_a_reward_varies(script, paid_at, holds, spy):
+    spy.at_step = {step: lambda step=step: {"reward": float(step == paid_at)} for step in range(1, 61)}
+    script.train("--eval-every 0")
+    later = np.array(spy.actions[15:60])
+    repeats = (later[1:] == later[:-1]).all(1) & (later[1:] % 1 != 0).all(1)  # a clipped action may recur too
+    assert repeats.any() == holds

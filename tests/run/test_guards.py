@@ -258,9 +258,9 @@ def test_a_run_that_starts_beside_an_unfinished_twin_says_how_to_continue_it(spy
         train("first")
     (unfinished,) = Path("runs").glob("*/*/seed-1")
     assert f"--run-dir {unfinished}" in train("second")
-    assert "--run-dir" not in train("third", "--lr 0.5") + train("third", "--seed 2")
+    assert "resumes it" not in train("third", "--lr 0.5") + train("third", "--seed 2")
     assert train("third", f"--run-dir {unfinished}").startswith("Continuing from step 8")
-    assert "--run-dir" not in train("fourth")
+    assert "resumes it" not in train("fourth")
 
 
 def test_no_remedy_for_a_wrong_file_destroys_a_run():
