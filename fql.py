@@ -59,7 +59,7 @@ class Args(data.DataArgs, common.RunArgs):
 
     # The policy
     flow_steps: Count = 10  # K, Euler steps from noise to a chunk
-    target_distance: NonNegative = 0.5  # κ, the distillation loss that α is tuned to keep, over the data's variance
+    target_distance: NonNegative = 1.0  # κ, the distillation loss that α is tuned to keep, over the data's variance
     alpha: Positive = 100.0  # α, the weight of the distillation loss at the start
     alpha_lr: NonNegative = 3e-3  # the most that log α changes in an update; 0 fixes α
     normalize_q_loss: bool = False  # divide the Q loss by the mean of |Q|, as the authors advise with a fixed α

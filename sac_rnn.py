@@ -97,7 +97,7 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """Long episodes need a longer horizon, whose values are less stable, and so slower learning."""
     episode = env.time_limit or 200
     size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
-    budget = min(max(25 * episode * size, 15_000), 200_000)
+    budget = min(max(25 * episode * size, 15_000), 150_000)
     defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": max(5000, budget // 8)}
     if episode > 200:
         defaults |= {"gamma": 0.99, "tau": 0.02, "actor_lr": 1e-3, "critic_lr": 1e-3, "rnn_lr": 3e-4}

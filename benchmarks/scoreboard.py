@@ -31,11 +31,13 @@ def tasks() -> dict[str, Row]:
     return {f"{script}/{name}": task for script, named in scripts.items() for name, task in named.items()}
 
 
-def measure(name: str, flags: str, seed: int) -> Row:
+def measure(name: str, task: Row, seed: int) -> Row:
+    """Random play is scored only for a return. Any other score is taken to start from 0."""
     folder = RUNS / "scoreboard" / name / f"seed-{seed}"
-    result = run_script(name.partition("/")[0], f"{flags} --seed {seed}", folder)
-    random = random_return(common.RunArgs(env=common.run_dir.read_args(folder / "args.json")["env"]))
-    scores = {"return_mean": round(result["return_mean"], 3), "random_return": round(random, 3)}
+    result = run_script(name.partition("/")[0], f"{task['flags']} --seed {seed}", folder)
+    env = common.run_dir.read_args(folder / "args.json")["env"]
+    random = 0.0 if "score" in task else random_return(common.RunArgs(env=env))
+    scores = {"score": round(result[task.get("score", "return_mean")], 3), "random": round(random, 3)}
     return {"task": name, "seed": seed, **scores} | {key: result[key] for key in ("steps", "cpu_seconds", "commit")}
 
 
@@ -54,12 +56,12 @@ def table_lines(rows: list[Row]) -> Iterator[str]:
             yield f"| `{command}` | | | | {shown(task['target'])} | | | Unmeasured |"
             continue
 
-        returns = [float(row["return_mean"]) for row in runs]
+        returns = [float(row["score"]) for row in runs]
         median = statistics.median(returns)
-        random = float(runs[0]["random_return"])
+        random = float(runs[0]["random"])
         reached = "Yes" if median >= task["target"] and min(returns) >= (random + task["target"]) / 2 else "No"
-        if len(runs) == 1:
-            reached += ", on one seed"
+        if len(runs) < min(3, len(task.get("seeds", SEEDS))):
+            reached += ", on too few seeds"
         minutes = statistics.median(float(row["cpu_seconds"]) for row in runs) / 60
         cost = f"{int(runs[0]['steps']):,} | {minutes:.1f}"
         scores = " | ".join(map(shown, (random, task["target"], median)))
@@ -86,7 +88,7 @@ def main(names: tuple[str, ...] = (), /, seeds: tuple[int, ...] = (), table_only
         chosen = {}
     for name, task in chosen.items():
         for seed in seeds or task.get("seeds", SEEDS):
-            row = measure(name, task["flags"], seed)
+            row = measure(name, task, seed)
             print(row, flush=True)
             replace_rows([row], TABLE)
     PAGE.write_text(page_with_table(), encoding="utf-8")

@@ -38,7 +38,7 @@ WHOLE_RUNS = {
     "sac_rnn": ("sac_rnn", ""),
     "tdmpc2": ("tdmpc2", ""),
     "planet": ("planet", ""),
-    "ppo": ("gail", "--algo rl --total-timesteps 50000"),
+    "ppo": ("gail", "--algo rl --total-timesteps 50000 --num-envs 1"),
 }
 FOLDER = RUNS / "against-version"
 

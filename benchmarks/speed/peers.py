@@ -65,7 +65,7 @@ def evaluate(model: Any, make: Callable[[], gym.Env], prepare: Callable = np.asa
 
 
 def imitation_gail(seed: int, limit: float, like_ours: bool) -> Clock:
-    """The defaults of imitation's train_adversarial with its `pendulum` config, or else gail.py's defaults."""
+    """The defaults of imitation's train_adversarial with its `pendulum` config, or else settings like gail.py's."""
     from imitation.algorithms.adversarial.gail import GAIL
     from imitation.data.types import Transitions
     from imitation.policies.base import FeedForward32Policy, NormalizeFeaturesExtractor

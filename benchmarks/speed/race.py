@@ -35,9 +35,9 @@ class Entry(NamedTuple):
 
 # These settings were chosen on seeds from 101, as the peers' are their libraries' tuned ones.
 GAIL = f"""--dataset {peers.DEMOS} --num-envs 16 --batch-size 512 --actor-lr 4e-3 --critic-lr 5e-3
-    --discriminator-lr 4e-3 --discriminator-steps 6"""
-PPO = "--algo rl --num-envs 16 --lam 0.95 --entropy-bonus 0"
-CARTPOLE = f"{PPO} --env CartPole-v1 --gamma 0.99"
+    --discriminator-lr 4e-3 --discriminator-steps 6 --entropy-bonus 0.01 --first-log-std 0"""
+PPO = "--algo rl --num-envs 16 --lam 0.95 --actor-lr 2e-3"
+CARTPOLE = f"{PPO} --env CartPole-v1 --gamma 0.99 --total-timesteps 100000"
 HOPPER = f"""{PPO} --env Hopper-v5 --gamma 0.995 --total-timesteps 1000000 --rollout-steps 2048 --batch-size 512
     --first-log-std -0.5"""
 
