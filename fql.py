@@ -59,7 +59,7 @@ class Args(data.DataArgs, common.RunArgs):
 
     # The policy
     flow_steps: Count = 10  # K, Euler steps from noise to a chunk
-    target_distance: NonNegative = 1.0  # κ, the distillation loss that α is tuned to keep, over the data's variance
+    target_distance: FromTask[NonNegative] = 0.25  # κ: α keeps the distillation loss at κ times the data's variance
     alpha: Positive = 100.0  # α, the weight of the distillation loss at the start
     alpha_lr: NonNegative = 3e-3  # the most that log α changes in an update; 0 fixes α
     normalize_q_loss: bool = False  # divide the Q loss by the mean of |Q|, as the authors advise with a fixed α
@@ -91,17 +91,20 @@ PAPER: dict[str, Any] = {
 
 
 def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) -> dict[str, Any]:
-    """A chunk runs open-loop, which suits actions that change slowly."""
+    """A chunk runs open-loop, which suits slow actions. A longer one has more ways to leave the data, so less room."""
     spans = recording.shuffled_spans()
     steps = env.time_limit or max(stop - first for first, stop in spans)  # in an episode
     small = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) <= 6
     slowness = min(data.Control(recording, spans).autocorrelation(lag) for lag in range(1, 5))
     updates = 5000 if small else min(max(len(recording.end) // 10, 30_000), 200_000)
+    horizon = 5 if slowness > 0.5 and steps >= 100 else 1
+    chunk_size = (horizon if args.is_undecided("horizon") else args.horizon) * common.count_numbers(env.action_space)
     return {
         "offline_updates": updates,
         "total_timesteps": min(max((100 if small else 250) * steps, 2000), 50_000) if args.env else 0,
         "eval_every": updates // 2,
-        "horizon": 5 if slowness > 0.5 and steps >= 100 else 1,
+        "horizon": horizon,
+        "target_distance": round(2 / chunk_size ** (2 / 3), 2),
         "gamma": round(min(max(1 - 2 / steps, 0.95), 0.99), 3),
         "units": 64 if small else 256,
     }
@@ -269,8 +272,8 @@ class FQL(nn.Module):
             sampled = self.euler(self.flow, state, noise, args.flow_steps)
         proposed_q = self.critics(state, proposed.clamp(-1, 1))
 
-        if args.short_chunks:  # the policy supplies the missing actions, so no padding gives an ending away
-            chunk = torch.where(valid, chunk, proposed.detach().clamp(-1, 1))
+        if args.short_chunks:  # the flow supplies the missing actions, so no padding gives an ending away
+            chunk = torch.where(valid, chunk, sampled)
         with torch.no_grad():
             next_chunk = self.onestep(next_state, torch.randn_like(chunk)).clamp(-1, 1)
             next_q = self.targets(next_state, next_chunk)
