@@ -270,6 +270,7 @@ class FQL(nn.Module):
         proposed = self.onestep(state, noise)
         with torch.no_grad():
             sampled = self.euler(self.flow, state, noise, args.flow_steps)
+        torch.clear_autocast_cache()  # the flow's weights were just cast to bf16 with no gradient, and next need one
         proposed_q = self.critics(state, proposed.clamp(-1, 1))
 
         if args.short_chunks:  # the flow supplies the missing actions, so no padding gives an ending away

@@ -41,7 +41,7 @@ nav:
   - Guide: guide.md
   - Tutorials:
       - From a simulator to a policy: tutorial-simulator.md
-      - From a recording to a policy: tutorial-recording.md
+      - From a recording to an arm: tutorial-recording.md
       - Changing a loss: tutorial-loss.md
       - A study: experiments.md
   - Model-based RL:

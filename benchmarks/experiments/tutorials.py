@@ -1,6 +1,6 @@
 """Follow the tutorials as they are written, and keep what they print in benchmarks/results/tutorial-NAME.txt.
 
-    python benchmarks/experiments/tutorials.py simulator recording loss    # needs the extras sweep and onnx
+    python benchmarks/experiments/tutorials.py simulator recording loss    # needs the extras sweep, lerobot and onnx
 
 Each works in runs/benchmarks/tutorial-NAME, which it empties first.
 """

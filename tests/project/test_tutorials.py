@@ -12,6 +12,8 @@ pytestmark = pytest.mark.slow
 
 TINY = {
     r"--total-timesteps \d+": "--total-timesteps 60 --eval-episodes 1",
+    r"--dataset reach": "--dataset reach --total-timesteps 60",
+    r"steps=90": "steps=12",
     r"--seeds 1 2 3": "--seeds 1",
     r"--eval-every \d+": "--eval-every 30",
 }
@@ -37,10 +39,11 @@ def test_from_a_simulator_to_an_exported_policy(follow):
     assert re.fullmatch(r"Stopped \d+\.\d\d m from the buoy", deployed)
 
 
-def test_from_a_recording_to_a_policy(follow):
-    *description, result, controlled = follow("recording")
-    assert "Episodes    40 (0 terminated)" in description and json.loads(result)["held_out_error"] > 0
-    assert re.fullmatch(r"Mean return -\d+", controlled)
+def test_from_a_recording_to_an_arm(follow):
+    *description, trained, exported, controlled = follow("recording")
+    assert "Episodes    50 (0 terminated)" in description
+    assert all(json.loads(result)["held_out_error/wrist"] > 0 for result in (trained, exported))
+    assert re.fullmatch(r"The furthest joint ends \d+\.\d from its target", controlled)
 
 
 def test_changing_a_loss(follow):
