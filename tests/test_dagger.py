@@ -121,7 +121,9 @@ def test_the_experts_share_decays_to_its_floor():
 
 
 @only([DAGGER, CTDAGGER])
-@pytest.mark.parametrize("flags, least, most", [("0 --min-expert-share 0", 0, 0), ("0", 12, 28), ("1", 40, 40)])
+@pytest.mark.parametrize(
+    "flags, least, most", [("0 --min-expert-share 0", 0, 0), ("0 --min-expert-share 0.5", 12, 28), ("1", 40, 40)]
+)
 def test_whoever_acts_the_label_is_the_experts_for_the_stored_state(script, spy, flags, least, most):
     script.train(f"--total-timesteps 40 --eval-every 0 --expert-decay {flags}")
     counts = stored("inputs").flatten(1)[:, 0]

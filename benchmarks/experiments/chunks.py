@@ -78,7 +78,8 @@ def main(tasks: tuple[str, ...], /, variants: tuple[str, ...] = tuple(VARIANTS),
     """
 
     def record(task: str, variant: str, seed: int, scores: Row) -> None:
-        row = {"task": task, "variant": variant, "seed": seed} | {name: round(x, 3) for name, x in scores.items()}
+        row = {"task": task, "variant": variant, "seed": seed}
+        row |= {name: round(x, 3) if isinstance(x, float) else x for name, x in scores.items()}
         print(row, flush=True)
         replace_rows([row], RESULTS / "chunks.csv", by=("task", "variant", "seed"))
 

@@ -38,7 +38,7 @@ def test_a_few_steps_score_as_the_source_did(script, capsys):
     result = source(script)
     tuned = script.train("--init start.pt --total-timesteps 4 --seed 2")
     assert tuned["return_mean"] == pytest.approx(result["return_mean"], rel=0.03)
-    count = len(weights()) - {"diffusion_critic": 2, "diffusion_policy": 8}.get(script.name, 0)
+    count = len(weights()) - {"diffusion_critic": 2, "fql": 2, "diffusion_policy": 8}.get(script.name, 0)
     assert f"took {count} of {len(weights())} tensors" in capsys.readouterr().err
 
 

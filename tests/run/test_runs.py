@@ -21,6 +21,7 @@ from scripts import (
     DREAMER,
     FLAT,
     FLAT_ONLINE,
+    FQL,
     GAIL,
     NATURE,
     ONLINE,
@@ -307,7 +308,8 @@ def test_the_exported_policy_repeats_the_evaluation(script, spy, flags, env_kwar
             policy(torch.tensor([1, torch.nan]), state)
 
 
-@only([script for script in FLAT_ONLINE if script is not NATURE])  # which treats scales as its authors do
+# The first treats scales as its authors do. The second takes them from its recording, which test_fql.py rescales.
+@only([script for script in FLAT_ONLINE if script not in (NATURE, FQL)])
 def test_units_of_observations_and_rewards_do_not_matter(script):
     """Scaling by a power of two is exact in floating point, so the runs agree closely."""
 

@@ -85,6 +85,7 @@ TINY_SAC = "--prefill 12 --batch-size 3 --units 8 --buffer-size 40 --update-ever
 TINY_MEMORY = "--batch-length 3 --burn-in 2 --stride 2 --memory-units 4 --no-anneal-lr"
 TINY_STAGES = "--behavior-updates 25 --critic-updates 25 --batch-size 4 --units 8 --critic-units 8 --solver-calls 2"
 TINY_CHUNKS = "--batch-size 4 --units 8 --layers 1 --horizon 4 --action-horizon 3 --sampling-steps 2 --cnn-channels 4"
+TINY_FLOW = f"{TINY_SAC} --offline-updates 0 --horizon 3 --flow-steps 2"  # online alone; test_fql.py has both phases
 DISCRETE = {"actions": "discrete", "ending": "terminated"}
 SOFT = {"awkward": {"ending": "terminated", "observations": "integer"}, "diverging": "--critic-lr 1e30"}
 WORLD_MODEL = {"awkward": DISCRETE | {"observations": "dict"}, "diverging": "--model-lr 1e30"}
@@ -111,7 +112,7 @@ SCRIPTS = [
     SFBC := Script("diffusion_critic", TINY_STAGES, **SOFT),
     DIFFUSION_POLICY := Script("diffusion_policy", TINY_CHUNKS, awkward={"observations": "image"}),
     RLPD := Script("rlpd", f"{TINY_SAC} --cnn-depth 2", **SOFT | {"awkward": TDMPC2.awkward}),
-    FQL := Script("fql", f"{TINY_SAC} --offline-updates 0 --horizon 3 --flow-steps 2", awkward=SOFT["awkward"]),
+    FQL := Script("fql", TINY_FLOW, awkward=SOFT["awkward"], diverging="--lr 1e30 --update-every 0.5"),
 ]
 ONLINE = [script for script in SCRIPTS if script not in (SFBC, DIFFUSION_POLICY)]  # those that step the environment
 WORLD_MODELS = [DREAMER, PLANET, DREAMER_V3]
