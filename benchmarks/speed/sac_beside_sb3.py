@@ -1,6 +1,7 @@
 """Plain SAC: rlpd.py beside Stable-Baselines3, both on their defaults, with one environment and one thread.
 
-    python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 stable-baselines3==2.9.2 mujoco imageio box2d pygame
+    python -m venv /tmp/sb3
+    /tmp/sb3/bin/pip install torch==2.13.0 stable-baselines3==2.9.2 mujoco imageio box2d pygame
     python benchmarks/speed/sac_beside_sb3.py /tmp/sb3/bin/python Hopper-v5 --steps 30000    # for the returns
     python benchmarks/speed/sac_beside_sb3.py /tmp/sb3/bin/python Hopper-v5 --steps 5000     # on an idle machine
 
