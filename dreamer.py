@@ -487,7 +487,6 @@ class Dreamer(nn.Module):
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
         self.imagine = common.compile_unrolled(imagine, args.compile, self.device)
-        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def value_baseline(self) -> Tensor:
         """mean reward / (1 - γ). A critic learns the residual over it."""
@@ -514,6 +513,8 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors) -> Tensors:
         """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
+        if self.args.compile:
+            torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
         with self.precision.autocast():
             loss, states, metrics = self.model_loss(self.model, batch, self.args)
         metrics |= self.descend("model", loss)
@@ -597,10 +598,8 @@ def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float
 def refresh_targets(critic: Critic, every: int) -> None:
     """Count an update, and after each `every` of them copy the critics to their target networks."""
     critic.updates.add_(1)
-    if every:
-        is_due = (critic.updates % every == 0).float()  # a weight, since a CUDA graph cannot branch
-        for frozen, live in zip(critic.frozen.parameters(), critic.live.parameters(), strict=True):
-            frozen.lerp_(live.detach(), is_due)
+    if every and critic.updates % every == 0:
+        critic.frozen.load_state_dict(critic.live.state_dict())
 
 
 # ---- Acting, and the loop ----

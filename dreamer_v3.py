@@ -554,7 +554,6 @@ class Dreamer(nn.Module):
         }
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
-        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""

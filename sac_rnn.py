@@ -365,7 +365,6 @@ class SAC(nn.Module):
         }
         # twin_q(head, z, a) is head(z, a). --compile covers it alone, as torch does not compile recurrent cells.
         self.twin_q = torch.compile(critic_head.forward, disable=not args.compile)
-        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> tuple[Tensors, Tensor]:
         """Returns the metrics and the windows' new priorities. Of a window's L + 1 rows, [:-1] is now and [1:] next."""
