@@ -59,9 +59,7 @@ class Args(data.DataArgs, common.RunArgs):
     random_steps: Count = 1000  # steps of random actions, pooled with the expert's to standardise observations
 
     # Pretraining by behaviour cloning
-    bc_epochs: FromTask[int | None] = (
-        None  # epochs of behaviour cloning; None is 200 for bc, 100 for rl with demonstrations
-    )
+    bc_epochs: FromTask[int | None] = None  # epochs of cloning; None is 200 for bc, 100 for rl with demonstrations
     bc_lr: Positive = 1e-3  # learning rate of behaviour cloning
     warmup_iterations: Whole = 5  # iterations after cloning in which only the critic and the discriminator train
 
@@ -70,9 +68,7 @@ class Args(data.DataArgs, common.RunArgs):
     absorbing: bool = True  # a terminated episode enters an absorbing state, whose reward is learned too
     discriminator_steps: Count = 8  # gradient steps per iteration, each on an expert and a policy minibatch
     discriminator_lr: Positive = 2e-3  # learning rate of the discriminator
-    gradient_penalty: FromTask[NonNegative] = (
-        0.1  # c_gp, weight of the gradient penalty between expert and policy samples
-    )
+    gradient_penalty: FromTask[NonNegative] = 0.1  # c_gp, weight of the penalty between expert and policy samples
     discriminator_entropy: NonNegative = 0.0  # c_H, weight of the discriminator's entropy bonus
 
     # The generator

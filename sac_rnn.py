@@ -73,9 +73,7 @@ class Args(common.RunArgs):
     reparam: bool = True  # use the reparameterisation trick; otherwise the score-function (REINFORCE) gradient
     actor_lr: FromTask[Positive] = 5e-3  # learning rate of the actor's head
     critic_lr: FromTask[Positive] = 5e-3  # learning rate of the critic's heads
-    rnn_lr: FromTask[Positive] = (
-        3e-3  # learning rate of both recurrent encoders; lower it first if training is unstable
-    )
+    rnn_lr: FromTask[Positive] = 3e-3  # learning rate of both recurrent encoders; lower it first if unstable
     alpha_lr: Positive = 3e-3  # learning rate of log α
     anneal_lr: bool = True  # anneal every learning rate to 0 over the second half of training
     max_grad_norm: Positive = 10.0  # each network's gradient is clipped to this norm

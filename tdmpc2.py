@@ -56,9 +56,7 @@ class Args(common.RunArgs):
 
     # Replay buffer
     prefill: Whole | None = 2400  # random steps, by default at most 3/5 of the budget; None is from the time limit
-    update_every: FromTask[Positive | None] = (
-        None  # environment steps per gradient update; None is one update per decision
-    )
+    update_every: FromTask[Positive | None] = None  # environment steps per gradient update; None is one a decision
     buffer_size: Count = 200_000  # capacity of the replay buffer, in time steps
     batch_size: FromTask[Count] = 64  # B, sequences (windows) per batch
     whole_windows: bool = False  # as the authors: draw a finished episode, then a window that lies inside it

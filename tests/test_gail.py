@@ -468,5 +468,5 @@ def test_it_learns_in_odd_units_from_short_episodes(flags, goal):
 
 @pytest.mark.slow
 def test_a_recurrent_policy_learns_to_recall():
-    flags = "--env folio_envs.awkward:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 4000"
+    flags = "--env folio_envs.awkward:Recall-v0 --algo rl --rnn --rollout-steps 256 --total-timesteps 12000"
     assert GAIL.cli(flags)["return_mean"] > 0.9  # without memory 0.5

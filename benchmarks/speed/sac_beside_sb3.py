@@ -2,7 +2,7 @@
 
     python -m venv /tmp/sb3
     /tmp/sb3/bin/pip install torch==2.13.0 stable-baselines3==2.9.2 mujoco imageio box2d pygame
-    python benchmarks/speed/sac_beside_sb3.py /tmp/sb3/bin/python Hopper-v5 --steps 30000    # for the returns
+    python benchmarks/speed/sac_beside_sb3.py /tmp/sb3/bin/python Hopper-v5 --steps 20000    # for the returns
     python benchmarks/speed/sac_beside_sb3.py /tmp/sb3/bin/python Hopper-v5 --steps 5000     # on an idle machine
 
 Rows go to benchmarks/results/sac-beside-sb3.csv. Our seconds include the final evaluation, and theirs do not.
@@ -34,7 +34,7 @@ print(json.dumps({"seconds": seconds, "return_mean": evaluate(model, lambda: gym
 """
 
 
-def main(python: Path, env: str, /, steps: int = 30_000, seed: int = 1) -> None:
+def main(python: Path, env: str, /, steps: int = 20_000, seed: int = 1) -> None:
     """Train each for so many steps, and score it on the same 20 episodes.
 
     Args:

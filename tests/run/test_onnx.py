@@ -11,7 +11,8 @@ import torch
 from scripts import CTDAGGER, DREAMER, FLAT, GAIL, PVN, ROOT, SAC_RNN, TOY, cases, refused
 
 onnxruntime = pytest.importorskip("onnxruntime")
-SAMPLING = [script for script in FLAT if script.name in ("planet", "diffusion_critic", "diffusion_policy", "tdmpc2")]
+SAMPLES = ("planet", "diffusion_critic", "diffusion_policy", "tdmpc2", "fql")
+SAMPLING = [script for script in FLAT if script.name in SAMPLES]
 GREEDY = [script for script in FLAT if script not in SAMPLING]
 
 
