@@ -31,6 +31,7 @@ TABLE = RESULTS / "planted-bugs.csv"
 SHARED = (
     "test_world_models.py",
     "test_dagger.py",
+    "envs/test_interventions.py",
     "envs/test_parallel.py",
     "run/test_runs.py",
     "run/test_resume.py",

@@ -141,6 +141,16 @@ def test_a_reset_drops_the_rest_of_a_chunk(monkeypatch):
     close(stored[:, 0], torch.tensor([0, 0.2, 0.4, 0, 0.2, 0.4, 0] * 2))
 
 
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_the_loop_stores_true_transitions(ending):
+    FQL.train("--total-timesteps 14 --eval-every 0", ending=ending)
+    (stored,) = map(torch.load, Path("run/replay").iterdir())
+    count = torch.arange(14) % 7
+    assert stored["obs"][:, 0].tolist() == count.tolist() and stored["next_obs"][:, 0].equal(count + 1.0)
+    assert stored["first"].equal(count == 0)
+    assert stored["terminal"].equal((count == 6) & (ending == "terminated"))
+
+
 # ---- The two phases ----
 
 BOTH = "--offline-updates 30 --total-timesteps 30 --prefill 6"
