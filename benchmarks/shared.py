@@ -40,7 +40,7 @@ def replace_rows(rows: list[Row], path: Path, by: Sequence[str] = ("task", "seed
     """Add rows to a table, in place of any with the same values in the columns `by`. It is sorted by those."""
 
     def key(row: Row) -> tuple[Any, ...]:
-        return tuple(int(row[column]) if column == "seed" else row[column] for column in by)
+        return tuple(int(row[column]) if column == "seed" else str(row[column]) for column in by)
 
     replaced = {key(row) for row in rows}
     old = read_table(path) if path.exists() else []
