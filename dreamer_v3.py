@@ -9,6 +9,7 @@ Paper: Hafner et al., Mastering Diverse Domains through World Models, 2023, http
 A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreamer_v3.md has the reasons):
 - Observations and rewards are standardised before symlog and the two-hot heads, which alone do not remove an offset.
 - Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
+- While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
 - Imagined rollouts start from every second replayed state, and the critic learns from them alone.
 
 The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.

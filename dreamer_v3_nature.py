@@ -7,6 +7,7 @@ Paper: Hafner et al., Mastering diverse control tasks through world models, 2025
 tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dreamerv3 at e3f0224. Departures:
 - The defaults are small and quick. `--preset` has the authors' settings.
 - Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
+- Without a preset, the agent acts at random and holds its actions while every reward is the same.
 - A budget too short for the authors' wait of B T windows starts training sooner.
 - Discrete observations arrive as one-hot vectors, and are reconstructed as any other vector is.
 

@@ -11,6 +11,7 @@ and the gradient penalty, Kostrikov et al., Discriminator-Actor-Critic, ICLR 201
 Departures from the first (docs/gail.md has the reasons):
 - PPO takes the place of TRPO, and D is the probability of the expert, not of the policy.
 - The discriminator takes several steps an iteration, with a gradient penalty. Terminations enter an absorbing state.
+- On a larger task the policy starts from behaviour cloning. `--bc-epochs 0` is GAIL alone.
 
 The file reads: networks, discriminator, generator, iteration, loop, demonstrations, cloning. Normalisation follows.
 Shapes: N environments, R time steps; O observation, A action, S recurrent state (0 without --rnn).

@@ -7,6 +7,7 @@ Paper: Hafner et al., Learning Latent Dynamics for Planning from Pixels, ICML 20
 https://arxiv.org/abs/1811.04551. Departures from it (docs/planet.md has the reasons):
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, a small search, and padded convolutions. `--preset paper` has the paper's sizes.
+- While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
 - Planning follows the model's means, unless `--sample-states`, and discounts a little.
 - A plan's noise is correlated in time, which lets a small search find a sustained push.
 - A continue head lets the planner see termination, and an ending head anticipates one beyond its horizon.
