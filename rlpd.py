@@ -10,6 +10,7 @@ https://arxiv.org/abs/2302.02948. Steps at which a person overrules the agent jo
 Departures from the paper (docs/rlpd.md has the reasons):
 - Two critics and one gradient step per environment step, at higher learning rates. `--preset paper` has the authors'.
 - Observations are standardised, and rewards scaled. The TD target has no entropy term.
+- The actor also clones the corrections, with a weight that fades as they become rare.
 
 The file reads: networks, losses, update, replay buffer, loop. Observations, images and normalisation follow.
 Shapes: G minibatches of B transitions, E critics, of which M give a target; Z features, A action.
@@ -32,7 +33,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 import common
-from common import Count, Discount, Fraction, FromTask, Layers, Positive, Size, Whole, require
+from common import Count, Discount, Fraction, FromTask, Layers, NonNegative, Positive, Size, Whole, require
 from folio_envs import data
 
 Tensors = dict[str, Tensor]
@@ -68,6 +69,7 @@ class Args(data.DataArgs, common.RunArgs):
     # The actor
     alpha: Positive = 0.1  # α, the initial entropy temperature
     target_entropy: float = -0.5  # the entropy that α is tuned to keep, in nats per dimension of the action
+    correction_weight: NonNegative = 10.0  # λ, the weight of cloning the corrections; 0 leaves them to the critics
     actor_lr: Positive = 1e-3  # learning rate of the actor
     alpha_lr: Positive = 3e-3  # learning rate of log α
 
@@ -90,7 +92,7 @@ class Args(data.DataArgs, common.RunArgs):
 PAPER: dict[str, Any] = {
     "total_timesteps": 250_000, "prefill": 5000, "batch_size": 256, "utd_ratio": 20, "num_q": 10, "num_min_q": 2,
     "backup_entropy": True, "gamma": 0.99, "tau": 0.005, "alpha": 1.0, "critic_lr": 3e-4, "actor_lr": 3e-4,
-    "alpha_lr": 3e-4, "units": 256, "normalize": False, "precision": "float32",
+    "alpha_lr": 3e-4, "units": 256, "normalize": False, "correction_weight": 0.0, "precision": "float32",
 }  # fmt: skip
 
 
@@ -211,6 +213,11 @@ def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
     return (alpha * log_prob - q.mean(0)).mean()
 
 
+def correction_loss(mean: Tensor, action: Tensor, overruled: Tensor) -> Tensor:
+    """mean |tanh μ - a|², counting 0 for the agent's own steps. So it fades with the share of corrections."""
+    return (overruled * (mean.tanh() - action).square().sum(-1)).mean()
+
+
 def temperature_loss(alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
     """α (H - H̄): α falls while the entropy is above its target."""
     return alpha * (entropy - target_entropy)
@@ -259,7 +266,7 @@ class RLPD(nn.Module):
         for minibatch in common.each_row(batch):
             features = self.encoder(minibatch, augment=True)
             metrics = self.update_critics(features, minibatch)
-        return metrics | self.update_actor(features.detach())
+        return metrics | self.update_actor(features.detach(), minibatch)
 
     def update_critics(self, features: Tensor, batch: Tensors) -> Tensors:
         args = self.args
@@ -276,12 +283,15 @@ class RLPD(nn.Module):
         follow(self.targets, self.critics, args.tau)
         return metrics | {"losses/q_mean": q.detach().mean()}
 
-    def update_actor(self, features: Tensor) -> Tensors:
+    def update_actor(self, features: Tensor, batch: Tensors) -> Tensors:
         bf16 = self.precision.bf16
         alpha = self.log_alpha.exp()
-        action, log_prob = sample(*self.actor(features, bf16))
-        q = self.q(self.critics, features, action, bf16)
-        metrics = self.descend("actor", actor_loss(q, log_prob, alpha.detach()))
+        mean, log_std = self.actor(features, bf16)
+        action, log_prob = sample(mean, log_std)
+        loss = actor_loss(self.q(self.critics, features, action, bf16), log_prob, alpha.detach())
+        if "overruled" in batch:
+            loss = loss + self.args.correction_weight * correction_loss(mean, batch["action"], batch["overruled"])
+        metrics = self.descend("actor", loss)
 
         entropy = -log_prob.detach().mean()
         target_entropy = self.args.target_entropy * self.actions.size
@@ -365,12 +375,15 @@ class Replay:
         corrected = self.corrections[drawn[drawn >= len(self.pool)] - len(self.pool)]
         online = torch.randint(min(self.count, self.capacity), (size - offline,))
         own = torch.cat([corrected, online])
-        return {name: torch.cat([x[recorded], self.columns[name][own]]) for name, x in self.recorded.items()}
+        rows = {name: torch.cat([x[recorded], self.columns[name][own]]) for name, x in self.recorded.items()}
+        if len(self.corrections):  # marked in the online part alone, where they are as rare as they were in practice
+            rows["overruled"] = F.pad(self.columns["overruled"][online], (offline, 0))
+        return rows
 
     def sample(self, device: torch.device | str = "cpu") -> Tensors:
         """An update's batch. (G, B, ...)"""
         minibatches = [self.minibatch() for _ in range(self.args.utd_ratio)]
-        return {name: torch.stack([each[name] for each in minibatches]).to(device) for name in self.recorded}
+        return {name: torch.stack([each[name] for each in minibatches]).to(device) for name in minibatches[0]}
 
 
 def recorded_transitions(agent: RLPD, recording: data.Episodes) -> Tensors:

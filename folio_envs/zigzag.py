@@ -8,11 +8,9 @@ from gymnasium.spaces import Box
 
 START, GOAL = np.array([-0.8, -0.7]), np.array([0.8, 0.7])
 GOAL_RADIUS = 0.15
-WALL_HEIGHT, WALL_END, HALF_THICKNESS = (
-    0.33,
-    0.5,
-    0.06,
-)  # the lower wall has its gap on the right, the upper on the left
+WALL_HEIGHT = 0.33
+WALL_END = 0.5  # the lower wall has its gap on the right, the upper on the left
+HALF_THICKNESS = 0.06
 SPEED = 0.1
 DEMONSTRATIONS = 20
 PIXELS = 128

@@ -93,6 +93,22 @@ def test_an_update_steps_the_critics_g_times_and_the_rest_once(target, direction
     assert agent.log_alpha.item() == pytest.approx(math.log(0.1) + direction * agent.args.alpha_lr)
 
 
+def test_only_corrections_are_cloned_and_by_their_share():
+    mean = torch.tensor([[0.5, 0.0], [0.9, 0.9], [0.9, 0.9], [0.9, 0.9]]).atanh()
+    overruled = torch.tensor([True, False, False, False])
+    assert rlpd.correction_loss(mean, -torch.ones(4, 2), overruled).item() == pytest.approx((1.5**2 + 1) / 4)
+
+
+@pytest.mark.parametrize("correction", [-0.7, 0.7])
+def test_the_actor_follows_corrections_of_which_the_critics_know_nothing(correction):
+    agent = agent_of(normalize=False, actor_lr=0.02)
+    batch = filled(agent, None, 10).minibatch() | {"overruled": torch.ones(8, dtype=bool)}
+    batch["action"] += correction
+    for _ in range(80):
+        agent.update_actor(batch["vector"], batch)
+    assert agent.act(batch, explore=False).mean().item() == pytest.approx(correction, abs=0.15)
+
+
 # ---- The two stores ----
 
 

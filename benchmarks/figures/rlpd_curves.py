@@ -26,7 +26,12 @@ from benchmarks.shared import IMAGES, RESULTS, RUNS, read_table, replace_rows
 from common.logger import read_rows
 
 CURVES = RESULTS / "rlpd-curves.csv"
-MAZES = {"zigzag": "recording", "zigzag-corrected": "recording and corrections", "zigzag-sac": "neither (SAC)"}
+MAZES = {
+    "zigzag": "recording",
+    "zigzag-corrected": "recording and corrections",
+    "zigzag-corrected-no-recording": "corrections",
+    "zigzag-sac": "neither (SAC)",
+}
 
 
 def unaided_success(folder: Path) -> dict[int, float]:

@@ -86,11 +86,13 @@ def test_corrections_join_rlpds_recording(flags, recorded, monkeypatch):
     RLPD.train(f"{OVERRULED} {flags} --total-timesteps 70 --buffer-size 33")
     replay = replays[0]
     replay.args.batch_size = 8000
-    offline, online = is_correction(replay.minibatch()["action"]).float().chunk(2)
+    batch = replay.minibatch()
+    offline, online = is_correction(batch["action"]).float().chunk(2)
 
     assert replay.count == 70 and replay.columns["overruled"].equal(is_correction(replay.columns["action"]))
     assert offline.mean() == pytest.approx(10 / (10 + recorded), abs=0.03)
     assert online.mean() == pytest.approx(10 / 33, abs=0.03)
+    assert batch["overruled"].tolist() == [False] * 4000 + online.bool().tolist()
 
 
 @pytest.mark.parametrize("actions, label", [("box", [0.5, -0.5]), ("discrete", [0, 0, 1])])
