@@ -15,6 +15,7 @@ gym.register("Stitch-v0", f"{__name__}.stitch:Stitch", max_episode_steps=30)
 gym.register("TwoRoutes-v0", f"{__name__}.two_routes:TwoRoutes", max_episode_steps=40)
 gym.register("Zigzag-v0", f"{__name__}.zigzag:Zigzag", max_episode_steps=100)
 gym.register("PushT-v0", f"{__name__}.pusht:PushT", max_episode_steps=300)
+gym.register("PushTCost-v0", f"{__name__}.pusht:PushT", max_episode_steps=300, kwargs={"cost": True})
 gym.register("Drone-v0", f"{__name__}.drone.env:Drone")
 
 register_protocols()

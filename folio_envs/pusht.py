@@ -27,13 +27,16 @@ class PushT(gym.Env):
     Observation: `agent_pos`, and either the block's `keypoint`s or, with `images`, the 96 x 96 picture `img`.
     Reward: min(1, coverage / 0.95), where coverage is the share of the outline that the block covers.
     Coverage above 0.95 is success, and terminates. The benchmark's score is an episode's largest reward.
+    That reward pays more for stopping just short of success, for ever. So for RL, `cost` takes 1 off every reward.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
-    def __init__(self, images: bool = False, render_mode: str | None = None) -> None:
+    def __init__(self, images: bool = False, cost: bool = False, render_mode: str | None = None) -> None:
         require_boolean("images", images)
+        require_boolean("cost", cost)
         self.images = images
+        self.cost = cost
         self.render_mode = render_mode
         self.game = PushTEnv("pixels" if images else "state", visualization_width=384, visualization_height=384)
 
@@ -54,7 +57,7 @@ class PushT(gym.Env):
             self.game.block.angle = state[4]  # first: it turns about the centre of mass, which moves its position
             self.game._set_state(state)
             shown = self.game.get_obs()
-        return self.observe(shown), {}
+        return self.observe(shown), {"coverage": self.game._get_coverage()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         shown, reward, success, _, info = self.game.step(np.asarray(action, float))
@@ -62,7 +65,7 @@ class PushT(gym.Env):
 
         scores = {"max_reward_mean": self.max_reward}  # named for what it is in a result, the mean over episodes
         info = {"is_success": bool(success), "coverage": info["coverage"], "episode_scores": scores} | scores
-        return self.observe(shown), float(reward), bool(success), False, info
+        return self.observe(shown), float(reward - 1 if self.cost else reward), bool(success), False, info
 
     def observe(self, shown: np.ndarray) -> dict[str, np.ndarray]:
         obs = {"agent_pos": np.array(self.game.agent.position, np.float32)}

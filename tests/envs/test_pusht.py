@@ -43,6 +43,12 @@ def test_covering_the_goal_succeeds(make):
     assert reward == 1 and terminated and info["is_success"]
 
 
+def test_as_a_cost_no_reward_is_above_that_of_success(make):
+    plain, cost = make(), make(cost=True)
+    coverages = [env.reset(options={"state": [50, 50, 262, 250, np.pi / 4]})[1]["coverage"] for env in (plain, cost)]
+    assert cost.step([50, 50])[1] == plain.step([50, 50])[1] - 1 == pytest.approx(coverages[1] / 0.95 - 1)
+
+
 def test_the_score_is_the_largest_reward_of_the_episode(make):
     env = make()
     env.reset(options={"state": [330, 180, 262, 250, np.pi / 4]})
