@@ -1,6 +1,6 @@
 """DAgger with a convexified GNN: a swarm policy whose fit is a convex problem, and which goes on adapting in flight.
 
-    python ctdagger.py                  # 100 robots learn to flock; scores the frozen and the online policy
+    python ctdagger.py                  # 100 robots learn to flock
     python ctdagger.py --half-convex
 
 Papers: Cohen and Agmon, Convexified Graph Neural Networks for Distributed Control in Robotic Swarms, IJCAI 2021;
@@ -8,7 +8,7 @@ Zhang, Liang and Wainwright, Convexified Convolutional Neural Networks, ICML 201
 The first gives the idea. The kernel, the projection and the online step here are this project's own: the second
 paper's relaxation, applied to the taps of dagger.py. docs/ctdagger.md says what is convex and what is not.
 
-The file reads: aggregation, policy, update, online step, loop, online evaluation, data set.
+The file reads: aggregation, policy, update, online step, loop, acting online, data set.
 Shapes: B time steps, N robots, K taps, F features of a robot, D = F + m kernel features, C action components.
 """
 
@@ -22,11 +22,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, GraphInstance
+from gymnasium.spaces import Box, Dict, GraphInstance
 from torch import Tensor, nn
 
 import common
-from common import Count, Fraction, LayersOr0, NonNegative, Positive, Size, SizeOr0, Whole, require
+from common import Count, Fraction, FromTask, LayersOr0, NonNegative, Positive, Size, SizeOr0, Whole, require
 from folio_envs.experts import Expert
 
 Tensors = dict[str, Tensor]
@@ -65,8 +65,13 @@ class Args(common.RunArgs):
     units: Size = 32  # width of each of those layers
 
     # At test time
-    online: bool = True  # in the final evaluation, also score robots that adapt their own copies of A
-    online_lr: NonNegative = 0.01  # η, learning rate of the online step
+    online: bool = True  # the scored and exported robots adapt their own copies of A as they fly
+    online_lr: FromTask[NonNegative] = 0.01  # η, learning rate of the online step
+
+
+def task_defaults(env: common.Recorder, args: Args) -> dict[str, float]:
+    """The online loss curves as the square of an action's effect on the velocity, so η falls with that."""
+    return {"online_lr": float(f"{1e-4 / push_of(env) ** 2:.3g}")} if args.online else {}
 
 
 # ---- Delayed aggregation: what a robot knows of the others ----
@@ -154,7 +159,7 @@ class Policy(nn.Module):
         return {"inputs": torch.zeros(self.robots, math.prod(self.taps_space.shape))}
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """What --export writes: one robot's taps to its frozen action, in the environment's units."""
+        """What --no-online exports: one robot's taps to its action, in the environment's units."""
         return self.actions.to_env(self.predict(obs.flatten())), state
 
 
@@ -233,14 +238,21 @@ def mix(copies: Tensor, links: Tensor, degrees: Tensor) -> Tensor:
     return own[:, None, None] * copies + (neighbours @ copies.flatten(1)).view_as(copies)
 
 
+def local_step(
+    policy: Policy, copies: Tensor, mixed: Tensor, inputs: Tensor, degrees: Tensor, push: float, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Each robot acts on its own A_i, and then A_i ← Π(mixed_i - η G_i). Returns the actions and new copies."""
+    actions = policy.predict(inputs, copies)
+    gradients = online_gradients(policy, inputs, actions, degrees, push)
+    return actions, project(mixed - args.online_lr * gradients, args.radius)
+
+
 def online_step(
     policy: Policy, copies: Tensor, inputs: Tensor, links: Tensor, push: float, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """Each robot acts on its own A_i, and then A_i ← Π(Σ_j M_ij A_j - η G_i). Returns the actions and new copies."""
+    """The whole swarm's step: consensus, and then each robot's own."""
     degrees = links[:, 0].bincount(minlength=len(copies))
-    actions = policy.predict(inputs, copies)
-    gradients = online_gradients(policy, inputs, actions, degrees, push)
-    return actions, project(mix(copies, links, degrees) - args.online_lr * gradients, args.radius)
+    return local_step(policy, copies, mix(copies, links, degrees), inputs, degrees, push, args)
 
 
 # ---- The loop ----
@@ -275,7 +287,7 @@ def learn(agent: DAgger, env: common.Recorder, run: common.Run, args: Args) -> N
         for _ in range(rounds_due(previous, run.step, args)):
             fit(agent, replay, run)
         if run.evaluation_due():
-            run.log_evaluation(common.validate(make_player(agent), args, envs))
+            run.log_evaluation(common.validate(scored_player(agent), args, envs))
 
         envs.reset()
         seen |= observe(agent, envs, seen["inputs"])
@@ -326,14 +338,18 @@ def make_player(agent: DAgger) -> common.Player:
     return common.Player(act, agent.policy.blank_row()["inputs"])
 
 
-# ---- Evaluating with the online step ----
+# ---- Acting with the online step ----
+
+
+def push_of(env: common.Recorder) -> float:
+    """g dt, the change of velocity that an action of 1 makes."""
+    return env.get_wrapper_attr("gain") * env.get_wrapper_attr("dt")
 
 
 def adapt(agent: DAgger, env: common.Recorder, inputs: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
     """The online step of one swarm, with its actions in the environment's units."""
-    push = env.get_wrapper_attr("gain") * env.get_wrapper_attr("dt")
     links = torch.tensor(env.obs.edge_links, device=agent.device)
-    actions, copies = online_step(agent.policy, copies, inputs.to(agent.device), links, push, agent.args)
+    actions, copies = online_step(agent.policy, copies, inputs.to(agent.device), links, push_of(env), agent.args)
     return agent.policy.actions.to_env(actions), copies
 
 
@@ -350,13 +366,33 @@ def make_online_player(agent: DAgger) -> common.Player:
     return common.Player(act, agent.policy.blank_row() | {"copies": copies})
 
 
-def evaluate_online(agent: DAgger, args: Args) -> dict[str, float]:
-    scores = common.evaluate(make_online_player(agent), replace(args, render=False))
-    return {f"online_{name}": value for name, value in scores.items()}
+def scored_player(agent: DAgger) -> common.Player:
+    return make_online_player(agent) if agent.args.online else make_player(agent)
 
 
-def require_flocking(agent: DAgger, env: common.Recorder) -> None:
-    _, features = agent.policy.taps_space.shape
+class Robot(nn.Module):
+    """What --export writes: one robot, whose state is A_i - A. The caller passes the messages, `mixed` among them."""
+
+    def __init__(self, agent: DAgger, push: float) -> None:
+        super().__init__()
+        self.policy = agent.policy
+        self.args = agent.args
+        self.push = push
+        self.state_size = agent.policy.matrix.numel()
+        mixed = Box(-np.inf, np.inf, (self.state_size,))  # Σ_j M_ij state_j, over the robot and its neighbours
+        self.space = Dict(taps=agent.policy.taps_space, degree=Box(0, np.inf, ()), mixed=mixed)
+
+    def forward(self, obs: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        trained = self.policy.matrix[None]  # as a swarm of one
+        own = trained + state.view_as(trained)
+        mixed = trained + obs["mixed"].view_as(trained)
+        inputs = obs["taps"].flatten()[None]
+        action, adapted = local_step(self.policy, own, mixed, inputs, obs["degree"][None], self.push, self.args)
+        return self.policy.actions.to_env(action[0]), (adapted - trained).flatten()
+
+
+def require_flocking(env: common.Recorder) -> None:
+    _, features = common.graph_sizes(env.observation_space, env.action_space)
     flocks = features == 6 and env.has_wrapper_attr("gain") and env.has_wrapper_attr("dt")
     require(flocks, "The online step needs Flocking's six features, gain and dt. Pass --no-online.")
 
@@ -396,25 +432,33 @@ def make_replay(agent: DAgger, args: Args) -> Replay:
 
 def train(args: Args) -> dict[str, float]:
     args = common.resolve(args)
+    require(not (args.online and args.onnx), "ONNX has no SVD for the online step. Pass --no-online, or drop --onnx.")
     common.check_rendering(args)
 
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
-            agent = run.build(DAgger, env.observation_space, env.action_space, args)
             if args.online:
-                require_flocking(agent, env)
+                require_flocking(env)
+            run.choose(task_defaults(env, args))
+            agent = run.build(DAgger, env.observation_space, env.action_space, args)
+            robot = Robot(agent, push_of(env)) if args.online else None
             if args.evaluate:
                 run.load(agent, args.evaluate)
             else:
                 learn(agent, env, run, args)
 
-        player = make_player(agent)
+        player = scored_player(agent)
         if not run.result or args.render:
             scores = common.evaluate(player, args)
             if args.online:
-                scores |= evaluate_online(agent, args)
+                frozen = common.evaluate(make_player(agent), replace(args, render=False))
+                scores |= {f"frozen_{name}": value for name, value in frozen.items()}
             run.finish(scores)
-        return common.conclude(run, agent.policy.taps_space, player, agent.policy, agent.policy.actions.facts)
+
+        facts = agent.policy.actions.facts
+        if robot is None:
+            return common.conclude(run, agent.policy.taps_space, player, agent.policy, facts)
+        return common.conclude(run, robot.space, player, robot, facts | {"state_size": robot.state_size})
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Args(common.RunArgs):
 
 
 PAPER: dict[str, Any] = {
-    "env_kwargs": '{"max_episode_steps": 1000}',
+    "env_kwargs": '{"max_episode_steps": 1000, "max_acceleration": 100}',
     "total_timesteps": 400_000,
     "round_steps": 1000,
     "expert_decay": 0.993,

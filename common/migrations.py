@@ -147,11 +147,20 @@ def checkpoint_from_1(saved: Stored) -> Stored:
 
     identity = hashlib.sha256(repr((saved["args"], saved["seconds"])).encode()).hexdigest()[:12]
     upgraded["tracking"] = {"id": identity, "rows": 0} | saved.get("tracking", {})
+    if script == "ctdagger":
+        upgraded["result"] = online_scores_first(saved["result"])
     upgraded["inputs"] = saved.get("inputs", {})
     if any(name.lower().endswith((".csv", ".tsv", ".txt", ".parquet")) for name in upgraded["inputs"]):
         upgraded["inputs"] = {}  # a log that was read wrongly may be refused now, and its user must be able to mend it
     upgraded["parts"] = parts_from_1(saved["parts"], script, saved["args"])
     return upgraded
+
+
+def online_scores_first(result: Stored) -> Stored:
+    """The frozen policy's scores had the plain names, and those of the adapting one, which is exported, a prefix."""
+    online = {name.removeprefix("online_"): value for name, value in result.items() if name.startswith("online_")}
+    others = {name: value for name, value in result.items() if not name.startswith("online_")}
+    return others | {f"frozen_{name}": result[name] for name in online} | online
 
 
 def parts_from_1(old: Stored, script: str, flags: Stored) -> Stored:

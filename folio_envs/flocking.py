@@ -21,7 +21,8 @@ FRAME_SIDE = 480
 
 class Flocking(gym.Env):
     """Observation: a Graph. Node i has [α_x, β_x, χ_x, α_y, β_y, χ_y], and each link (i, j) the weight 1 / degree of i.
-    Action: (N, 2) accelerations, divided by `gain`. Controllers keep to [-1, 1]; the environment does not clip.
+    Action: (N, 2) accelerations, divided by `max_acceleration`.
+    Controllers keep to [-1, 1]; the environment does not clip.
     Reward: minus the variance of the velocities.
     Info: `expert_action`, `local_action`, `velocity_difference` (the mean of |v_i - mean v|) and `min_distance`.
     Its `episode_scores` are the last velocity difference, and the smallest distance since the reset.
@@ -29,7 +30,6 @@ class Flocking(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
     closest = np.inf  # the least distance between two robots in this episode
-    gain = 10.0
 
     def __init__(
         self,
@@ -40,9 +40,10 @@ class Flocking(gym.Env):
         variant: Literal["disc", "leader", "two_flocks"] = "disc",
         link_failure: float = 0.0,
         render_mode: str | None = None,
+        max_acceleration: float = 10.0,
     ) -> None:
-        if not all(isinstance(value, Real) for value in (comm_radius, dt, v_max, link_failure)):
-            raise gym.error.InvalidBound("comm_radius, dt, v_max and link_failure must be numbers.")
+        if not all(isinstance(value, Real) for value in (comm_radius, dt, v_max, link_failure, max_acceleration)):
+            raise gym.error.InvalidBound("comm_radius, dt, v_max, link_failure and max_acceleration must be numbers.")
         rules = {
             f"n_agents must be a whole number from 3 to {MOST_AGENTS:,}": n_agents in range(3, MOST_AGENTS + 1),
             "comm_radius and dt must be above 0, and v_max at least 0": comm_radius > 0 and dt > 0 and v_max >= 0,
@@ -50,6 +51,7 @@ class Flocking(gym.Env):
             "two_flocks has 10 rows, so n_agents must be a multiple of 10": variant != "two_flocks"
             or n_agents % 10 == 0,
             "link_failure must lie between 0 and 1": 0 <= link_failure <= 1,
+            "max_acceleration must be above 0": max_acceleration > 0,
         }
         for rule, kept in rules.items():
             if not kept:
@@ -61,6 +63,7 @@ class Flocking(gym.Env):
         self.v_max = v_max
         self.variant = variant
         self.link_failure = link_failure
+        self.gain = float(max_acceleration)  # from an action to an acceleration
         self.render_mode = render_mode
         self.observation_space = Graph(Box(-np.inf, np.inf, (6,), np.float64), Box(0, 1, (1,), np.float64))
         self.action_space = Box(-1, 1, (self.n_agents, 2), np.float64)

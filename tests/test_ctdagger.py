@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import common
 import ctdagger
+from common.migrations import online_scores_first
 
 
 def nuclear(matrix):
@@ -158,13 +159,45 @@ def test_both_evaluations_run_without_an_expert():
     gym.register("Unlabelled-v0", lambda **kwargs: Unlabelled(flock(**kwargs)))
     trained = CTDAGGER.train("--env folio_envs:Flocking-v0 --online", n_agents=10, max_episode_steps=10)
     again = CTDAGGER.cli("--evaluate run/last.pt --env Unlabelled-v0")
-    assert all(again[name] == trained[name] for name in ("return_mean", "online_return_mean"))
+    assert all(again[name] == trained[name] for name in ("return_mean", "frozen_return_mean"))
+
+
+def test_exported_robots_that_pass_messages_fly_as_they_were_scored():
+    flags = "--env folio_envs:Flocking-v0 --online --online-lr 0.3 --export --eval-episodes 1"
+    result = CTDAGGER.train(flags, n_agents=10, max_episode_steps=10)
+    robot = torch.export.load("run/policy.pt2").module()
+
+    env = flock(n_agents=10)
+    graph, _ = env.reset(seed=1000)
+    taps, states, total = torch.zeros(10, 3, 6), torch.zeros(10, 70 * 6), 0
+    for _ in range(10):
+        taps = ctdagger.aggregate(taps, graph)
+        links = torch.tensor(graph.edge_links)
+        degrees = links[:, 0].bincount(minlength=10).float()
+        mixed = ctdagger.mix(states[..., None], links, degrees)[..., 0]
+        steps = [robot({"degree": degrees[i], "mixed": mixed[i], "taps": taps[i]}, states[i]) for i in range(10)]
+        actions, states = map(torch.stack, zip(*steps, strict=True))
+        graph, reward, *_ = env.step(actions.numpy())
+        total += reward
+    assert total == pytest.approx(result["return_mean"], rel=1e-4)
+    assert total != pytest.approx(result["frozen_return_mean"], rel=1e-2)
+
+
+def test_the_online_rate_follows_the_effect_of_an_action():
+    CTDAGGER.train("--env folio_envs:Flocking-v0 --online", n_agents=10, max_episode_steps=10, max_acceleration=100)
+    assert checkpoint()["args"]["online_lr"] == 1e-4
+
+
+def test_an_older_result_is_read_as_that_of_the_exported_policy():
+    old = {"return_mean": -9, "online_return_mean": -6, "steps": 3}
+    assert online_scores_first(old) == {"return_mean": -6, "frozen_return_mean": -9, "steps": 3}
+    assert online_scores_first({"return_mean": -9}) == {"return_mean": -9}
 
 
 @pytest.mark.slow
 def test_it_learns_to_flock_and_the_online_step_helps():
     result = CTDAGGER.cli("""--env-kwargs '{"n_agents": 30}' --total-timesteps 1600 --eval-episodes 2 --run-dir run""")
-    assert -250 < result["return_mean"] < result["online_return_mean"]  # the local controller scores about -700
+    assert -250 < result["frozen_return_mean"] < result["return_mean"]  # the local controller scores about -700
 
     logged = [value for step, tag, value in metrics() if step == 1600 and "singular" in tag]
     assert_close(torch.tensor(logged), torch.linalg.svdvals(checkpoint()["networks"]["policy"]["matrix"]))

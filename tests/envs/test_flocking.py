@@ -51,6 +51,15 @@ def test_the_experts_gain_stops_at_one_over_dt():
     np.testing.assert_allclose(info["expert_action"], -100 * velocities / 10, atol=1e-12)
 
 
+def test_the_acceleration_limit_scales_actions_and_bounds_the_expert():
+    state = {"positions": [[0, 0], [5, 0], [10, 0]], "velocities": [[30, 100], [0, 0], [-30, -100]]}
+    env = flock(n_agents=3, max_acceleration=100)
+    expert = env.reset(options=state)[1]["expert_action"]
+    np.testing.assert_allclose(expert[0], [-3 * 30 / 100, -1])
+    env.step(expert)
+    np.testing.assert_allclose(env.unwrapped.velocities[0], [30 - 0.9, 100 - 1])
+
+
 def test_a_graph_with_no_links_is_ordinary():
     env = flock(n_agents=10, link_failure=1.0)
     obs, info = env.reset(seed=0)

@@ -80,6 +80,7 @@ def test_mistakes_are_refused_before_anything_is_written(script, spy, flags, env
             ([DIAYN], "--skills 1 --skill 0", {}, ["--skills", "at least 2"]),
             ([CTDAGGER], "", {"observations": "vector"}, ["Graph", "own-environment.md"]),
             ([CTDAGGER], "--online", {}, ["--no-online"]),
+            ([CTDAGGER], "--online --export --onnx", {}, ["SVD", "--no-online"]),
             (WORLD_MODELS, "--env probe_envs:Blind-v0 --pixels", {}, ["Blind-v0 cannot render"]),
             (WORLD_MODELS, "--buffer-size 2", {}, ["--buffer-size"]),
             (WITH_REPLAY, f"--buffer-size {10**12} --total-timesteps {10**12}", {}, ["GB", "--buffer-size"]),
