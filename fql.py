@@ -79,7 +79,7 @@ class Args(data.DataArgs, common.RunArgs):
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
 
     def fitted_defaults(self) -> dict[str, Any]:
-        own = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
+        own = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} if self.total_timesteps else {}
         return own | common.as_trained(self.init, "horizon", "units", "layers", "num_q", "normalize", "tanh_gelu")
 
 
@@ -97,12 +97,13 @@ def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) ->
     small = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) <= 6
     slowness = min(data.Control(recording, spans).autocorrelation(lag) for lag in range(1, 5))
     updates = 5000 if small else min(max(len(recording.end) // 10, 30_000), 200_000)
+    actual_updates = updates if args.is_undecided("offline_updates") else args.offline_updates
     horizon = 5 if slowness > 0.5 and steps >= 100 else 1
     chunk_size = (horizon if args.is_undecided("horizon") else args.horizon) * common.count_numbers(env.action_space)
     return {
         "offline_updates": updates,
         "total_timesteps": min(max((100 if small else 250) * steps, 2000), 50_000) if args.env else 0,
-        "eval_every": updates // 2,
+        "eval_every": min(actual_updates or updates, 50_000) // 2,
         "horizon": horizon,
         "target_distance": round(2 / chunk_size ** (2 / 3), 2),
         "gamma": round(min(max(1 - 2 / steps, 0.95), 0.99), 3),
@@ -412,10 +413,11 @@ def chunks(table: Tensors, rows: Tensor, written: Tensor, args: Args) -> Tensors
 
 
 def recorded_transitions(recording: data.Episodes, units: Units) -> Tensors:
-    """No observation follows an episode's last row, so its own stands in. That keeps its reward, often the only one."""
+    """An episode's last row has no next observation. It is kept only if it terminates, and so needs none."""
     obs = torch.from_numpy(recording.vectors())
-    reward, terminal, end = map(torch.from_numpy, (recording.reward, recording.terminal, recording.end))
-    return {
+    reward, end = map(torch.from_numpy, (recording.reward, recording.end))
+    known, terminal = recording.outcomes()
+    rows = {
         "obs": obs,
         "action": units.from_flat(recording.tensors()[1]).cpu(),
         "reward": reward.float(),
@@ -423,6 +425,7 @@ def recorded_transitions(recording: data.Episodes, units: Units) -> Tensors:
         "first": end.roll(1),
         "next_obs": obs[torch.arange(len(end)) + ~end],
     }
+    return {name: x[known] for name, x in rows.items()}
 
 
 # ---- The loop. A run's steps are the offline updates, and then the environment's steps ----
@@ -430,13 +433,14 @@ def recorded_transitions(recording: data.Episodes, units: Units) -> Tensors:
 
 def learn(agent: FQL, env: common.Recorder, recording: data.Episodes, run: common.Run, args: Args) -> None:
     envs = common.Envs(env, args, data.make_env, first_step=args.offline_updates)
-    recorded = recorded_transitions(recording, agent.units)
-    replay = Replay(recorded, data.weighted(recording.origins(), args.dataset_weights), args)
+    if args.normalize:
+        fit_scales(agent, recording)
+    initialise(agent, run, args)
+    known, _ = recording.outcomes()
+    pool = data.weighted(recording.origins()[known.numpy()], args.dataset_weights)
+    replay = Replay(recorded_transitions(recording, agent.units), pool, args)
     policy = Policy(agent)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
-    if args.normalize:
-        fit_scales(agent, recorded)
-    run.initialise(agent, args.init, statistics=Units, keep=[agent.units.low, agent.units.high])
     run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, recording.files, optimizer=agent.optimizer, memory=memory)
 
@@ -460,6 +464,17 @@ def learn(agent: FQL, env: common.Recorder, recording: data.Episodes, run: commo
         if args.env and run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs, data.make_env))
         run.checkpoint()
+
+
+def initialise(agent: FQL, run: common.Run, args: Args) -> None:
+    """For --init. Actions keep the scale at which they were learned, where the environment's bounds allow that."""
+    units = agent.units
+    low, high = units.low.clone(), units.high.clone()
+    chosen = [agent.log_alpha] if args.alpha != Args.alpha or not args.alpha_lr else []  # then --alpha sets it
+    run.initialise(agent, args.init, statistics=Units, keep=chosen)
+    if args.env:
+        units.low.clamp_(low, high)
+        units.high.clamp_(low, high)
 
 
 @torch.no_grad()
@@ -519,14 +534,14 @@ class Units(common.BoxActions):
         return state.clamp(-10, 10) if self.clips else state
 
 
-def fit_scales(agent: FQL, recorded: Tensors) -> None:
+def fit_scales(agent: FQL, recording: data.Episodes) -> None:
     """Q starts at the value of earning the mean reward and terminating as often as the data do, not far away at 0."""
-    reward = recorded["reward"].double()
+    reward = torch.from_numpy(recording.reward).double()
     scale = reward.square().mean().sqrt().item() or 1.0
-    agent.units.fit(recorded["obs"])
+    agent.units.fit(torch.from_numpy(recording.vectors()))
     agent.units.reward_scale.fill_(scale)
 
-    survival = 1 - recorded["terminal"].float().mean().item()
+    survival = 1 - recording.terminal.mean().item()
     steady_value = reward.mean().item() / scale / (1 - agent.args.gamma * survival)
     for critics in (agent.critics, agent.targets):
         nn.init.constant_(critics.output.bias, steady_value)
@@ -563,6 +578,8 @@ def train(args: Args) -> dict[str, float]:
                 common.say(f"Recording: {recording.summary()}")
                 run.choose(task_defaults(env, recording, args))
                 run.recording = recording.labels()
+                if args.total_timesteps:
+                    data.require_same_task(args)
             run.head_start = args.offline_updates
             run.budget = args.offline_updates + args.total_timesteps
             require(run.budget, "There is nothing to do. Raise --offline-updates or --total-timesteps.")
@@ -577,7 +594,8 @@ def train(args: Args) -> dict[str, float]:
             scores = common.evaluate(player, args, data.make_env) if args.env else {}
             run.finish(scores | data.normalised(scores, args) if scores else scores)
         policy = Policy(agent)
-        facts = {"state_size": policy.state_size, "action_horizon": args.horizon, **agent.units.facts}
+        facts: dict[str, Any] = {"state_size": policy.state_size, "action_horizon": args.horizon}
+        facts |= {"action_low": agent.units.low.tolist(), "action_high": agent.units.high.tolist()}
         plot = "" if args.env else "losses/critic"
         data_return = None if recording is None else recording.mean_return()
         return common.conclude(run, env, player, policy, facts, data.make_env, plot, data_return)

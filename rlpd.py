@@ -69,7 +69,7 @@ class Args(data.DataArgs, common.RunArgs):
     # The actor
     alpha: Positive = 0.1  # α, the initial entropy temperature
     target_entropy: float = -0.5  # the entropy that α is tuned to keep, in nats per dimension of the action
-    correction_weight: NonNegative = 10.0  # λ, the weight of cloning the corrections; 0 leaves them to the critics
+    correction_weight: NonNegative = 5.0  # λ, the weight of cloning the corrections; 0 leaves them to the critics
     actor_lr: Positive = 1e-3  # learning rate of the actor
     alpha_lr: Positive = 3e-3  # learning rate of log α
 
@@ -213,9 +213,9 @@ def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
     return (alpha * log_prob - q.mean(0)).mean()
 
 
-def correction_loss(mean: Tensor, action: Tensor, overruled: Tensor) -> Tensor:
-    """mean |tanh μ - a|², counting 0 for the agent's own steps. So it fades with the share of corrections."""
-    return (overruled * (mean.tanh() - action).square().sum(-1)).mean()
+def correction_loss(mean: Tensor, action: Tensor, weight: Tensor) -> Tensor:
+    """Σ w |tanh μ - a|², where only corrections have a weight. (B, A), (B, A), (B,)"""
+    return (weight * (mean.tanh() - action).square().sum(-1)).sum()
 
 
 def temperature_loss(alpha: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
@@ -241,6 +241,7 @@ class RLPD(nn.Module):
         self.args = args
         self.device = device
         require(args.num_min_q <= args.num_q, f"--num-min-q must be at most --num-q, {args.num_q}.")
+        require(args.target_entropy < math.log(2), "--target-entropy must be under 0.69, that of uniform actions.")
 
         self.actions = continuous_actions(action_space)
         self.encoder = Encoder(observation_space, args)
@@ -289,8 +290,8 @@ class RLPD(nn.Module):
         mean, log_std = self.actor(features, bf16)
         action, log_prob = sample(mean, log_std)
         loss = actor_loss(self.q(self.critics, features, action, bf16), log_prob, alpha.detach())
-        if "overruled" in batch:
-            loss = loss + self.args.correction_weight * correction_loss(mean, batch["action"], batch["overruled"])
+        if "cloning_weight" in batch:  # once there are corrections
+            loss = loss + self.args.correction_weight * correction_loss(mean, batch["action"], batch["cloning_weight"])
         metrics = self.descend("actor", loss)
 
         entropy = -log_prob.detach().mean()
@@ -351,7 +352,8 @@ class Replay:
         self.pool = torch.arange(0)  # the recorded rows, each as often as --dataset-weights has it
         if recording is not None:
             self.recorded = recorded_transitions(agent, recording)
-            self.pool = data.weighted(recording.origins(), args.dataset_weights)
+            known, _ = recording.outcomes()
+            self.pool = known[data.weighted(recording.origins()[known.numpy()], args.dataset_weights)]
 
     def add(self, rows: Tensors, overruled: Tensor) -> None:
         for row in common.each_row(rows | {"overruled": overruled}):
@@ -362,22 +364,31 @@ class Replay:
                 column[place] = row[name]
             self.count += 1
 
-    def minibatch(self) -> Tensors:
-        """Symmetric sampling: a fixed share comes from the recording and the corrections, however few they are."""
+    def correction_rows(self) -> Tensor:
         if self.corrections is None:
             self.corrections = self.columns["overruled"].nonzero()[:, 0]
-        size = self.args.batch_size
-        demonstrations = len(self.pool) + len(self.corrections)
-        offline = round(self.args.offline_ratio * size) if demonstrations else 0
+        return self.corrections
 
-        drawn = torch.randint(max(demonstrations, 1), (offline,))
-        recorded = self.pool[drawn[drawn < len(self.pool)]]
-        corrected = self.corrections[drawn[drawn >= len(self.pool)] - len(self.pool)]
-        online = torch.randint(min(self.count, self.capacity), (size - offline,))
+    def demonstrations(self, count: int) -> tuple[Tensor, Tensor]:
+        """So many rows of the recording and the corrections together, or none if there are none. Each one's places."""
+        corrections = self.correction_rows()
+        total = len(self.pool) + len(corrections)
+        drawn = torch.randint(total, (count,)) if total else torch.arange(0)
+        is_recorded = drawn < len(self.pool)
+        return self.pool[drawn[is_recorded]], corrections[drawn[~is_recorded] - len(self.pool)]
+
+    def minibatch(self) -> Tensors:
+        """Symmetric sampling: a fixed share comes from the demonstrations, however few they are."""
+        size = self.args.batch_size
+        held = min(self.count, self.capacity)
+        recorded, corrected = self.demonstrations(round(self.args.offline_ratio * size))
+        online = torch.randint(held, (size - len(recorded) - len(corrected),))
         own = torch.cat([corrected, online])
         rows = {name: torch.cat([x[recorded], self.columns[name][own]]) for name, x in self.recorded.items()}
-        if len(self.corrections):  # marked in the online part alone, where they are as rare as they were in practice
-            rows["overruled"] = F.pad(self.columns["overruled"][online], (offline, 0))
+
+        if share := len(self.correction_rows()) / held:  # the weights sum to it, so they fade with the corrections
+            overruled = torch.cat([torch.zeros(len(recorded)), self.columns["overruled"][own]])
+            rows["cloning_weight"] = share * overruled / overruled.sum().clamp(min=1)
         return rows
 
     def sample(self, device: torch.device | str = "cpu") -> Tensors:
@@ -387,9 +398,10 @@ class Replay:
 
 
 def recorded_transitions(agent: RLPD, recording: data.Episodes) -> Tensors:
-    """No observation follows an episode's last row, so its own stands in. That keeps its reward, often the only one."""
+    """An episode's last row has no next observation. It is drawn only if it terminates, and so needs none."""
     obs, action = recording.tensors()
-    reward, terminal, end = map(torch.from_numpy, (recording.reward, recording.terminal, recording.end))
+    reward, end = map(torch.from_numpy, (recording.reward, recording.end))
+    _, terminal = recording.outcomes()
     seen = torch.vmap(agent.encoder.split)(obs)  # its images were shrunk as they were read
     following = torch.arange(len(end)) + ~end
     seen_next = {name: x[following] for name, x in seen.items()}
@@ -402,7 +414,8 @@ def recorded_transitions(agent: RLPD, recording: data.Episodes) -> Tensors:
 def learn(agent: RLPD, env: common.Recorder, recording: data.Episodes | None, run: common.Run, args: Args) -> None:
     envs = common.Envs(env, args)
     replay = Replay(agent, recording, args)
-    run.initialise(agent, args.init, statistics=Moments)
+    chosen = [agent.log_alpha] if args.alpha != Args.alpha else []  # then --alpha sets it, not --init
+    run.initialise(agent, args.init, statistics=Moments, keep=chosen)
     agent.track(replay.recorded)
     run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, recording.files if recording else (), **agent.optimizers)
@@ -619,6 +632,7 @@ def read_recording(env: common.Recorder, args: Args) -> data.Episodes | None:
     Encoder(env.observation_space, args)
     if args.evaluate or not (args.dataset or args.env_dataset):
         return None
+    data.require_same_task(args)
     recording = data.read_transitions(args, env, lambda _: partial(shrink, size=args.image_size))
     common.say(f"Recording: {recording.summary()}")
     return recording

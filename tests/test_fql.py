@@ -1,5 +1,6 @@
 """What fql.py adds to the authors' code. test_reference_fql.py checks the rest against their numbers."""
 
+import json
 import math
 from pathlib import Path
 
@@ -185,6 +186,7 @@ def test_a_run_resumes_exactly_in_either_phase_and_between_them(stop, num_envs, 
 
 
 def test_an_offline_run_can_go_on_online():
+    assert "prefill" not in fql.Args(total_timesteps=0).fitted_defaults()
     FQL.train(f"{BOTH} --total-timesteps 0 --eval-every 0")
     FQL.train(f"{BOTH} --eval-every 0")
     FQL.train(f"{BOTH} --eval-every 0 --run-dir whole")
@@ -211,6 +213,19 @@ def test_with_no_environment_it_is_offline_alone_and_exports_without_the_data():
     FQL.cli("--evaluate run/last.pt --export")
     action, state = torch.export.load("run/policy.pt2").module()(torch.zeros(2), torch.zeros(4))
     assert 2 <= action.item() <= 3 and state[0] == 2
+
+
+def test_init_keeps_the_scale_of_the_actions_and_a_chosen_alpha():
+    angles = np.linspace(0, 3, 60)
+    observations = np.stack([np.cos(angles), np.sin(angles), angles], 1)
+    save_recording("data.npz", observations=observations, actions=np.linspace(-0.1, 0.2, 60)[:, None])
+    offline_alone("--dataset data.npz --run-dir first")
+    flags = "--env Pendulum-v1 --init first/last.pt --total-timesteps 0 --alpha 3000 --alpha-lr 0 --eval-episodes 1"
+    offline_alone(f"--dataset data.npz {flags} --export --run-dir run")
+
+    facts = json.loads(Path("run/policy.json").read_text())
+    assert facts["action_low"] + facts["action_high"] == pytest.approx([-0.1, 0.2])
+    assert checkpoint()["networks"][""]["log_alpha"].exp().item() == pytest.approx(3000)
 
 
 def test_no_default_depends_on_the_units():

@@ -84,7 +84,7 @@ def test_bf16_leaves_the_outputs_their_precision():
     assert 0 < (coarse - fine).abs().max() < 0.1
 
 
-@pytest.mark.parametrize("target, direction", [(-9, -1), (9, 1)])
+@pytest.mark.parametrize("target, direction", [(-9, -1), (0.69, 1)])
 def test_an_update_steps_the_critics_g_times_and_the_rest_once(target, direction):
     agent = agent_of(utd_ratio=3, target_entropy=target, normalize=False)
     agent.update(filled(agent, None, 10).sample())
@@ -95,14 +95,14 @@ def test_an_update_steps_the_critics_g_times_and_the_rest_once(target, direction
 
 def test_only_corrections_are_cloned_and_by_their_share():
     mean = torch.tensor([[0.5, 0.0], [0.9, 0.9], [0.9, 0.9], [0.9, 0.9]]).atanh()
-    overruled = torch.tensor([True, False, False, False])
-    assert rlpd.correction_loss(mean, -torch.ones(4, 2), overruled).item() == pytest.approx((1.5**2 + 1) / 4)
+    weight = torch.tensor([0.25, 0, 0, 0])
+    assert rlpd.correction_loss(mean, -torch.ones(4, 2), weight).item() == pytest.approx((1.5**2 + 1) / 4)
 
 
 @pytest.mark.parametrize("correction", [-0.7, 0.7])
 def test_the_actor_follows_corrections_of_which_the_critics_know_nothing(correction):
     agent = agent_of(normalize=False, actor_lr=0.02)
-    batch = filled(agent, None, 10).minibatch() | {"overruled": torch.ones(8, dtype=bool)}
+    batch = filled(agent, None, 10).minibatch() | {"cloning_weight": torch.full((8,), 1 / 8)}
     batch["action"] += correction
     for _ in range(80):
         agent.update_actor(batch["vector"], batch)
@@ -116,7 +116,7 @@ def test_the_actor_follows_corrections_of_which_the_critics_know_nothing(correct
 def test_each_minibatch_has_its_share_of_a_small_recording(ratio, recorded):
     batch = filled(agent_of(utd_ratio=50, offline_ratio=ratio), recording()).sample()
     assert (batch["vector"][..., 0] < 0).sum(1).tolist() == [recorded] * 50
-    assert len(batch["vector"][batch["vector"] < 0].unique()) == (10 if ratio else 0)
+    assert len(batch["vector"][batch["vector"] < 0].unique()) == (9 if ratio else 0)  # the last has no outcome
 
 
 def test_recorded_transitions_cross_no_end_and_keep_every_reward():
@@ -124,6 +124,36 @@ def test_recorded_transitions_cross_no_end_and_keep_every_reward():
     assert rows["next_vector"][:, 0].tolist() == [-2, -3, -4, -4, -6, -6]
     assert rows["terminal"].tolist() == [False, False, False, True, False, False]
     assert rows["reward"].tolist() == [0, 0.5, 1, 1.5, 2, 2.5] and (rows["action"] == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    "rewards, known, terminal",
+    [
+        ([0, 0, 1], [0, 1, 2], True),  # stopped at its goal
+        ([-1, -1, 0], [0, 1, 2], True),
+        ([0, 0, 0], [0, 1], False),
+        ([0, 1, 1], [0, 1], False),
+        ([1, 2, 3], [0, 1], False),
+    ],
+)
+def test_a_truncated_episodes_last_row_is_a_transition_only_if_it_reached_a_goal(rewards, known, terminal):
+    twice = np.array(rewards * 2, float)
+    end = np.arange(len(twice)) % len(rewards) == len(rewards) - 1
+    rows, ends = data.Episodes(twice, twice, twice, np.zeros_like(end), end).outcomes()
+    assert rows.tolist() == known + [row + len(rewards) for row in known]
+    assert ends.tolist() == (end & terminal).tolist()
+
+
+def test_d4rls_hands_are_not_mixed_with_another_tasks_steps():
+    args = rlpd.Args(env="gymnasium_robotics:AdroitHandDoor-v1", dataset=("door-human-v1",))
+    with refused("opposite sign", "--accept env"):
+        data.require_same_task(args)
+
+
+def test_a_chosen_temperature_outranks_that_of_init():
+    RLPD.train("--eval-every 0")
+    RLPD.train("--eval-every 0 --init run/last.pt --alpha 5 --run-dir next")
+    assert checkpoint("next/last.pt")["networks"][""]["log_alpha"].exp() > 4
 
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])

@@ -9,7 +9,7 @@ from .reader import read, read_offline, read_transitions
 from .sequences import entry_indices, open_demonstrations
 from .sets import weighted
 from .settings import DataArgs
-from .tasks import NoEnv, box_of, choose_env, make_env, normalised, range_of
+from .tasks import NoEnv, box_of, choose_env, make_env, normalised, range_of, require_same_task
 
 __all__ = [
     "Control",
@@ -29,6 +29,7 @@ __all__ = [
     "read",
     "read_offline",
     "read_transitions",
+    "require_same_task",
     "split_episodes",
     "weighted",
 ]

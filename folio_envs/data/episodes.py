@@ -100,6 +100,19 @@ class Episodes:
         """The observations, a tensor or a dict of them, and the flattened actions. They share the arrays' memory."""
         return tree_map(torch.from_numpy, self.obs), torch.from_numpy(self.action).reshape(len(self.action), -1)
 
+    def outcomes(self) -> tuple[Tensor, Tensor]:
+        """For TD learning: the numbers of the rows whose outcome is known, and for every row whether it terminates.
+
+        No observation follows a truncated episode's last row, so that row only completes the one before it. But if
+        it is the episode's first to earn more than the least reward, recording stopped at the goal: a termination.
+        """
+        earns = self.reward > self.reward.min()
+        earned_before = np.repeat(at_some_step(earns & ~self.end, self.end), lengths(self.end))
+        terminal = self.terminal | (self.end & earns & ~earned_before)
+        known = np.flatnonzero(terminal | ~self.end)
+        common.require(len(known), f"{self.name} holds no transition: every episode is one step, and is truncated.")
+        return torch.from_numpy(known), torch.from_numpy(terminal)
+
     def shuffled_spans(self) -> list[tuple[int, int]]:
         """Each episode's first row and the one after its last. The order is always the same, whatever a run's seed."""
         spans = list(pairwise([0, *(self.end.nonzero()[0] + 1).tolist()]))

@@ -101,15 +101,25 @@ def newest(env: str) -> str:
     return f"{module}:{name}-v{max(versions)}" if versions else env
 
 
+def difference_from_d4rl(env: str) -> str:
+    if re.search(r"AdroitHand(Door|Hammer|Relocate)-v1", env):
+        return "has a reward term of the opposite sign to D4RL's"
+    return "goes on after the pen is dropped, where D4RL's ends" if "AdroitHandPen" in env else ""
+
+
+def require_same_task(args: Args) -> None:
+    """For a script that mixes recorded steps with the environment's own."""
+    fault = difference_from_d4rl(args.env)
+    if fault and any(map(d4rl_task, args.dataset)):
+        problem = f"{args.env} {fault}, so its steps and the recorded ones would teach two tasks."
+        require("env" in args.accept, f"{problem}\nRecord in that environment, or pass --accept env.")
+
+
 def worth(env: str) -> str:
     """What a score in one of Gymnasium's tasks says about the one that D4RL's own would give."""
-    if re.search(r"AdroitHand(Door|Hammer|Relocate)-v1", env):
-        fault = "has a reward term of the opposite sign to D4RL's"
-    elif "AdroitHandPen" in env:
-        fault = "goes on after the pen is dropped, where D4RL's ends"
-    else:
-        return f"{env} is not D4RL's own environment, so the normalised score is approximate."
-    return f"{env} {fault}, so do not compare the normalised score with published ones. Use success_rate."
+    if fault := difference_from_d4rl(env):
+        return f"{env} {fault}, so do not compare the normalised score with published ones. Use success_rate."
+    return f"{env} is not D4RL's own environment, so the normalised score is approximate."
 
 
 def normalised(scores: dict[str, float], args: Args) -> dict[str, float]:

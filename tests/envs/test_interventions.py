@@ -92,7 +92,8 @@ def test_corrections_join_rlpds_recording(flags, recorded, monkeypatch):
     assert replay.count == 70 and replay.columns["overruled"].equal(is_correction(replay.columns["action"]))
     assert offline.mean() == pytest.approx(10 / (10 + recorded), abs=0.03)
     assert online.mean() == pytest.approx(10 / 33, abs=0.03)
-    assert batch["overruled"].tolist() == [False] * 4000 + online.bool().tolist()
+    assert (batch["cloning_weight"] > 0).equal(is_correction(batch["action"]))
+    assert batch["cloning_weight"].sum() == pytest.approx(10 / 33, rel=1e-4)
 
 
 @pytest.mark.parametrize("actions, label", [("box", [0.5, -0.5]), ("discrete", [0, 0, 1])])
