@@ -6,6 +6,7 @@
 Paper: Hafner et al., Mastering diverse control tasks through world models, 2025, https://arxiv.org/abs/2301.04104.
 tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dreamerv3 at e3f0224. Departures:
 - The defaults are small and quick. `--preset` has the authors' settings.
+- Without a preset, vectors are standardised and rewards scaled, and a vector's errors weigh more beside the KL.
 - Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
 - Without a preset, the agent acts at random and holds its actions while every reward is the same.
 - A budget too short for the authors' wait of B T windows starts training sooner.
@@ -55,10 +56,11 @@ class Args(common.RunArgs):
     pixels: bool = False  # learn from rendered frames instead of the observation
     image_size: Size = 64  # longer image sides are shrunk to this; each is then rounded up to a multiple of 16
     scale_by_bounds: bool = True  # an image's scale is that of its declared bounds; without this, uint8's is 0 to 255
+    normalize: bool = True  # standardise vectors, and images under 16 pixels as vectors; scale rewards to about 1
 
     # Replay buffer
     seek_signal: bool = True  # act at random with held actions until a reward varies or an episode terminates
-    train_ratio: Positive = 64.0  # replay ratio: time steps trained on, per time step stored
+    train_ratio: FromTask[Positive] = 64.0  # replay ratio: time steps trained on, per time step stored
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences (windows) per batch
     batch_length: Count = 8  # T, trained time steps per sequence
@@ -69,13 +71,14 @@ class Args(common.RunArgs):
     deter_size: SizeOr0 = 0  # size of the deterministic state h; 0 takes it from --size
     hidden: SizeOr0 = 0  # width of the RSSM's layers; 0 takes it from --size
     units: SizeOr0 = 0  # width of every other hidden layer; 0 takes it from --size
-    classes: SizeOr0 = 0  # classes of each categorical variable in z; 0 takes it from --size
+    classes: FromTask[SizeOr0] = 0  # classes of each categorical variable in z; 0 takes it from --size
     cnn_depth: SizeOr0 = 0  # the convolutions have 2, 3, 4 and 4 times this many channels; 0 takes it from --size
     groups: Size = 16  # categorical variables in the stochastic state z
     blocks: Size = 4  # blocks of the GRU's block-diagonal weights
     bins: Size = 63  # two-hot bins of the reward head and the critic; an odd number
 
     # Losses
+    prediction_scale: FromTask[NonNegative] = 1.0  # weight of the losses of vectors, reward and continue flag
     dynamics_scale: NonNegative = 1.0  # weight of the dynamics loss, the KL that trains the prior
     representation_scale: NonNegative = 0.1  # weight of the representation loss, the KL that trains the posterior
     replay_value_scale: NonNegative = 0.3  # weight of the critic's loss on replayed steps
@@ -84,7 +87,7 @@ class Args(common.RunArgs):
     horizon: Count = 10  # H, length of an imagined rollout
     gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps from the critic after one step, 1 only at the horizon
-    entropy_bonus: NonNegative = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
+    entropy_bonus: FromTask[NonNegative] = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
@@ -98,7 +101,9 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
+        defaults = common.protocol_defaults(self) | common.as_trained(
+            self.init, "scale_by_bounds", "normalize", "classes"
+        )
 
         longest_wait = self.total_timesteps * 3 // 5 // self.action_repeat  # in stored steps
         windows = windows_in(longest_wait, self)
@@ -115,12 +120,12 @@ SIZES = {
 PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
     "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
-    "seek_signal": False,
+    "seek_signal": False, "normalize": False, "prediction_scale": 1.0,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
 PRESETS = {
-    "paper": PAPER,
+    "paper": PAPER | {"train_ratio": 64.0},
     "dmc_proprio": LONG | {"env": "folio_envs:dmc/walker-walk-v0", "train_ratio": 1024.0, "num_envs": 16, "size": "1m"},
     "dmc_vision": LONG | {"env": "folio_envs:dmc-pixels/walker-walk-v0", "train_ratio": 256.0, "num_envs": 16},
     "atari100k": SHORT | {"env": "folio_envs:atari100k/Boxing-v0", "train_ratio": 256.0},
@@ -132,8 +137,20 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
     episode = env.time_limit or 1000  # decisions
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
-    budget = min(max(10 * episode * size, 8000), 60_000)
-    return {"total_timesteps": budget, "eval_every": max(2000, budget // 10), "gamma": 0.98 if episode <= 200 else 0.99}
+    budget = min(max(15 * episode * size // 2, 8000), 100_000)
+    defaults: dict[str, Any] = {
+        "total_timesteps": budget,
+        "eval_every": max(2000, budget // 10),
+        "gamma": 0.98 if episode <= 200 else 0.99,
+        "train_ratio": 64.0 if budget <= 10_000 else 32.0,
+    }
+    if not all(image_range(entry, args) for entry in common.by_name(env.observation_space).values()):
+        defaults["prediction_scale"] = 50.0  # a vector's errors would be lost beside the KL, where an image's are not
+    if isinstance(env.action_space, gym.spaces.Discrete):
+        defaults["entropy_bonus"] = 1e-2  # a softmax has no floor, as a Gaussian's σ has
+    if args.size == "tiny":
+        defaults["classes"] = 8
+    return defaults
 
 
 def with_sizes(args: Args) -> Args:
@@ -332,14 +349,51 @@ class RSSM(nn.Module):
         return torch.stack(states), torch.stack(posteriors)
 
 
-def image_range(entry: Box, args: Args) -> tuple[float, float] | None:
+def image_range(entry: gym.Space, args: Args) -> tuple[float, float] | None:
     """The values that are stored as 0 and as 255, or None for an entry that is taken as a vector."""
-    if not (common.is_image(entry) and entry.is_bounded()):
+    if not (isinstance(entry, Box) and common.is_image(entry) and entry.is_bounded()):
         return None
+    if args.normalize and max(common.as_frames(torch.empty(entry.shape)).shape[-2:]) < 16:
+        return None  # smaller than the CNN takes, and often a grid of symbols
     if entry.dtype == "uint8" and not args.scale_by_bounds:
         return 0, 255
     low, high = float(entry.low.min()), float(entry.high.max())
     return (low, high) if low < high else (0, 255)
+
+
+class Moments(nn.Module):
+    """A running mean and variance, a batch at a time (Chan's method)."""
+
+    inherited = False  # from --init, with the weights that depend on it; it is then not refitted
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.ones(shape))
+
+    def inherit(self) -> None:
+        """Keep the statistics that came with --init, unless nothing varied. A constant's unit becomes its own size."""
+        constant = self.var.sqrt() <= 2e-6 * self.mean.abs() + 2e-12
+        self.inherited = bool(self.count) and not constant.all()
+        if self.inherited:
+            own_size = self.mean.abs() + (self.mean == 0)
+            self.var.copy_(torch.where(constant, own_size.square(), self.var))
+
+    def track(self, rows: Tensor) -> None:
+        if self.inherited or not rows.numel():
+            return
+        var, mean = torch.var_mean(rows.to(self.mean), 0, correction=0)
+        share = len(rows) / self.count.add_(len(rows))
+        deviation = mean - self.mean
+        self.mean.add_(share * deviation)
+        self.var.lerp_(var + (1 - share) * deviation.square(), share)
+
+    def std(self) -> Tensor:
+        return self.var.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-12)  # never magnify rounding errors
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std()
 
 
 class Encoder(nn.Module):
@@ -364,6 +418,7 @@ class Encoder(nn.Module):
         # The rows and columns that are left after the CNN has halved an image four times.
         self.grid = [math.ceil(min(max(side), args.image_size) / 16) for side in zip(*sides, strict=True)]
         self.depths = [sum(self.images.values())] + [factor * args.cnn_depth for factor in (2, 3, 4, 4)]
+        self.moments = Moments((sum(self.vectors.values()),)) if args.normalize else None
         self.size = 0  # E
         if self.vectors:
             self.mlp = hidden_layers(sum(self.vectors.values()), args.units, 3)
@@ -389,11 +444,18 @@ class Encoder(nn.Module):
         """`obs` is on the CPU and moves afterwards, because MPS resizes only by whole factors."""
         return {name: x.to(device) for name, x in torch.vmap(self.prepare)(obs).items()}
 
+    def joined(self, rows: Tensors) -> Tensor:
+        return torch.cat([rows[name] for name in self.vectors], -1).float()
+
+    def squashed(self, rows: Tensors) -> Tensor:
+        """The vectors as the MLP reads them, and as the decoder predicts them."""
+        vectors = self.joined(rows)
+        return symlog(self.moments.standardise(vectors) if self.moments else vectors)
+
     def forward(self, rows: Tensors) -> Tensor:
         embeds = []
         if self.vectors:
-            vectors = torch.cat([rows[name] for name in self.vectors], -1)
-            embeds.append(self.mlp(symlog(vectors)))
+            embeds.append(self.mlp(self.squashed(rows)))
         if self.images:
             images = torch.cat([rows[name] for name in self.images], -1) / 255 - 0.5
             embeds.append(self.cnn(images.flatten(0, -4)).reshape(*images.shape[:-3], -1))
@@ -422,12 +484,13 @@ class Decoder(nn.Module):
             for inputs, outputs in pairwise(depths):
                 self.cnn.extend([NormAct(inputs), Conv(inputs, outputs, "up")])
 
-    def forward(self, h: Tensor, z: Tensor, rows: Tensors) -> Tensors:
+    def forward(self, h: Tensor, z: Tensor, rows: Tensors, encoder: Encoder) -> Tensors:
         losses = {}
         if self.vectors:
             x = self.mlp(torch.cat([z, h], -1))
-            for name, output in zip(self.vectors, self.outputs, strict=True):
-                losses[name] = (output(x) - symlog(rows[name])).square().sum(-1)
+            targets = encoder.squashed(rows).split(list(self.vectors.values()), -1)
+            for name, output, target in zip(self.vectors, self.outputs, targets, strict=True):
+                losses[name] = (output(x) - target).square().sum(-1)
         if self.images:
             by_block = self.from_h(h.flatten(0, 1)).unflatten(-1, (*self.grid, -1))
             grid = by_block.movedim(1, -2).flatten(-2)  # each block fills its own channels: (N, row, column, channel)
@@ -445,7 +508,7 @@ def model_losses(agent: Dreamer, context: Tensor, batch: Tensors, args: Args) ->
 
     continue_logits = agent.continue_head(states)[..., 0]
     continues = args.gamma * ~batch["terminal"]  # the head learns γ too
-    return states, agent.decoder(h, z, batch) | {
+    return states, agent.decoder(h, z, batch, agent.encoder) | {
         "reward": agent.reward_head.loss(agent.reward_head(states), batch["reward"]),
         "continue": F.binary_cross_entropy_with_logits(continue_logits.float(), continues, reduction="none"),
         "dynamics": kl_divergence(posterior.detach(), prior).clamp(min=args.free_nats),
@@ -649,21 +712,37 @@ class Dreamer(nn.Module):
         self.decoder = Decoder(self.encoder, args)
         self.reward_head = TwoHotHead(state_size, 1, args)
         self.continue_head = mlp(state_size, args.units, 1, 1)
+        self.reward_moments = Moments(()) if args.normalize else None  # of the rewards that are not 0
         self.to(device)
 
         self.optimizer = LaProp((weight for weight in self.parameters() if weight.requires_grad), args)
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
 
+    def track(self, rows: Tensors) -> None:
+        """Add a row of each environment to the statistics of --normalize."""
+        if self.encoder.moments and self.encoder.vectors:
+            self.encoder.moments.track(self.encoder.joined(rows))
+        if self.reward_moments:
+            self.reward_moments.track(rows["reward"][rows["reward"] != 0])
+
+    def scaled(self, reward: Tensor) -> Tensor:
+        """To a root mean square of 1. A shift would change which endings are worth reaching."""
+        if not self.reward_moments:
+            return reward
+        return reward / torch.hypot(self.reward_moments.mean, self.reward_moments.std())
+
     def losses(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         """The total loss, the posterior states (T, B, F) and metrics."""
         args = self.args
+        batch = batch | {"reward": self.scaled(batch["reward"])}
         states, terms = model_losses(self, context, batch, args)
         returns, behaviour, metrics = imagination_losses(self, states.detach().flatten(0, 1), args)
         imagined = returns[0].view_as(batch["reward"])
         terms = terms | behaviour | {"replay_value": replay_value_loss(self, states, imagined, batch, args)}
 
         scales = {
+            **dict.fromkeys([*self.encoder.vectors, "reward", "continue"], args.prediction_scale),
             "dynamics": args.dynamics_scale,
             "representation": args.representation_scale,
             "replay_value": args.replay_value_scale,
@@ -843,7 +922,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device),
         action=actions.to_env(torch.zeros(len(envs), actions.size, device=agent.device)),
     )
-    run.initialise(agent, args.init)
+    run.initialise(agent, args.init, statistics=Moments)
     run.notices.append(str(agent.precision))
     run.start(envs, agent, replay, player=memory, optimizer=agent.optimizer, queue=replay.queue)
 
@@ -860,6 +939,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             "last": envs.ended,
             "terminal": envs.terminated,
         }
+        agent.track(rows)
         _, last_action, _ = memory["state"].split(policy.sizes, -1)
         last_action.copy_(envs.executed(last_action))
         memory["state"][envs.first] = 0

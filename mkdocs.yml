@@ -20,6 +20,7 @@ hooks: [docs/site/repository.py, docs/site/flag_tables.py, docs/site/equations.p
 extra_css: [katex/katex.min.css, site/style.css]
 exclude_docs: |
   site/*.py
+  diagrams/*.dot
   __pycache__
 not_in_nav: repository/
 watch: [README.md]
@@ -30,7 +31,8 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      line_spans: L  # so that a link can lead to a line of a file
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -39,6 +41,7 @@ markdown_extensions:
 nav:
   - Home: index.md
   - Guide: guide.md
+  - Primer: primer.md
   - Tutorials:
       - From a simulator to a policy: tutorial-simulator.md
       - From a recording to an arm: tutorial-recording.md

@@ -10,6 +10,7 @@ Discrete actions follow Christodoulou, Soft Actor-Critic for Discrete Action Set
 Departures from them (docs/sac_rnn.md has the reasons):
 - One learner, one-step TD targets and short sequences. Observations are standardised, and rewards scaled.
 - Small networks, high learning rates that are annealed to 0, and fast Polyak averaging.
+- With discrete actions, the discount starts low.
 
 The file reads: networks, losses, update, replay buffer, acting, loop. Two variants, normalisation and export follow.
 Shapes: N sequences (windows) of B burn-in and L trained steps, K action samples, or every discrete action;
@@ -66,6 +67,7 @@ class Args(common.RunArgs):
     # Learning
     update_every: Positive = 4.0  # environment steps per update
     gamma: FromTask[Discount] = 0.95  # γ, the discount factor
+    gamma_warmup: FromTask[Fraction] = 0.0  # the share of the budget over which the discount rises from 0.5 to γ
     tau: FromTask[Fraction] = 0.05  # τ, the Polyak averaging rate of the target critic
     alpha: Positive = 0.05  # α, the initial entropy temperature, for rewards scaled to a root mean square of 1
     auto_temperature: bool = True  # tune α so that the entropy stays near its target, -1 per dimension of a Box
@@ -103,6 +105,8 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         defaults["units"] = 256
     if isinstance(env.observation_space, gym.spaces.Discrete):  # it has no small changes to magnify
         defaults["input_gain"] = 1.0
+    if isinstance(env.action_space, gym.spaces.Discrete):
+        defaults["gamma_warmup"] = 0.75
     return defaults
 
 
@@ -334,6 +338,7 @@ class SAC(nn.Module):
     ) -> None:
         super().__init__()
         self.args = args
+        self.gamma = args.gamma  # the loop may warm it up
         self.device = device
         self.actions = common.make_actions(action_space)
         self.inputs = Inputs(observation_space, self.actions, args)
@@ -395,7 +400,7 @@ class SAC(nn.Module):
             target_z, _ = unroll(self.target.encoder, x, batch["critic_state"][0], batch["burn_in"], args)
             next_q = self.twin_q(self.target.head, target_z[1:], candidates[:, 1:])
             next_bonus = -alpha * log_prob[:, 1:]
-            target = soft_target(reward, terminal, next_q, next_bonus, args.gamma, next_probs)
+            target = soft_target(reward, terminal, next_q, next_bonus, self.gamma, next_probs)
 
         q = self.twin_q(self.critic.head, critic_z[:-1], action)
         metrics = self.descend("critic", critic_loss(q - target, batch["weight"], mask))
@@ -697,8 +702,17 @@ def updates_due(previous: int, step: int, args: Args) -> int:
     return max(0, math.floor(step / args.update_every) - math.floor(previous / args.update_every))
 
 
+def discount_at(step: int, args: Args) -> float:
+    """The horizon 1 / (1 - γ) grows geometrically from 2 steps. Near rewards thus teach the memory before far ones."""
+    warmup = args.gamma_warmup * args.total_timesteps
+    if step >= warmup or args.gamma <= 0.5:
+        return args.gamma
+    return 1 - 0.5 * (2 * (1 - args.gamma)) ** (step / warmup)
+
+
 def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
     args = agent.args
+    agent.gamma = discount_at(run.step, args)
     if args.anneal_lr:
         remaining = max(0, 1 - run.step / args.total_timesteps)
         agent.anneal(min(1, 2 * remaining))

@@ -27,6 +27,9 @@ def read_table(path: Path) -> list[Row]:
 
 
 def write_table(rows: list[Row], path: Path) -> None:
+    """A row that does not name its commit gets the present one."""
+    commit = commit_of(ROOT)
+    rows = [row | {"commit": row.get("commit") or commit} for row in rows]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     partial = path.with_name(f".{path.name}")
     with partial.open("w", newline="", encoding="utf-8") as file:

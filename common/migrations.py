@@ -97,8 +97,10 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["action_range"] = []
         flags |= {"candidates": 1, "fade": False, "delay": 0}
         flags["clip_obs"] = flags["mask_padding"] = not flags.get("preset")  # no weight depends on these fixes
+    if script == "sac_rnn":
+        flags["gamma_warmup"] = 0.0
     if script == "dreamer_v3_nature":
-        flags["start_windows"] = None
+        flags |= {"start_windows": None, "normalize": False, "prediction_scale": 1.0}
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
         flags["bootstrap"] = not flags.get("preset")

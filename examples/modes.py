@@ -63,7 +63,7 @@ def main(checkpoint: Path, /, entry: int = 0, dimension: int = 0, steps: int = 2
     dots = right.scatter(x.repeat_interleave(q.shape[1]), candidates[..., dimension].flatten(), 3, advantage.flatten())
     right.plot(x, picked[:, dimension], "x", color="crimson", markersize=4, label="picked")
     right.set(title="the behaviour model's candidates", xlabel=f"entry {entry} of the state")
-    right.legend(loc="center right")
+    figure.legend(loc="outside lower center", frameon=False)
     figure.colorbar(dots, label="q, less its mean in that state")
     figure.savefig(checkpoint.with_name("modes.png"), dpi=100)
     print(checkpoint.with_name("modes.png"))

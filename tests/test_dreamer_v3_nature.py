@@ -1,5 +1,6 @@
 """What the reference files do not cover: initialisation, replay, the schedule, the loop and the presets."""
 
+import copy
 import itertools
 import math
 import shutil
@@ -57,7 +58,8 @@ def starts(replay, batches=1):
 
 
 def test_initial_weights():
-    agent, _ = build("--deter-size 256 --hidden 64 --units 256 --groups 8 --cnn-depth 16", observations="dict")
+    sizes = "--deter-size 256 --hidden 64 --units 256 --groups 8 --cnn-depth 16"
+    agent, _ = build(f"{sizes} --no-normalize", observations="dict")
     fans = {
         agent.rssm.prior_net[0]: 256,
         agent.rssm.mix: 256 + 4 * 3 * 64,  # a block layer's fan is its whole input
@@ -148,7 +150,7 @@ def test_an_update_overwrites_the_states_of_the_trained_steps_alone():
 
 def test_a_checkpoint_writes_what_changed_and_its_files_stay_bounded(monkeypatch):
     monkeypatch.setattr(common.replay_files, "PIECE_BYTES", 200_000)
-    flags, files = "--buffer-size 3000 --batch-size 40 --batch-length 10", common.replay_files
+    flags, files = "--buffer-size 3000 --batch-size 40 --batch-length 10 --no-normalize", common.replay_files
     replay, chunks, written = build(flags, observations="dict")[1], [], []
     ring_bytes = sum(column.nbytes for column in replay.columns.values())
     for column in replay.columns.values():
@@ -320,7 +322,9 @@ def test_stored_states_are_those_that_training_computes(monkeypatch, env_kwargs)
         close(replay.packed(states), {name: replay.columns[name][index] for name in "hz"}, atol=1e-5, rtol=0)
 
     monkeypatch.setattr(nature.Replay, "refresh", compare)
-    assert len(watched_run(monkeypatch, "--lr 1e-30 --num-envs 2", length=0, **env_kwargs)) == len(refreshed)
+    assert len(watched_run(monkeypatch, "--lr 1e-30 --num-envs 2 --no-normalize", length=0, **env_kwargs)) == len(
+        refreshed
+    )
 
 
 # ---- Observations, presets, compilation ----
@@ -332,7 +336,7 @@ def test_images_are_joined_at_one_size_and_an_unbounded_array_is_a_vector():
         "floats": Box(-1, 1, (2, 8, 8)),
         "field": Box(-np.inf, np.inf, (2, 5, 5)),
     }
-    encoder = nature.Encoder(Dict(boxes), nature.with_sizes(NATURE.args()))
+    encoder = nature.Encoder(Dict(boxes), nature.with_sizes(NATURE.args("--no-normalize")))
     obs = {"wide": torch.full((20, 100, 3), 7, dtype=torch.uint8), "floats": torch.full((2, 8, 8), 0.5)}
     row = encoder.prepare(obs | {"field": torch.ones(2, 5, 5)})
     close(row["observation.wide"], torch.full((32, 64, 3), 7, dtype=torch.uint8))
@@ -345,9 +349,30 @@ def test_images_are_joined_at_one_size_and_an_unbounded_array_is_a_vector():
     "flags, dtype, top", [("", np.uint8, 255), ("", np.float32, 255), ("--no-scale-by-bounds", np.uint8, 1)]
 )
 def test_an_image_takes_its_scale_from_its_declared_bounds(flags, dtype, top):
-    encoder = nature.Encoder(Box(0, 1, (8, 8, 2), dtype), NATURE.args(flags))
-    board = np.random.default_rng(0).integers(2, size=(8, 8, 2)).astype(dtype)
+    encoder = nature.Encoder(Box(0, 1, (16, 16, 2), dtype), NATURE.args(flags))
+    board = np.random.default_rng(0).integers(2, size=(16, 16, 2)).astype(dtype)
     assert encoder.prepare(torch.from_numpy(board))["observation"].unique().tolist() == [0, top]
+
+
+def test_a_small_grid_is_a_vector_unless_the_authors_way_is_asked_for():
+    grid = Box(0, 255, (7, 7, 3), np.uint8)
+    assert nature.Encoder(grid, NATURE.args()).vectors == {"observation": 147}
+    assert nature.Encoder(grid, NATURE.args("--no-normalize")).images == {"observation": 3}
+
+
+def test_no_loss_depends_on_the_units():
+    agent, replay = build()
+    context, batch, _ = fill(replay, 20).sample()
+    batch["observation"] = torch.randn_like(batch["observation"])
+
+    def losses(scale, offset):
+        tracking = copy.deepcopy(agent)
+        rows = batch | {"observation": scale * batch["observation"] + offset, "reward": scale * batch["reward"]}
+        tracking.track({name: x.flatten(0, 1) for name, x in rows.items()})
+        torch.nn.init.normal_(tracking.reward_head.net[-1].weight, generator=torch.manual_seed(0))
+        return tracking.losses(context, rows)[2]
+
+    close(losses(1, 0), losses(1024, 512), rtol=1e-3, atol=1e-3)
 
 
 def test_weights_of_version_0_2_0_keep_the_image_scale_that_they_expect():

@@ -2,7 +2,7 @@
 
     python benchmarks/figures/curves.py tdmpc2 PUBLISHED.csv
     python benchmarks/figures/curves.py dreamer_v3_nature DMC.csv ATARI.csv
-    python benchmarks/figures/curves.py dreamer PUBLISHED.csv    # with PlaNet's runs too
+    python benchmarks/figures/curves.py dreamer PUBLISHED.csv
 
 The files have the columns task, method, seed, step and score, with the simulator's steps. Their rows come from
 results/ in https://github.com/nicklashansen/tdmpc2 (MIT, Nicklas Hansen), and from scores/ in
@@ -39,7 +39,6 @@ class Comparison:
     tag: str  # ours, which measures what the authors' curves do
     width: int = 10_000  # our steps in each point
     last: int = 100_000  # the authors' curves are drawn up to this many of our steps
-    rivals: tuple[str, ...] = ()  # other scripts that run the same tasks
 
 
 COMPARISONS = {
@@ -62,7 +61,6 @@ COMPARISONS = {
         tag="eval/return",
         width=25_000,
         last=205_000,
-        rivals=("planet",),
     ),
 }
 
@@ -116,9 +114,8 @@ def main(
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     for task, axes in zip(comparison.tasks, figure.subplots(1, len(comparison.tasks)), strict=True):
         draw_published(axes, theirs, task, comparison)
-        for index, name in enumerate([script, *comparison.rivals]):
-            keep_curves(name, task, comparison, runs)
-            draw_ours(axes, name, task, f"C{index}")
+        keep_curves(script, task, comparison, runs)
+        draw_ours(axes, script, task, "C0")
         axes.set(title=task, xlabel="thousand steps")
 
     figure.axes[0].set_ylabel("return")

@@ -1,8 +1,9 @@
 """Other libraries' entries in race.py. Each runs from its own virtual environment, and imports nothing of this project.
 
-PYTHON benchmarks/speed/peers.py ENTRY SEED LIMIT    # prints the seconds and steps to the goal as JSON
+PYTHON benchmarks/speed/peers.py ENTRY ENV SEED LIMIT    # prints the seconds and steps to the goal as JSON
 """
 
+import importlib
 import json
 import sys
 import time
@@ -64,11 +65,11 @@ def evaluate(model: Any, make: Callable[[], gym.Env], prepare: Callable = np.asa
     return total / 20
 
 
-def imitation_gail(seed: int, limit: float, like_ours: bool) -> Clock:
-    """The defaults of imitation's train_adversarial with its `pendulum` config, or else settings like gail.py's."""
+def imitation_gail(seed: int, limit: float) -> Clock:
+    """The defaults of imitation's train_adversarial with its `pendulum` config."""
     from imitation.algorithms.adversarial.gail import GAIL
     from imitation.data.types import Transitions
-    from imitation.policies.base import FeedForward32Policy, NormalizeFeaturesExtractor
+    from imitation.policies.base import FeedForward32Policy
     from imitation.rewards.reward_nets import BasicRewardNet, NormalizedRewardNet
     from imitation.util.networks import RunningNorm
     from imitation.util.util import make_vec_env
@@ -85,18 +86,9 @@ def imitation_gail(seed: int, limit: float, like_ours: bool) -> Clock:
     envs = make_vec_env("Pendulum-v1", rng=np.random.default_rng(seed), n_envs=8)
     spaces = envs.observation_space, envs.action_space
 
-    if like_ours:
-        ppo = PPO(
-            "MlpPolicy", envs, learning_rate=2e-3, n_steps=128, batch_size=256, gamma=0.98, gae_lambda=0.8,
-            ent_coef=0.01, policy_kwargs={"features_extractor_class": NormalizeFeaturesExtractor}, seed=seed,
-        )  # fmt: skip
-        net = BasicRewardNet(*spaces, hid_sizes=(64, 64), normalize_input_layer=RunningNorm)
-        settings = {"demo_batch_size": 256, "n_disc_updates_per_round": 8, "disc_opt_kwargs": {"lr": 2e-3}}
-    else:
-        ppo = PPO(FeedForward32Policy, envs, n_steps=256, seed=seed)
-        net = NormalizedRewardNet(BasicRewardNet(*spaces, normalize_input_layer=RunningNorm), RunningNorm)
-        settings = {"demo_batch_size": 1024, "n_disc_updates_per_round": 4}
-
+    ppo = PPO(FeedForward32Policy, envs, n_steps=256, seed=seed)
+    net = NormalizedRewardNet(BasicRewardNet(*spaces, normalize_input_layer=RunningNorm), RunningNorm)
+    settings = {"demo_batch_size": 1024, "n_disc_updates_per_round": 4}
     trainer = GAIL(demonstrations=demos, venv=envs, gen_algo=ppo, reward_net=net, **settings)
     with suppress(Finished):
         while True:
@@ -129,63 +121,28 @@ def recurrent_ppo(seed: int, limit: float) -> Clock:
     return clock
 
 
-def sb3_ppo(env_id: str, limit: float, every: int, build: Callable[[], Any]) -> Clock:
+def on_defaults(entry: str, env_id: str, seed: int, limit: float) -> Clock:
+    """An entry such as sbx.PPO.16 names the library, the algorithm and the number of environments."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    library, algorithm, count = entry.split(".")
+    agent_class = getattr(importlib.import_module(library), algorithm)
     clock = Clock(limit, env_id)
-    ppo = build()
-    prepare = getattr(ppo.get_vec_normalize_env(), "normalize_obs", np.asarray)
-
-    def check(*_: object) -> bool:
-        if ppo.num_timesteps % every == ppo.n_envs and ppo.num_timesteps > every:  # the first step after an update
-            clock.check(ppo.num_timesteps - ppo.n_envs, lambda: evaluate(ppo, lambda: gym.make(env_id), prepare))
-        return True
-
+    model = agent_class("MlpPolicy", make_vec_env(env_id, int(count), seed), seed=seed)
     with suppress(Finished):
-        ppo.learn(100_000 if env_id == "CartPole-v1" else 1_000_000, check)
+        while True:
+            model.learn(500, reset_num_timesteps=False)  # PPO finishes its rollout
+            clock.check(model.num_timesteps, lambda: evaluate(model, lambda: gym.make(env_id)))
     return clock
 
 
-def sb3_cartpole(seed: int, limit: float) -> Clock:
-    """RL Zoo's settings for CartPole-v1, from hyperparams/ppo.yml in rl_zoo3 2.9.2."""
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-
-    def build() -> Any:
-        return PPO(
-            "MlpPolicy", make_vec_env("CartPole-v1", 8, seed), lambda left: 1e-3 * left, n_steps=32, batch_size=256,
-            n_epochs=20, gamma=0.98, gae_lambda=0.8, clip_range=lambda left: 0.2 * left, seed=seed,
-        )  # fmt: skip
-
-    return sb3_ppo("CartPole-v1", limit, 2048, build)
-
-
-def sb3_hopper(seed: int, limit: float) -> Clock:
-    """RL Zoo's settings for Hopper, from the same file."""
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
-
-    def build() -> Any:
-        envs = VecNormalize(make_vec_env("Hopper-v5", 1, seed), gamma=0.999)
-        sizes = {"log_std_init": -2, "ortho_init": False, "net_arch": {"pi": [256, 256], "vf": [256, 256]}}
-        return PPO(
-            "MlpPolicy", envs, 9.80828e-05, n_steps=512, batch_size=32, n_epochs=5, gamma=0.999, gae_lambda=0.99,
-            ent_coef=0.00229519, vf_coef=0.835671, max_grad_norm=0.7, seed=seed,
-            policy_kwargs=sizes | {"activation_fn": torch.nn.ReLU},
-        )  # fmt: skip
-
-    return sb3_ppo("Hopper-v5", limit, 8192, build)
-
-
-ENTRIES: dict[str, Callable[[int, float], Clock]] = {
-    "imitation": lambda seed, limit: imitation_gail(seed, limit, like_ours=False),
-    "imitation-like-ours": lambda seed, limit: imitation_gail(seed, limit, like_ours=True),
-    "recurrent-ppo": recurrent_ppo,
-    "sb3-cartpole": sb3_cartpole,
-    "sb3-hopper": sb3_hopper,
-}
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    entry, seed, limit = sys.argv[1:]
-    clock = ENTRIES[entry](int(seed), float(limit))
+    entry, env_id, seed, limit = sys.argv[1:]
+    if entry == "imitation":
+        clock = imitation_gail(int(seed), float(limit))
+    elif entry == "recurrent-ppo":
+        clock = recurrent_ppo(int(seed), float(limit))
+    else:
+        clock = on_defaults(entry, env_id, int(seed), float(limit))
     print(json.dumps(clock.row))

@@ -1,21 +1,20 @@
 """Race a script against another library to a score, and write benchmarks/results/race-RACE.csv.
 
+    python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sbx-rl==0.28.0 mujoco==3.11.0 imageio
+    taskset -c 0 python benchmarks/speed/race.py ppo-cartpole /tmp/sb3/bin/python --limit 30
     python -m venv /tmp/imitation && /tmp/imitation/bin/pip install torch==2.13.0 imitation==1.0.1
-    python benchmarks/speed/race.py gail /tmp/imitation/bin/python --limit 25
-    python -m venv /tmp/sb3 && /tmp/sb3/bin/pip install torch==2.13.0 sb3-contrib==2.9.2 mujoco==3.11.0 imageio
-    python benchmarks/speed/race.py sac_rnn /tmp/sb3/bin/python --limit 240
-    python benchmarks/speed/race.py ppo-cartpole /tmp/sb3/bin/python
-    python benchmarks/speed/race.py ppo-hopper /tmp/sb3/bin/python --limit 180
+    taskset -c 0 python benchmarks/speed/race.py gail /tmp/imitation/bin/python --limit 60
 
-The clock runs from building the agent to the first policy that scores the goal, and leaves out evaluation. The entries
-take turns, on one thread. Run it on an idle machine.
+Each side has its defaults, but for RecurrentPPO, which has RL Zoo's settings. The clock runs from building the agent to
+the first policy that scores the goal, and leaves out evaluation. The entries take turns. Run it on an idle machine,
+and on one core, since JAX would take them all.
 """
 
 import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
@@ -30,22 +29,17 @@ class Entry(NamedTuple):
     script: str
     flags: str
     every: int  # steps between the policies that are scored
-    goal: float = peers.GOALS["Pendulum-v1"]
+    env: str = "Pendulum-v1"  # the peers', and the key of the goal
 
 
-# These settings were chosen on seeds from 101, as the peers' are their libraries' tuned ones.
-GAIL = f"""--dataset {peers.DEMOS} --num-envs 16 --batch-size 512 --actor-lr 4e-3 --critic-lr 5e-3
-    --discriminator-lr 4e-3 --discriminator-steps 6 --entropy-bonus 0.01 --first-log-std 0"""
-PPO = "--algo rl --num-envs 16 --lam 0.95 --actor-lr 2e-3"
-CARTPOLE = f"{PPO} --env CartPole-v1 --gamma 0.99 --total-timesteps 100000"
-HOPPER = f"""{PPO} --env Hopper-v5 --gamma 0.995 --total-timesteps 1000000 --rollout-steps 2048 --batch-size 512
-    --first-log-std -0.5"""
-
+# Our PPO takes 16 environments, and the peers' one. So each peer runs with both.
+PPO = [f"{library}.PPO.{count}" for library in ("stable_baselines3", "sbx") for count in (1, 16)]
 RACES = {  # our entry, and those of peers.py
-    "gail": (Entry("gail", GAIL, 4096), ["imitation", "imitation-like-ours"]),
+    "gail": (Entry("gail", f"--dataset {peers.DEMOS} --env Pendulum-v1", 4096), ["imitation"]),
+    "sac": (Entry("rlpd", "--env Pendulum-v1", 500), ["stable_baselines3.SAC.1", "sbx.SAC.1"]),
     "sac_rnn": (Entry("sac_rnn", "", 1000), ["recurrent-ppo"]),
-    "ppo-cartpole": (Entry("gail", CARTPOLE, 2048, peers.GOALS["CartPole-v1"]), ["sb3-cartpole"]),
-    "ppo-hopper": (Entry("gail", HOPPER, 8192, peers.GOALS["Hopper-v5"]), ["sb3-hopper"]),
+    "ppo-cartpole": (Entry("gail", "--algo rl --env CartPole-v1", 2048, "CartPole-v1"), PPO),
+    "ppo-hopper": (Entry("gail", "--algo rl --env Hopper-v5", 8192, "Hopper-v5"), PPO),
 }
 
 
@@ -53,18 +47,18 @@ def ours(entry: Entry, seed: int, limit: float) -> Row:
     """The row of the first policy at the goal or past the limit, or else of the last."""
     row: Row = {}
     for result in timed_scores(entry.script, f"{entry.flags} --seed {seed}", entry.every, limit):
-        row = peers.race_row(result["seconds"], int(result["steps"]), result["return_mean"], entry.goal)
+        row = peers.race_row(result["seconds"], int(result["steps"]), result["return_mean"], peers.GOALS[entry.env])
         if row["reached"] or row["seconds"] > limit:
             break
     return {"entry": entry.script, "seed": seed} | row
 
 
-def theirs(python: Path, name: str, seed: int, limit: float) -> Row:
-    output = subprocess.check_output([python, peers.__file__, name, str(seed), str(limit)], text=True)
+def theirs(python: Path, name: str, env: str, seed: int, limit: float) -> Row:
+    output = subprocess.check_output([python, peers.__file__, name, env, str(seed), str(limit)], text=True)
     return {"entry": name, "seed": seed} | json.loads(output.splitlines()[-1])
 
 
-def main(race: Literal["gail", "sac_rnn", "ppo-cartpole", "ppo-hopper"], python: Path, /, limit: float = 300) -> None:
+def main(race: str, python: Path, /, limit: float = 300) -> None:
     """Race on seeds 1 to 3.
 
     Args:
@@ -76,7 +70,7 @@ def main(race: Literal["gail", "sac_rnn", "ppo-cartpole", "ppo-hopper"], python:
     rows = []
     for seed in (1, 2, 3):
         rows.append(ours(entry, seed, limit))
-        rows += [theirs(python, name, seed, limit) for name in rivals]
+        rows += [theirs(python, name, entry.env, seed, limit) for name in rivals]
         write_table(rows, RESULTS / f"race-{race}.csv")
 
 

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")  # the file that a link or an image names
 SOURCE_LINE = re.compile(r"^Source: \[`.*", re.MULTILINE)
+FUNCTION_LINK = re.compile(r'href="repository/(\w+\.py)\.html"><code>(?!\1)([\w.]+)</code>')  # in a built page
 LANGUAGES = {".py": "python", ".toml": "toml", ".yml": "yaml", ".cff": "yaml"}
 
 
@@ -29,17 +30,20 @@ def address(path: Path) -> str:
     return f"repository/{path.relative_to(ROOT).as_posix().removesuffix('.md')}.md"
 
 
-def definition(path: Path, name: str) -> str:
-    """A top-level function or class, or Class.method, as a code block with its own line numbers."""
-    source = path.read_text(encoding="utf-8")
-    node: Any = ast.parse(source)
+def lines_of(path: Path, name: str) -> tuple[int, int]:
+    """The first and the last of a top-level function or class, or of Class.method."""
+    node: Any = ast.parse(path.read_text(encoding="utf-8"))
     for part in name.split("."):
         node = next((child for child in node.body if getattr(child, "name", None) == part), None)
         if node is None:
-            raise PluginError(f"A page includes {name}, which {path.name} does not define.")
+            raise PluginError(f"A page names {name}, which {path.name} does not define.")
+    return min(part.lineno for part in (node, *node.decorator_list)), node.end_lineno
 
-    first = min(part.lineno for part in (node, *node.decorator_list))
-    code = textwrap.dedent("\n".join(source.splitlines()[first - 1 : node.end_lineno]))
+
+def definition(path: Path, name: str) -> str:
+    """As a code block with its own line numbers."""
+    first, last = lines_of(path, name)
+    code = textwrap.dedent("\n".join(path.read_text(encoding="utf-8").splitlines()[first - 1 : last]))
     return f'```python title="{path.name}: {name}" linenums="{first}"\n{code}\n```'
 
 
@@ -76,3 +80,13 @@ def on_files(files: Files, config: Any) -> Files:
             files.remove(plain)
         files.append(File.generated(config, address(path), content=as_page(path, waiting)))
     return files
+
+
+def on_page_content(html: str, **_: Any) -> str:
+    """A link to a script whose text is one of its functions leads to that function's line."""
+
+    def to_line(link: re.Match[str]) -> str:
+        first, _ = lines_of(ROOT / link[1], link[2])
+        return link[0].replace('.html"', f'.html#L-0-{first}"')
+
+    return FUNCTION_LINK.sub(to_line, html)

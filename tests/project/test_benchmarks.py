@@ -11,8 +11,7 @@ import pytest
 import tyro
 from scripts import GAIL, PHASES, PVN, ROOT, SCRIPTS, only
 
-from benchmarks import run, shared, timed_scores
-from benchmarks.experiments import world_models
+from benchmarks import outdated, run, shared, timed_scores
 from benchmarks.speed import race, scaling
 from common.parsing import with_checked_values
 
@@ -55,16 +54,20 @@ def test_the_programs_have_their_scripts_flags():
         check_flags(entry.script, entry.flags)
     for task in scaling.TASKS.values():
         check_flags(task.script, task.flags_at(task.budget))
-    for script, flags in world_models.SCRIPTS.items():
-        for task in world_models.TASKS.values():
-            check_flags(script, f"{task.flags} {flags}")
 
 
 def test_new_rows_replace_only_those_of_their_task_and_seed():
     path = Path("table.csv")
-    shared.write_table([{"task": "a", "seed": seed, "score": 1} for seed in (2, 10)], path)
+    shared.write_table([{"task": "a", "seed": seed, "score": 1, "commit": "old"} for seed in (2, 10)], path)
     shared.replace_rows([{"task": "a", "seed": 2, "score": 5, "steps": 7}], path)
-    assert path.read_text() == "task,seed,score,steps\na,2,5,7\na,10,1,\n"
+    assert path.read_text() == f"task,seed,score,steps,commit\na,2,5,7,{shared.commit_of(ROOT)}\na,10,1,,old\n"
+
+
+def test_a_result_is_outdated_by_a_changed_default_that_its_flags_leave_alone():
+    before = outdated.defaults_in("class Args:\n    lr: float = 1e-3  # old\n    units: int = 8\n    tau: float = 1\n")
+    source = "class Args:\n    lr: Positive = 1e-3\n    units: int = 9\n    tau: float = 2\n    fade: bool = True\n"
+    after = outdated.defaults_in(f'{source}def task_defaults(env):\n    """New."""\n    return {{"lr": 1}}')
+    assert outdated.changes(before | {"task_defaults": ""}, after, "--tau 3") == ["task_defaults", "units"]
 
 
 def test_a_race_ends_at_the_goal_or_past_the_limit(monkeypatch):
@@ -72,7 +75,8 @@ def test_a_race_ends_at_the_goal_or_past_the_limit(monkeypatch):
     monkeypatch.setattr(race, "timed_scores", lambda *_: curve)
 
     def outcome(goal, limit):
-        row = race.ours(race.Entry("gail", "", 10, goal), 1, limit)
+        monkeypatch.setitem(race.peers.GOALS, "Pendulum-v1", goal)
+        row = race.ours(race.Entry("gail", "", 10), 1, limit)
         return row["reached"], row["steps"], row["seconds"], row["return"]
 
     assert outcome(goal=5, limit=100) == (True, 20, 4, 5)

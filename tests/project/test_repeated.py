@@ -19,6 +19,7 @@ REPEATED = {
     ("dreamer", "sac_rnn"): "Moments.track Moments.standardise",
     ("sac_rnn", "diayn"): "mlp Categorical TwinQ DiscreteTwinQ expectation follow updates_due Moments chosen_entries",
     ("diayn", "rlpd"): "follow updates_due Moments.std Moments.standardise",
+    ("rlpd", "dreamer_v3_nature"): "Moments",
     ("rlpd", "fql"): "linear EnsembleLinear EnsembleNorm follow updates_due",
     ("diffusion_critic", "fql"): "Units.fit Units.inherit Units.standardise",
     ("pvn_bidomain", "pvn_sureal"): "Critic fresh_features critic_step two_domain_losses",

@@ -37,6 +37,13 @@ def test_the_changelog_is_a_page_whose_links_lead_into_the_site(tmp_path):
     assert as_page(linked[0], []) == "[resuming](../runs.md#resuming)"
 
 
+def test_a_step_of_the_pseudocode_leads_to_its_functions_line():
+    link = '<a href="repository/dreamer.py.html"><code>{}</code></a>'
+    page = hook("repository")["on_page_content"](link.format("lambda_return") + link.format("dreamer.py"))
+    line = inspect.getsourcelines(DREAMER.module.lambda_return)[1]
+    assert f'dreamer.py.html#L-0-{line}"' in page and page.endswith(link.format("dreamer.py"))
+
+
 def test_a_function_that_is_gone_fails_the_build():
     with pytest.raises(PluginError, match="RSSM.forget"):
         hook("repository")["definition"](DREAMER.path, "RSSM.forget")
