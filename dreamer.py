@@ -52,7 +52,7 @@ class Args(common.RunArgs):
     precision: Literal["auto", "float32", "bf16"] = "auto"  # of updates; auto takes bf16 where a CPU is quicker with it
 
     # Observations and actions
-    action_repeat: Count = 1  # environment steps per decision
+    action_repeat: FromTask[Count] = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
@@ -63,7 +63,7 @@ class Args(common.RunArgs):
     # Replay buffer
     prefill: Whole = 500  # steps of random actions before learning starts
     seek_signal: bool = True  # after them, act at random with held actions until a reward varies or an episode ends
-    update_every: Positive = 4.0  # environment steps per gradient update
+    update_every: FromTask[Positive] = 4.0  # environment steps per gradient update
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
     batch_length: Count = 16  # L, time steps per sequence
@@ -118,7 +118,7 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds")
+        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "action_repeat")
         return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
@@ -132,12 +132,26 @@ PAPER: dict[str, Any] = {
 }  # fmt: skip
 
 
+def action_repeat_for(env: common.Recorder, args: Args) -> int:
+    """A long episode at a high frame rate gets about 25 decisions a second, or a short horizon would see nothing."""
+    if not args.is_undecided("action_repeat") or (env.time_limit or 0) < 1000:
+        return 1
+    return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
+
+
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
     episode = env.time_limit or 1000  # decisions
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
-    budget = min(max(15 * episode * size // 2, 6000), 100_000)
-    return {"total_timesteps": budget, "eval_every": max(2000, budget // 10), "gamma": 0.98 if episode <= 200 else 0.99}
+    repeat = action_repeat_for(env, args)
+    budget = min(max(15 * episode * size // 2, 6000), 100_000) * repeat
+    return {
+        "total_timesteps": budget,
+        "eval_every": max(2000, budget // 10),
+        "action_repeat": repeat,
+        "update_every": 4.0 * repeat,
+        "gamma": 0.98 if episode <= 200 else 0.99,
+    }
 
 
 # ---- The world model ----
@@ -983,6 +997,7 @@ def train(args: Args) -> dict[str, float]:
     with common.Run(args, budget=args.total_timesteps) as run:
         with common.make_env(args) as env:
             run.choose(task_defaults(env, args))
+        with common.make_env(args) as env:  # anew, with the chosen action repeat
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

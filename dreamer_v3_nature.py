@@ -50,7 +50,7 @@ class Args(common.RunArgs):
     init: Path | None = None  # initialise from this checkpoint's weights, taking those that fit
 
     # Observations and actions
-    action_repeat: Count = 1  # environment steps per decision
+    action_repeat: FromTask[Count] = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
@@ -101,9 +101,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(
-            self.init, "scale_by_bounds", "normalize", "classes"
-        )
+        inherited = common.as_trained(self.init, "scale_by_bounds", "normalize", "classes", "action_repeat")
+        defaults = common.protocol_defaults(self) | inherited
 
         longest_wait = self.total_timesteps * 3 // 5 // self.action_repeat  # in stored steps
         windows = windows_in(longest_wait, self)
@@ -120,7 +119,7 @@ SIZES = {
 PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
     "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
-    "seek_signal": False, "normalize": False, "prediction_scale": 1.0,
+    "action_repeat": 1, "seek_signal": False, "normalize": False, "prediction_scale": 1.0,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
@@ -133,14 +132,23 @@ PRESETS = {
 }
 
 
+def action_repeat_for(env: common.Recorder, args: Args) -> int:
+    """A long episode at a high frame rate gets about 25 decisions a second, or a short horizon would see nothing."""
+    if not args.is_undecided("action_repeat") or (env.time_limit or 0) < 1000:
+        return 1
+    return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
+
+
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
     episode = env.time_limit or 1000  # decisions
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
-    budget = min(max(15 * episode * size // 2, 8000), 100_000)
+    repeat = action_repeat_for(env, args)
+    budget = min(max(15 * episode * size // 2, 8000), 100_000) * repeat
     defaults: dict[str, Any] = {
         "total_timesteps": budget,
         "eval_every": max(2000, budget // 10),
+        "action_repeat": repeat,
         "gamma": 0.98 if episode <= 200 else 0.99,
         "train_ratio": 64.0 if budget <= 10_000 else 32.0,
     }
@@ -986,6 +994,7 @@ def train(args: Args) -> dict[str, float]:
         common.use_tf32(run.device)
         with common.make_env(args) as env:
             run.choose(task_defaults(env, args))
+        with common.make_env(args) as env:  # anew, with the chosen action repeat
             agent = run.build(Dreamer, env.observation_space, env.action_space, args)
             if args.evaluate:
                 run.load(agent, args.evaluate)

@@ -46,7 +46,7 @@ class Args(common.RunArgs):
     eval_every: FromTask[Whole] = 10_000  # steps between evaluations during training, which choose best.pt; 0 is none
 
     # Observations and actions
-    action_repeat: Count = 1  # environment steps per decision
+    action_repeat: FromTask[Count] = 1  # environment steps per decision
     action_low: tuple[float, ...] = ()  # narrower lower bounds, one per action dimension
     action_high: tuple[float, ...] = ()  # narrower upper bounds; equal bounds fix a dimension
     pixels: bool = False  # learn from rendered frames instead of the observation
@@ -112,9 +112,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(
-            self.init, "scale_by_bounds", "units", "encoder_units"
-        )
+        inherited = common.as_trained(self.init, "scale_by_bounds", "units", "encoder_units", "action_repeat")
+        defaults = common.protocol_defaults(self) | inherited
 
         prefill = self.prefill
         if prefill is None:
@@ -142,14 +141,26 @@ LARGER: dict[str, Any] = {
 }  # fmt: skip
 
 
+def action_repeat_for(env: common.Recorder, args: Args) -> int:
+    """A long episode at a high frame rate gets about 25 decisions a second, or a short horizon would see nothing."""
+    if not args.is_undecided("action_repeat") or (env.time_limit or 0) < 1000:
+        return 1
+    return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
+
+
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces. So do the model and the search."""
     episode = env.time_limit or 1000  # decisions
     size = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space)
-    budget = min(max(4 * episode * size, 4500), 80_000) * args.action_repeat
-    defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": max(10_000, budget // 4)}
+    repeat = min(action_repeat_for(env, args), 2) * args.action_repeat  # the critic sees far, so 2 is enough
+    budget = min(max(4 * episode * size, 4500), 50_000) * repeat
+    defaults: dict[str, Any] = {
+        "total_timesteps": budget,
+        "eval_every": max(10_000, budget // 4),
+        "action_repeat": repeat,
+    }
     if size > 8:
-        defaults |= LARGER | {"update_every": 2.0 * args.action_repeat}
+        defaults |= LARGER | {"update_every": 2.0 * repeat}
     return defaults
 
 
@@ -824,6 +835,7 @@ def train(args: Args) -> dict[str, float]:
         common.use_tf32(run.device)  # as the authors do
         with common.make_env(args) as env:
             run.choose(task_defaults(env, args))
+        with common.make_env(args) as env:  # anew, with the chosen action repeat
             make_agent = partial(TDMPC2, time_limit=time_limit_of(env))
             agent = run.build(make_agent, env.observation_space, env.action_space, args)
             if args.evaluate:

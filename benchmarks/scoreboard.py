@@ -23,7 +23,7 @@ from common.env.verdict import random_return
 TABLE = RESULTS / "scoreboard.csv"
 PAGE = ROOT / "docs" / "scoreboard.md"
 SEEDS = [11, 12, 13]
-HEADER = "| Command | Steps | CPU minutes | Random | Target | Median | Each seed | Reached |"
+HEADER = "| Command | Steps | CPU minutes | Random | Target | Median | Each seed | Others | Reached |"
 
 
 def tasks() -> dict[str, Row]:
@@ -52,8 +52,9 @@ def table_lines(rows: list[Row]) -> Iterator[str]:
     for name, task in tasks().items():
         command = shlex.join([f"{name.partition('/')[0]}.py", *shlex.split(task["flags"])])
         runs = [row for row in rows if row["task"] == name]
+        others = task.get("others", "")
         if not runs:
-            yield f"| `{command}` | | | | {shown(task['target'])} | | | Unmeasured |"
+            yield f"| `{command}` | | | | {shown(task['target'])} | | | {others} | Unmeasured |"
             continue
 
         returns = [float(row["score"]) for row in runs]
@@ -65,7 +66,7 @@ def table_lines(rows: list[Row]) -> Iterator[str]:
         minutes = statistics.median(float(row["cpu_seconds"]) for row in runs) / 60
         cost = f"{int(runs[0]['steps']):,} | {minutes:.1f}"
         scores = " | ".join(map(shown, (random, task["target"], median)))
-        yield f"| `{command}` | {cost} | {scores} | {'; '.join(map(shown, returns))} | {reached} |"
+        yield f"| `{command}` | {cost} | {scores} | {'; '.join(map(shown, returns))} | {others} | {reached} |"
 
 
 def page_with_table() -> str:

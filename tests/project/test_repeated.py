@@ -15,6 +15,7 @@ REPEATED = {
         Moments RewardMoments Observations Replay.add make_replay
         Replay.__init__ Replay.newest make_row make_player RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
+    **{("planet", other): "action_repeat_for" for other in ("dreamer", "dreamer_v3", "dreamer_v3_nature", "tdmpc2")},
     ("dagger", "ctdagger"): "shift aggregate mlp expert_share hear make_player Replay make_replay",
     ("dreamer", "sac_rnn"): "Moments.track Moments.standardise",
     ("sac_rnn", "diayn"): "mlp Categorical TwinQ DiscreteTwinQ expectation follow updates_due Moments chosen_entries",

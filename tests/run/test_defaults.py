@@ -173,3 +173,14 @@ def test_a_world_model_holds_random_actions_until_a_reward_varies(script, paid_a
     later = np.array(spy.actions[15:60])
     repeats = (later[1:] == later[:-1]).all(1) & (later[1:] % 1 != 0).all(1)  # a clipped action may recur too
     assert repeats.any() == holds
+
+
+@only([*WORLD_MODELS, NATURE, TDMPC2])
+@pytest.mark.parametrize("limit, flags, repeat", [(1000, "", 2), (999, "", 1), (1000, "--action-repeat 1", 1)])
+def test_a_long_episode_at_a_high_rate_gets_an_action_repeat(script, limit, flags, repeat, monkeypatch):
+    limits = []
+    monkeypatch.setattr(probe_envs.Probe, "metadata", probe_envs.Probe.metadata | {"render_fps": 50})
+    monkeypatch.setattr(script.module, "learn", lambda agent, env, run, args: limits.append(env.time_limit) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        script.train(flags, max_episode_steps=limit)
+    assert limits == [limit // repeat]
