@@ -128,8 +128,9 @@ PAPER: dict[str, Any] = {
 
 
 def action_repeat_for(env: common.Recorder, args: Args) -> int:
-    """A long episode at a high frame rate gets about 25 decisions a second, or a short horizon would see nothing."""
-    if not args.is_undecided("action_repeat") or (env.time_limit or 0) < 1000:
+    """Long continuous control at a high rate gets about 25 decisions a second, or a short horizon would see nothing."""
+    is_long_control = isinstance(env.action_space, gym.spaces.Box) and (env.time_limit or 0) >= 1000
+    if not (is_long_control and args.is_undecided("action_repeat")):
         return 1
     return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
 

@@ -53,8 +53,12 @@ def register_protocols() -> None:
     for domain, tasks in DMC_TASKS.items():
         for task in tasks:
             kwargs = {"domain": domain, "task": task}
-            gym.register(f"dmc/{domain}-{task}-v0", f"{__package__}.dmc:Control", kwargs=kwargs)
-            gym.register(f"dmc-pixels/{domain}-{task}-v0", f"{__package__}.dmc:PixelControl", kwargs=kwargs)
+            steps = (
+                None if domain == "lqr" else 1000
+            )  # the task ends itself there, and a script's defaults need to know
+            for suite, name in (("dmc", "Control"), ("dmc-pixels", "PixelControl")):
+                entry = f"{__package__}.dmc:{name}"
+                gym.register(f"{suite}/{domain}-{task}-v0", entry, max_episode_steps=steps, kwargs=kwargs)
 
     for (domain, limit), number, sparse in product(OGBENCH_LIMITS.items(), range(1, 6), (False, True)):
         name = f"ogbench/{domain}{'-sparse' if sparse else ''}-task{number}-v0"
