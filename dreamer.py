@@ -98,7 +98,7 @@ class Args(common.RunArgs):
     critic_lr: Positive = 1e-3  # learning rate of the critics and the temperature
     init_std: Positive = 0.7  # initial standard deviation of the continuous actor
     action_noise: NonNegative = 0.3  # σ of the Gaussian exploration noise on continuous actions
-    entropy_bonus: NonNegative = 0.03  # η, weight of the entropy bonus in the actor's objective
+    entropy_bonus: FromTask[NonNegative] = 0.03  # η, weight of the entropy bonus in the actor's objective
 
     # Variants from soft actor-critic (SAC), all off by default
     temperature: NonNegative = 0.0  # entropy temperature α, as in SAC; above 0 it replaces the noise and the bonus
@@ -151,7 +151,8 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
         "update_every": 4.0 * repeat,
-        "gamma": 0.98 if episode <= 200 else 0.99,
+        "gamma": 0.98 if episode <= 200 or repeat > 1 else 0.99,
+        "entropy_bonus": 0.15 if repeat > 1 else 0.03,  # a held action does more, so its tanh saturates sooner
     }
 
 

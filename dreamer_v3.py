@@ -151,7 +151,7 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
         "update_every": 4.0 * repeat,
-        "gamma": 0.98 if episode <= 200 else 0.99,
+        "gamma": 0.98 if episode <= 200 or repeat > 1 else 0.99,
     }
 
 

@@ -150,7 +150,7 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "total_timesteps": budget,
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
-        "gamma": 0.98 if episode <= 200 else 0.99,
+        "gamma": 0.98 if episode <= 200 or repeat > 1 else 0.99,
         "train_ratio": 64.0 if budget <= 10_000 else 32.0,
     }
     if not all(image_range(entry, args) for entry in common.by_name(env.observation_space).values()):

@@ -10,7 +10,7 @@ REPEATED = {
         update_from_replay Moments RewardMoments VectorCodec Observations Replay make_replay
         Gaussian.sample WorldModel.track WorldModel.reward_units held_or_random WorldModel.has_signal
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode""",
-    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn task_defaults
+    ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn
         held_or_random WorldModel.has_signal
         Moments RewardMoments Observations Replay.add make_replay
         Replay.__init__ Replay.newest make_row make_player RSSM.observe RSSM.observe_step
