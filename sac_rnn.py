@@ -50,7 +50,7 @@ class Args(common.RunArgs):
     cell: Literal["lstm", "gru", "none"] = "lstm"  # the recurrent cell; none sees the current observation alone
     obs_keep: tuple[int, ...] = ()  # see only these entries of the flattened observation; by default all
     reward_input: bool = False  # also feed the previous reward to the RNN
-    input_gain: FromTask[Positive] = 5.0  # multiplies the RNN's input, so that small changes show from the start
+    input_gain: Positive = 5.0  # multiplies the RNN's input, so that small changes show from the start
 
     # Replay buffer
     prefill: Whole = 1000  # steps of random actions before learning; by default at most 3/5 of the budget
@@ -103,8 +103,6 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         defaults |= {"gamma": 0.99, "tau": 0.02, "actor_lr": 1e-3, "critic_lr": 1e-3, "rnn_lr": 3e-4}
     if size > 8:
         defaults["units"] = 256
-    if isinstance(env.observation_space, gym.spaces.Discrete):  # it has no small changes to magnify
-        defaults["input_gain"] = 1.0
     if isinstance(env.action_space, gym.spaces.Discrete):
         defaults["gamma_warmup"] = 0.75
     return defaults

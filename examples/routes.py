@@ -1,7 +1,7 @@
 """Draw the action chunks that Diffusion Policy samples at the start of TwoRoutes-v0, and the episodes that follow.
 
     python diffusion_policy.py --run-dir runs/routes
-    python diffusion_policy.py --run-dir runs/routes-regression --method regression --total-timesteps 2000
+    python diffusion_policy.py --run-dir runs/routes-regression --method regression
     python examples/routes.py runs/routes/last.pt runs/routes-regression/last.pt
 
 Each checkpoint gets a panel, beside one of the demonstrations.
