@@ -122,8 +122,17 @@ def interleaved_envs(source: Source, recording: Recording) -> int:
             break
         apart = np.abs(states[stride:] - states[:-stride])[together].mean(0)
         if 0 < np.median(apart / neighbours) < 0.4:
-            return stride
+            is_gait = unexplained(states, episode, 1) < 2 * unexplained(states, episode, stride)  # of that period
+            return 0 if is_gait else stride
     return 0
+
+
+def unexplained(states: np.ndarray, episode: np.ndarray, lag: int) -> float:
+    """The mean error of a linear prediction of each row from the one so many before it."""
+    together = episode[lag:] == episode[:-lag]
+    before = np.column_stack([states[:-lag], np.ones(len(together))])[together]
+    after = states[lag:][together]
+    return float(np.abs(before @ np.linalg.lstsq(before, after)[0] - after).mean())
 
 
 # ---- The environment that it names ----

@@ -88,6 +88,13 @@ def test_interleaved_environments_are_refused(env_id, count, steps):
     assert len(read("data.npz", gym.make(env_id)).end) == count * steps
 
 
+def test_a_quick_gait_is_not_taken_for_several_environments():
+    phase = np.cumsum(np.random.default_rng(0).normal(np.pi / 2, 0.05, 1000))
+    legs = np.stack([np.sin(phase + lag) for lag in (0, 1, 2)], 1)
+    np.savez("data.npz", observations=legs, actions=legs)
+    assert len(read("data.npz").end) == 1000
+
+
 def test_a_controller_that_alternates_is_not_taken_for_two_environments():
     np.savez("data.npz", **vector_log("CartPole-v1", 1, 1200, "SameStep", experts.cartpole))
     assert lengths(read("data.npz").end).tolist() == [500, 500, 200]
