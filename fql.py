@@ -106,7 +106,7 @@ def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) ->
         "total_timesteps": min(max((100 if small else 250) * steps, 2000), 50_000) if args.env else 0,
         "eval_every": min(actual_updates or updates, 50_000) // 2,
         "horizon": horizon,
-        "target_distance": round(2 / chunk_size ** (2 / 3), 2),
+        "target_distance": round(2 / chunk_size ** (2 / 3), 2) if is_sparse or horizon > 1 else 0.1,
         "gamma": round(min(max(1 - 2 / steps, 0.95), 0.99), 3),
         "units": 64 if small else 256,
     }
