@@ -94,13 +94,14 @@ class Args(DataArgs, common.RunArgs):
     # Acting
     candidates: Count = 32  # actions sampled for each decision; 1 is the behaviour model alone
     sharpness: NonNegative = 100.0  # candidates are picked with probability ∝ exp(sharpness · q)
-    picks: Whole = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
+    picks: FromTask[Whole] = 0  # k, how many are picked and averaged; 0 is 4 for D4RL's locomotion tasks, else 1
 
     def fitted_defaults(self) -> dict[str, Any]:
         return common.as_trained(Path(self.behavior) if self.behavior else self.init, "units")
 
 
 PAPER: dict[str, Any] = {
+    "picks": 0,
     "network": "large", "units": 256, "standardise": False, "behavior_updates": 586_000, "behavior_lr": 1e-4,
     "anneal_lr": False, "critic_units": (256, 256), "critic_updates": 24_400, "batch_size": 4096,
     "min_return_std": 0.1, "planning_candidates": 16, "bootstrap": False, "rounds": 2, "gamma": 0.99,
@@ -116,6 +117,8 @@ def task_defaults(data: Transitions) -> dict[str, Any]:
     if data.obs.shape[1] + data.action.shape[1] > 10:
         defaults["units"] = 128
     is_sparse = (data.reward == data.reward.min()).float().mean() > 0.9
+    if data.obs.shape[1] + data.action.shape[1] > 10 and not is_sparse:
+        defaults["picks"] = 4  # as the authors do for locomotion, where the mean removes the data's noise
     if is_sparse and len(data.obs) > 100 * data.end.sum():  # and episodes are long
         defaults |= {"rounds": 5, "gamma": 0.995}
     return defaults

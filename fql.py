@@ -98,15 +98,14 @@ def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) ->
     slowness = min(data.Control(recording, spans).autocorrelation(lag) for lag in range(1, 5))
     updates = 5000 if small else min(max(len(recording.end) // 10, 30_000), 200_000)
     actual_updates = updates if args.is_undecided("offline_updates") else args.offline_updates
-    is_sparse = len(set(recording.reward.tolist())) <= 10  # then chunks gain most, as they carry a reward back faster
-    horizon = 5 if slowness > (0.5 if is_sparse else 0.9) and steps >= 100 else 1
+    horizon = 5 if slowness > 0.5 and steps >= 100 else 1
     chunk_size = (horizon if args.is_undecided("horizon") else args.horizon) * common.count_numbers(env.action_space)
     return {
         "offline_updates": updates,
         "total_timesteps": min(max((100 if small else 250) * steps, 2000), 50_000) if args.env else 0,
         "eval_every": min(actual_updates or updates, 50_000) // 2,
         "horizon": horizon,
-        "target_distance": round(2 / chunk_size ** (2 / 3), 2) if is_sparse or horizon > 1 else 0.1,
+        "target_distance": round(2 / chunk_size ** (2 / 3), 2),
         "gamma": round(min(max(1 - 2 / steps, 0.95), 0.99), 3),
         "units": 64 if small else 256,
     }
