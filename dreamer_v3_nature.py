@@ -119,12 +119,12 @@ SIZES = {
 PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
     "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
-    "action_repeat": 1, "seek_signal": False, "normalize": False, "prediction_scale": 1.0,
+    "action_repeat": 1, "seek_signal": False, "normalize": False, "prediction_scale": 1.0, "train_ratio": 64.0,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
 PRESETS = {
-    "paper": PAPER | {"train_ratio": 64.0},
+    "paper": PAPER,
     "dmc_proprio": LONG | {"env": "folio_envs:dmc/walker-walk-v0", "train_ratio": 1024.0, "num_envs": 16, "size": "1m"},
     "dmc_vision": LONG | {"env": "folio_envs:dmc-pixels/walker-walk-v0", "train_ratio": 256.0, "num_envs": 16},
     "atari100k": SHORT | {"env": "folio_envs:atari100k/Boxing-v0", "train_ratio": 256.0},

@@ -26,7 +26,7 @@ Defaults = dict[str, str]
 
 def defaults_in(source: str) -> Defaults:
     """The value of each field of Args, and the body of the rule, without comments or docstring."""
-    defaults = {}
+    defaults: Defaults = {}
     for node in ast.parse(source).body:
         if isinstance(node, ast.ClassDef) and node.name.endswith("Args"):
             fields = [line for line in node.body if isinstance(line, ast.AnnAssign)]

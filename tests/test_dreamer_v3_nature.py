@@ -194,7 +194,7 @@ def test_a_killed_run_resumes_with_its_refreshed_states(spy):
     ],
 )
 def test_updates_begin_at_1024_windows_and_fractions_accumulate(ratio, envs, earned):
-    args = nature.Args(**nature.PAPER, train_ratio=ratio, num_envs=envs)
+    args = nature.Args(**nature.PAPER | {"train_ratio": ratio, "num_envs": envs})
     assert {stored: nature.updates_earned(stored, args) for stored in earned} == earned
 
 

@@ -24,7 +24,7 @@ def main(store: Path, /, out: Path = Path("runs", "data", "pusht.npz")) -> None:
 
     with gym.make("folio_envs:PushTCost-v0") as env:
         observations, infos = zip(*(env.reset(options={"state": state}) for state in states), strict=True)
-        vectors = np.stack([gym.spaces.flatten(env.observation_space, obs) for obs in observations])
+        vectors = np.array([gym.spaces.flatten(env.observation_space, obs) for obs in observations])
 
     # An action earns the coverage of the next row. None follows an episode's last, so its own stands in.
     coverage = np.array([info["coverage"] for info in infos])[np.arange(len(states)) + ~last]

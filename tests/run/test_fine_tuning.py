@@ -38,7 +38,7 @@ def test_a_few_steps_score_as_the_source_did(script, capsys):
     result = source(script)
     tuned = script.train("--init start.pt --total-timesteps 4 --seed 2")
     assert tuned["return_mean"] == pytest.approx(result["return_mean"], rel=0.03)
-    count = len(weights()) - {"diffusion_critic": 2, "fql": 2, "diffusion_policy": 8}.get(script.name, 0)
+    count = len(weights()) - {"diffusion_critic": 2, "diffusion_policy": 8}.get(script.name, 0)
     assert f"took {count} of {len(weights())} tensors" in capsys.readouterr().err
 
 
@@ -47,7 +47,7 @@ def test_the_weights_move_on_but_not_their_statistics_and_the_run_resumes(script
     script.train("--init start.pt --seed 2 --total-timesteps 35", bonus=5)
     script.train("--init start.pt --seed 2", bonus=5)
     assert changed() and statistics("run/last.pt") == statistics("start.pt")
-    assert statistics("start.pt") or script.name in ("ctdagger", "dreamer_v3_nature")
+    assert statistics("start.pt") or script.name == "ctdagger"
     script.train("--init start.pt --seed 2 --run-dir whole", bonus=5)
     assert not changed(start="whole/last.pt")
 

@@ -30,6 +30,7 @@ import common
 def test_each_scripts_checkpoint_holds_all_of_its_state(script, spy, monkeypatch, awkward):
     """It stops in the prefill, at an episode's end, at the end of a smaller budget, and after the replay wraps."""
     env_kwargs, stops, checkpoint_here = script.awkward if awkward else {}, [5, 14, 46], common.Run.checkpoint
+    flags = "--gamma-warmup 0" if script.name == "sac_rnn" else ""  # a schedule would follow the smaller budget
 
     def interrupt(run):
         if stops and run.step >= stops[0]:
@@ -39,15 +40,15 @@ def test_each_scripts_checkpoint_holds_all_of_its_state(script, spy, monkeypatch
     monkeypatch.setattr(common.Run, "checkpoint", interrupt)
     while stops:
         if stops == [46]:
-            assert script.train("--total-timesteps 25", **env_kwargs)["steps"] == 25
+            assert script.train(f"{flags} --total-timesteps 25", **env_kwargs)["steps"] == 25
         with pytest.raises(SystemExit):
-            script.train(**env_kwargs)
+            script.train(flags, **env_kwargs)
         assert checkpoint()["step"] == script.saved_after(stops.pop(0))
 
     spy.actions.clear()
-    script.train(**env_kwargs)
+    script.train(flags, **env_kwargs)
     rest = len(spy.actions)
-    script.train("--run-dir whole", **env_kwargs)
+    script.train(f"{flags} --run-dir whole", **env_kwargs)
     assert rest < len(spy.actions) - rest - 46  # it did not start again
     assert_same_run("run", "whole")
 
