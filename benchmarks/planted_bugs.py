@@ -201,7 +201,12 @@ def main(scripts: tuple[str, ...] = (), /, only: str = "", survivors: bool = Fal
     FORKS.set_forkserver_preload(LIBRARIES)
     caught |= catch_all(chosen, caught, jobs)
     tried = [fault for fault in faults if fault in caught]
-    write_table([{"script": fault.script, "fault": fault.name, "caught_by": caught[fault]} for fault in tried], TABLE)
+    commits = {(row["script"], row["fault"]): row["commit"] for row in rows}
+    rows = []
+    for fault in tried:
+        commit = "" if fault in chosen else commits[fault.script, fault.name]
+        rows.append({"script": fault.script, "fault": fault.name, "caught_by": caught[fault], "commit": commit})
+    write_table(rows, TABLE)
 
     surviving = [f"Survived: {fault.script}: {fault.name}" for fault in tried if not caught[fault]]
     if surviving:
