@@ -97,6 +97,10 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["action_range"] = []
         flags |= {"candidates": 1, "fade": False, "delay": 0}
         flags["clip_obs"] = flags["mask_padding"] = not flags.get("preset")  # no weight depends on these fixes
+    is_control = script == "tdmpc2" and flags["env"].startswith("folio_envs:dmc")
+    if is_control and "max_episode_steps" not in flags["env_kwargs"]:  # with no limit, γ was for 500 decisions
+        low, high = flags["discount_range"]
+        flags["discount_range"] = [min(max(1 - flags["discount_denom"] / 500, low), high)] * 2
     if script == "sac_rnn":
         flags["gamma_warmup"] = 0.0
     if script == "dreamer_v3_nature":

@@ -573,3 +573,9 @@ def test_it_learns_from_short_episodes_in_odd_units(flags):
     """At random Lopsided gives about 2, and at best 5.85."""
     run = "--env folio_envs.awkward:Lopsided-v0 --prefill 1000 --total-timesteps 1100 --batch-size 32 --device cpu"
     assert TINY.cli(f"{run} {flags}")["return_mean"] >= 4.5
+
+
+def test_an_older_run_on_deepmind_control_keeps_the_discount_of_its_values():
+    old = {"env": "folio_envs:dmc/walker-walk-v0", "env_kwargs": "{}", "discount_range": [0.95, 0.995]}
+    stored = common.migrations.settings_from_1(old | {"discount_denom": 5.0}, "tdmpc2")
+    assert tdmpc2.discount(1000, tdmpc2.Args(action_repeat=4, discount_range=stored["discount_range"])) == 0.99
