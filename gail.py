@@ -611,7 +611,7 @@ def standardise(agent: GAIL, demos: data.Demonstrations, envs: common.Envs | Non
     if envs is not None and not agent.policy.moments.inherited:
         agent.policy.moments.track(random_states(agent, envs))
     if demos.rows:
-        agent.policy.moments.track(demos.rows["obs"])
+        agent.policy.moments.track(demos.rows["obs"][subsampled(demos, agent.args)])
         agent.progress.scores = demos.summary()
         run.log({f"charts/{name}": value for name, value in agent.progress.scores.items()})
     agent.progress.standardised = True
@@ -630,15 +630,20 @@ def random_states(agent: GAIL, envs: common.Envs) -> Tensor:
     return torch.cat(seen)
 
 
-def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
-    """Standardised, with clipped actions, and every k-th transition of each episode from a random offset."""
-    rows = {name: column.to(device) for name, column in demos.rows.items()}
-    first = rows["end"].roll(1)
+def subsampled(demos: data.Demonstrations, args: Args) -> Tensor:
+    """Which rows may be learned from: every k-th of each episode, from a random offset."""
     k = args.subsample
     offsets = np.random.default_rng(args.seed)
-    kept = np.concatenate([np.arange(size) % k == offsets.integers(min(k, size)) for size in lengths(first)])
-    drawn = demos.drawn().numpy()
-    kept = drawn[kept[drawn]]
+    sizes = lengths(demos.rows["end"].roll(1))
+    return torch.cat([torch.arange(size) % k == offsets.integers(min(k, size)) for size in sizes])
+
+
+def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
+    """Subsampled and standardised, with clipped actions."""
+    rows = {name: column.to(device) for name, column in demos.rows.items()}
+    first = rows["end"].roll(1)
+    drawn = demos.drawn()
+    kept = drawn[subsampled(demos, args)[drawn]]
 
     obs = policy.moments.standardise(rows["obs"])
     action = policy.actions.from_env(rows["action"])

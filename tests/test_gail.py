@@ -114,6 +114,15 @@ def test_subsampling_keeps_the_absorbing_states_share_of_the_experts_samples(mon
     assert shares == [pytest.approx(1 / 8)]  # an episode has 7 transitions
 
 
+def test_the_transitions_that_subsampling_drops_are_not_in_the_statistics(monkeypatch):
+    tracked, cloned, loss = [], [], gail.cloning_loss
+    monkeypatch.setattr(gail.Moments, "track", lambda _, rows: tracked.append(rows))  # so nothing is rescaled
+    monkeypatch.setattr(gail, "cloning_loss", lambda policy, rows: cloned.append(rows["obs"]) or loss(policy, rows))
+    GAIL.train("--algo bc --bc-epochs 1 --num-demos 3 --subsample 7", ending="terminated")
+    assert len(tracked[-1]) == 3
+    assert sorted(tracked[-1].tolist()) == sorted(cloned[0].tolist())
+
+
 def test_the_discriminator_learns_to_call_the_experts_rows_expert():
     agent, collect = build("--discriminator-steps 60 --discriminator-lr 0.02 --batch-size 16")
     rollout = collect(16)
