@@ -8,6 +8,7 @@ https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the re
 - Observations and rewards are standardised, so that no setting depends on their units.
 - Small networks, ReLU, and padded convolutions that take any image size. `--preset paper` has the paper's sizes.
 - While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
+- Most sequences continue those of the last batch, and the learning rates are annealed to 0.
 - Imagined rollouts start from every second replayed state, which halves their cost.
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
@@ -67,6 +68,7 @@ class Args(common.RunArgs):
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
     batch_length: Count = 16  # L, time steps per sequence
+    carry_on: Discount = 0.75  # probability that a sequence continues one of the last batch, from its last state
 
     # Network sizes
     deter_size: Size = 64  # size of the deterministic state h, and of the RSSM's hidden layers
@@ -85,9 +87,10 @@ class Args(common.RunArgs):
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
-    kl_scale: NonNegative = 1.0  # weight of KL(posterior ‖ prior)
+    kl_scale: NonNegative = 0.1  # weight of KL(posterior ‖ prior)
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
+    anneal_lr: bool = True  # anneal the learning rates of model, actor and critic linearly to 0 over the budget
 
     # Learning the actor and the critic
     horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
@@ -126,9 +129,9 @@ PAPER: dict[str, Any] = {
     "action_repeat": 2, "image_size": 64, "prefill": 5000, "update_every": 10.0, "batch_size": 50, "batch_length": 50,
     "deter_size": 200, "stoch_size": 30, "units": 400, "cnn_depth": 32,
     "reward_layers": 2, "continue_layers": 3, "actor_layers": 4, "critic_layers": 3,
-    "model_lr": 6e-4, "vector_scale": 1.0, "reward_scale": 1.0, "free_nats": 3.0,
+    "model_lr": 6e-4, "vector_scale": 1.0, "reward_scale": 1.0, "kl_scale": 1.0, "free_nats": 3.0,
     "horizon": 15, "dream_every": 1, "gamma": 0.99, "actor_lr": 8e-5, "critic_lr": 8e-5,
-    "init_std": 5.0, "entropy_bonus": 0.0, "seek_signal": False,
+    "init_std": 5.0, "entropy_bonus": 0.0, "seek_signal": False, "carry_on": 0.0, "anneal_lr": False,
 }  # fmt: skip
 
 
@@ -234,9 +237,11 @@ class RSSM(nn.Module):
         posterior = self.posterior(h, embed)
         return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
 
-    def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
-        """Filter a batch of sequences. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
-        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
+    def observe(
+        self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True, before: Tensor | None = None
+    ) -> Tensor:
+        """Filter a batch of sequences, from the states `before` them. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes)) if before is None else before
         states = []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
             state = self.observe_step(state, action, embed, first, sample)
@@ -290,13 +295,15 @@ class WorldModel(nn.Module):
         return self.continue_head(state).squeeze(-1).sigmoid()
 
 
-def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+def model_loss(
+    model: WorldModel, batch: Tensors, args: Args, before: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensors]:
     """The negative ELBO: β_o ½|ô - o|² + β_r ½(r̂ - r)² + β_c BCE(ĉ, 1 - terminal) + β_kl max(KL(q ‖ p), free nats).
 
     Returns its mean over (L, B), the posterior states (L, B, S) and metrics.
     """
     embeds = model.observations.encode(batch)
-    states = model.rssm.observe(batch["action"], embeds, batch["first"])
+    states = model.rssm.observe(batch["action"], embeds, batch["first"], before=before)
     h = states[..., : args.deter_size]
     kl = kl_divergence(model.rssm.posterior(h, embeds), model.rssm.prior(h))
 
@@ -527,12 +534,19 @@ class Dreamer(nn.Module):
         }
         return losses, {"charts/entropy": dream.entropies.mean(), "charts/value": values.mean()}
 
-    def update(self, batch: Tensors) -> Tensors:
+    def anneal(self, share: float) -> None:
+        """At a constant rate the weights jitter, which is most of a small model's error."""
+        rates = {"model": self.args.model_lr, "actor": self.args.actor_lr, "critic": self.args.critic_lr}
+        for name, rate in rates.items():
+            self.optimizers[name].param_groups[0]["lr"] = share * rate
+
+    def update(self, batch: Tensors, before: Tensor | None = None) -> Tensors:
         """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
         if self.args.compile:
             torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
         with self.precision.autocast():
-            loss, states, metrics = self.model_loss(self.model, batch, self.args)
+            loss, states, metrics = self.model_loss(self.model, batch, self.args, before)
+        self.last_states = states[-1].detach()
         metrics |= self.descend("model", loss)
 
         every = self.args.dream_every
@@ -663,9 +677,10 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     policy = Policy(agent)
     replay = make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
+    carried = nothing_carried(agent, args)
     run.initialise(agent, args.init, statistics=Moments)
     run.notices.append(str(agent.precision))
-    run.start(envs, agent, replay, player=memory, **agent.optimizers)
+    run.start(envs, agent, replay, player=memory, carried=carried, **agent.optimizers)
 
     while run.step < args.total_timesteps:
         if envs.ended.all():
@@ -689,7 +704,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         previous = run.step
         run.step = envs.total_steps
         run.log_episodes(envs)
-        update_from_replay(agent, replay, run, since=previous)
+        update_from_replay(agent, replay, carried, run, since=previous)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
@@ -705,18 +720,41 @@ def held_or_random(agent: Dreamer, env: common.Recorder) -> Tensor:
     return agent.actions.random()
 
 
-def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
+def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: common.Run, since: int) -> None:
     """One update for every `update_every` steps after the prefill, once the replay buffer holds a sequence."""
     args = agent.args
     if replay.count < args.batch_length * replay.streams:
         return
 
+    if args.anneal_lr:
+        agent.anneal(1 - since / args.total_timesteps)
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
-        batch = replay.sample(args.batch_size, args.batch_length, agent.device)
-        metrics = agent.update(batch)
+        batch = next_batch(replay, carried, args, agent.device)
+        metrics = agent.update(batch, carried["states"])
+        carried["states"] = agent.last_states
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
+
+
+def nothing_carried(agent: Dreamer, args: Args) -> common.Memory:
+    """Where each sequence of the last batch began, and the state at which it ended."""
+    nowhere = torch.full((args.batch_size,), 2**62)
+    states = torch.zeros(args.batch_size, agent.model.state_size, device=agent.device)
+    return common.Memory(starts=nowhere, states=states)
+
+
+def next_batch(replay: Replay, carried: Tensors, args: Args, device: torch.device) -> Tensors:
+    """Most sequences go on where the last batch's stopped. Or the filter would drift after L steps of an episode."""
+    onward = carried["starts"] + args.batch_length * replay.streams
+    oldest, stop = replay.start_range(args.batch_length)
+    goes_on = (oldest <= onward) & (onward < stop) & (torch.rand(args.batch_size) < args.carry_on)
+    fresh = replay.random_starts(args.batch_size, args.batch_length)
+    carried["starts"] = torch.where(goes_on, onward, fresh)
+
+    batch = replay.read(carried["starts"], args.batch_length, device)
+    batch["first"][0] |= ~goes_on.to(device)
+    return batch
 
 
 def updates_by(step: int, args: Args) -> int:
@@ -955,15 +993,22 @@ class Replay:
         index = torch.arange(self.count - self.streams, self.count) % self.capacity
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
-    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
-        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
-        oldest = max(0, self.count - self.capacity)
-        stop = self.count - (length - 1) * self.streams  # a later start would run past the newest row
-        starts = torch.randint(oldest, stop, (windows,))
-        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
+    def start_range(self, length: int) -> tuple[int, int]:
+        """The oldest row, and the first from which a sequence would run past the newest."""
+        return max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
 
-        batch = {name: column[index].to(device) for name, column in self.columns.items()}
-        batch["first"][0] = True  # every sequence starts from a zero state
+    def random_starts(self, windows: int, length: int) -> Tensor:
+        return torch.randint(*self.start_range(length), (windows,))
+
+    def read(self, starts: Tensor, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
+        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Random sequences, each of which starts from a zero state."""
+        batch = self.read(self.random_starts(windows, length), length, device)
+        batch["first"][0] = True
         return batch
 
 

@@ -10,6 +10,7 @@ A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreame
 - Observations and rewards are standardised before symlog and the two-hot heads, which alone do not remove an offset.
 - Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
 - While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
+- Most sequences continue those of the last batch, and the learning rates are annealed to 0.
 - Imagined rollouts start from every second replayed state, and the critic learns from them alone.
 
 The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
@@ -66,6 +67,7 @@ class Args(common.RunArgs):
     buffer_size: Count = 500_000  # capacity of the replay buffer, in time steps
     batch_size: Count = 16  # B, sequences per batch
     batch_length: Count = 16  # L, time steps per sequence
+    carry_on: Discount = 0.75  # probability that a sequence continues one of the last batch, from its last state
     rewarded_windows: Whole = 0  # sequences per batch drawn to contain a nonzero reward; for very sparse rewards
 
     # Network sizes
@@ -93,6 +95,7 @@ class Args(common.RunArgs):
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
     unimix: Fraction = 0.01  # weight of the uniform distribution mixed into every categorical
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
+    anneal_lr: bool = True  # anneal the learning rates of model, actor and critic linearly to 0 over the budget
 
     # Learning the actor and the critic
     horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
@@ -119,7 +122,7 @@ PAPER: dict[str, Any] = {
     "deter_size": 512, "groups": 32, "classes": 32, "units": 512, "cnn_depth": 32,
     "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0, "reward_scale": 1.0, "continue_scale": 1.0,
     "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
-    "image_scale": 200.0, "entropy_bonus": 3e-4, "seek_signal": False,
+    "image_scale": 200.0, "entropy_bonus": 3e-4, "seek_signal": False, "carry_on": 0.0, "anneal_lr": False,
 }  # fmt: skip
 LATER = PAPER | {
     "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,
@@ -299,9 +302,11 @@ class RSSM(nn.Module):
         posterior = self.posterior(h, embed)
         return torch.cat([h, posterior.sample() if sample else posterior.mean], -1)
 
-    def observe(self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True) -> Tensor:
-        """Filter a batch of sequences. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
-        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes))
+    def observe(
+        self, actions: Tensor, embeds: Tensor, firsts: Tensor, sample: bool = True, before: Tensor | None = None
+    ) -> Tensor:
+        """Filter a batch of sequences, from the states `before` them. (L, B, A), (L, B, E), (L, B) -> (L, B, S)"""
+        state = embeds.new_zeros(embeds.shape[1], sum(self.sizes)) if before is None else before
         states = []
         for action, embed, first in zip(actions, embeds, firsts, strict=True):
             state = self.observe_step(state, action, embed, first, sample)
@@ -353,13 +358,15 @@ class WorldModel(nn.Module):
         return self.continue_head(state).float().squeeze(-1).sigmoid()
 
 
-def model_loss(model: WorldModel, batch: Tensors, args: Args) -> tuple[Tensor, Tensor, Tensors]:
+def model_loss(
+    model: WorldModel, batch: Tensors, args: Args, before: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensors]:
     """The negative ELBO: β_o ½|ô - symlog o|² + β_r twohot(r̂, r) + β_c BCE(ĉ, 1 - terminal) + the balanced KL.
 
     Returns its mean over (L, B), the posterior states (L, B, S) and metrics.
     """
     embeds = model.observations.encode(batch)
-    states = model.rssm.observe(batch["action"], embeds, batch["first"])
+    states = model.rssm.observe(batch["action"], embeds, batch["first"], before=before)
     h = states[..., : args.deter_size]
     q = model.rssm.posterior(h, embeds).probs
     p = model.rssm.prior(h).probs
@@ -595,9 +602,9 @@ class Dreamer(nn.Module):
         }
         return losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
 
-    def losses(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+    def losses(self, batch: Tensors, before: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
         """The model's loss on a batch, plus the actor's and critic's on imagined rollouts. Each reaches one network."""
-        loss, states, metrics = model_loss(self.model, batch, self.args)
+        loss, states, metrics = model_loss(self.model, batch, self.args, before)
 
         every = self.args.dream_every
         rows = slice((len(states) - 1) % every, None, every)  # so that the last time step is among them
@@ -608,12 +615,18 @@ class Dreamer(nn.Module):
         metrics |= {"losses/model": loss, "losses/actor": losses["actor"], "losses/critic": losses["critic"]}
         metrics |= dream_metrics
         total = loss + losses["actor"] + losses["critic"]
-        return total, {tag: value.detach() for tag, value in metrics.items()}
+        return total, states[-1].detach(), {tag: value.detach() for tag, value in metrics.items()}
 
-    def update(self, batch: Tensors) -> Tensors:
+    def anneal(self, share: float) -> None:
+        """At a constant rate the weights jitter, which is most of a small model's error."""
+        rates = {"model": self.args.model_lr, "actor": self.args.actor_lr, "critic": self.args.critic_lr}
+        for name, rate in rates.items():
+            self.optimizers[name].param_groups[0]["lr"] = share * rate
+
+    def update(self, batch: Tensors, before: Tensor | None = None) -> Tensors:
         """One gradient step of the world model, the actor and the critic, from a single backward pass."""
         with self.precision.autocast():
-            loss, metrics = self.compiled_losses(batch)
+            loss, self.last_states, metrics = self.compiled_losses(batch, before)
         loss.backward()
 
         for name, optimizer in self.optimizers.items():
@@ -671,9 +684,10 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     policy = Policy(agent)
     replay = make_replay(agent, args)
     memory = common.Memory(state=torch.zeros(len(envs), policy.state_size, device=agent.device))
+    carried = nothing_carried(agent, args)
     run.initialise(agent, args.init, statistics=Moments)
     run.notices.append(str(agent.precision))
-    run.start(envs, agent, replay, player=memory, **agent.optimizers)
+    run.start(envs, agent, replay, player=memory, carried=carried, **agent.optimizers)
 
     while run.step < args.total_timesteps:
         if envs.ended.all():
@@ -697,7 +711,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
         previous = run.step
         run.step = envs.total_steps
         run.log_episodes(envs)
-        update_from_replay(agent, replay, run, since=previous)
+        update_from_replay(agent, replay, carried, run, since=previous)
         if run.evaluation_due():
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
@@ -713,18 +727,42 @@ def held_or_random(agent: Dreamer, env: common.Recorder) -> Tensor:
     return agent.actions.random()
 
 
-def update_from_replay(agent: Dreamer, replay: Replay, run: common.Run, since: int) -> None:
+def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: common.Run, since: int) -> None:
     """One update for every `update_every` steps after the prefill, once the replay buffer holds a sequence."""
     args = agent.args
     if replay.count < args.batch_length * replay.streams:
         return
 
+    if args.anneal_lr:
+        agent.anneal(1 - since / args.total_timesteps)
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
-        batch = replay.sample(args.batch_size, args.batch_length, agent.device, args.rewarded_windows)
-        metrics = agent.update(batch)
+        batch = next_batch(replay, carried, args, agent.device)
+        metrics = agent.update(batch, carried["states"])
+        carried["states"] = agent.last_states
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
+
+
+def nothing_carried(agent: Dreamer, args: Args) -> common.Memory:
+    """Where each sequence of the last batch began, and the state at which it ended."""
+    nowhere = torch.full((args.batch_size,), 2**62)
+    states = torch.zeros(args.batch_size, agent.model.state_size, device=agent.device)
+    return common.Memory(starts=nowhere, states=states)
+
+
+def next_batch(replay: Replay, carried: Tensors, args: Args, device: torch.device) -> Tensors:
+    """Most sequences go on where the last batch's stopped. Or the filter would drift after L steps of an episode."""
+    onward = carried["starts"] + args.batch_length * replay.streams
+    oldest, stop = replay.start_range(args.batch_length)
+    goes_on = (oldest <= onward) & (onward < stop) & (torch.rand(args.batch_size) < args.carry_on)
+    goes_on[: args.rewarded_windows] = False
+    fresh = replay.random_starts(args.batch_size, args.batch_length, args.rewarded_windows)
+    carried["starts"] = torch.where(goes_on, onward, fresh)
+
+    batch = replay.read(carried["starts"], args.batch_length, device)
+    batch["first"][0] |= ~goes_on.to(device)
+    return batch
 
 
 def updates_by(step: int, args: Args) -> int:
@@ -962,18 +1000,27 @@ class Replay:
         index = torch.arange(self.count - self.streams, self.count) % self.capacity
         return {name: column[index].to(device) for name, column in self.columns.items()}
 
-    def sample(self, windows: int, length: int, device: torch.device | str = "cpu", rewarded: int = 0) -> Tensors:
-        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
-        oldest = max(0, self.count - self.capacity)
-        stop = self.count - (length - 1) * self.streams  # a later start would run past the newest row
+    def start_range(self, length: int) -> tuple[int, int]:
+        """The oldest row, and the first from which a sequence would run past the newest."""
+        return max(0, self.count - self.capacity), self.count - (length - 1) * self.streams
+
+    def random_starts(self, windows: int, length: int, rewarded: int = 0) -> Tensor:
+        oldest, stop = self.start_range(length)
         starts = torch.randint(oldest, stop, (windows,))
         if rewarded:
             moved = self.starts_before_rewards(min(rewarded, windows), length, oldest)
             starts[: len(moved)] = moved.clamp(oldest, stop - 1)
-        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
+        return starts
 
-        batch = {name: column[index].to(device) for name, column in self.columns.items()}
-        batch["first"][0] = True  # every sequence starts from a zero state
+    def read(self, starts: Tensor, length: int, device: torch.device | str = "cpu") -> Tensors:
+        """Sequences (L, B, ...) of one environment each. They may span episodes, so short episodes are used too."""
+        index = (starts + self.streams * torch.arange(length)[:, None]) % self.capacity
+        return {name: column[index].to(device) for name, column in self.columns.items()}
+
+    def sample(self, windows: int, length: int, device: torch.device | str = "cpu", rewarded: int = 0) -> Tensors:
+        """Random sequences, each of which starts from a zero state."""
+        batch = self.read(self.random_starts(windows, length, rewarded), length, device)
+        batch["first"][0] = True
         return batch
 
     def starts_before_rewards(self, windows: int, length: int, oldest: int) -> Tensor:

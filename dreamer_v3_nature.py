@@ -7,6 +7,7 @@ Paper: Hafner et al., Mastering diverse control tasks through world models, 2025
 tests/test_reference_dreamer_v3_nature.py compares it with github.com/danijar/dreamerv3 at e3f0224. Departures:
 - The defaults are small and quick. `--preset` has the authors' settings.
 - Without a preset, vectors are standardised and rewards scaled, and a vector's errors weigh more beside the KL.
+- Without a preset, the learning rate is annealed to 0.
 - Evaluation is greedy unless `--eval-sampled` is given, as it is in every preset.
 - Without a preset, the agent acts at random and holds its actions while every reward is the same.
 - A budget too short for the authors' wait of B T windows starts training sooner.
@@ -91,6 +92,7 @@ class Args(common.RunArgs):
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
+    anneal_lr: bool = True  # anneal it linearly to 0 over the budget
     warmup: Whole = 100  # updates over which the learning rate rises from 0
     clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
@@ -120,6 +122,7 @@ PAPER: dict[str, Any] = {
     "size": "200m", "groups": 32, "blocks": 8, "bins": 255, "batch_size": 16, "batch_length": 64,
     "horizon": 15, "gamma": 1 - 1 / 333, "lr": 4e-5, "warmup": 1000, "entropy_bonus": 3e-4, "eval_sampled": True,
     "action_repeat": 1, "seek_signal": False, "normalize": False, "prediction_scale": 1.0, "train_ratio": 64.0,
+    "anneal_lr": False,
 }  # fmt: skip
 LONG = PAPER | {"total_timesteps": 1_100_000, "buffer_size": 1_200_000, "eval_every": 100_000}
 SHORT = PAPER | {"total_timesteps": 110_000, "buffer_size": 120_000, "eval_every": 20_000}
@@ -962,6 +965,8 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             memory["action"] = torch.stack([held_or_random(actions, env).to(memory["action"]) for env in envs])
             last_action.copy_(memory["action"].reshape_as(last_action))
 
+        if args.anneal_lr:
+            agent.optimizer.param_groups[0]["lr"] = args.lr * max(0, 1 - run.step / args.total_timesteps)
         for _ in range(updates_made, updates_earned(replay.count, args)):
             context, batch, index = replay.sample(agent.device)
             states, metrics = agent.update(context, batch)

@@ -104,13 +104,15 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     if script == "sac_rnn":
         flags["gamma_warmup"] = 0.0
     if script == "dreamer_v3_nature":
-        flags |= {"start_windows": None, "normalize": False, "prediction_scale": 1.0}
+        flags |= {"start_windows": None, "normalize": False, "prediction_scale": 1.0, "anneal_lr": False}
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
         flags["bootstrap"] = not flags.get("preset")
         flags["clip_states"] = False
     if script in ("dreamer", "dreamer_v3", "dreamer_v3_nature", "planet"):
         flags["seek_signal"] = False
+    if script in ("dreamer", "dreamer_v3"):
+        flags |= {"carry_on": 0.0, "anneal_lr": False}
     return flags
 
 
@@ -176,6 +178,10 @@ def parts_from_1(old: Stored, script: str, flags: Stored) -> Stored:
         parts["player"] = {name: torch.as_tensor(value)[None] for name, value in values.items()}
 
     count = len(parts["env"]["episodes"])
+    if script in ("dreamer", "dreamer_v3"):
+        rows = flags["batch_size"]
+        size = flags["deter_size"] + (flags.get("stoch_size") or flags["groups"] * flags["classes"])
+        parts["carried"] = {"starts": torch.full((rows,), 2**62), "states": torch.zeros(rows, size)}
     if script == "dagger":
         parts["expert"] = [old["expert"], *(parts.pop(f"expert_{index}") for index in range(1, count))]
     if script == "gail":

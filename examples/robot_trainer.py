@@ -171,9 +171,10 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
         with common.make_env(args) as env:
             agent = run.build(dreamer.Dreamer, env.observation_space, env.action_space, args)
             replay = dreamer.make_replay(agent, args)
+            carried = dreamer.nothing_carried(agent, args)
             inbox = Inbox(folder)
             run.initialise(agent, args.init, statistics=dreamer.Moments)
-            run.start(env, agent, replay, inbox=inbox, **agent.optimizers)
+            run.start(env, agent, replay, inbox=inbox, carried=carried, **agent.optimizers)
 
         published = False
         while run.step < args.total_timesteps:
@@ -199,7 +200,7 @@ def trainer(args: dreamer.Args, folder: Path) -> None:
                 replay.add(row)
                 agent.model.track(row)
             run.step += steps
-            dreamer.update_from_replay(agent, replay, run, since=run.step - steps)
+            dreamer.update_from_replay(agent, replay, carried, run, since=run.step - steps)
             run.log({"charts/episodic_return": sum(float(row["reward"]) for row in rows)})
             run.checkpoint()
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from maths import close, moved
-from scripts import DREAMER, PLANET, ROOT, WORLD_MODELS, checkpoint, metrics, only, refused, same_weights
+from scripts import DREAMER, DREAMER_V3, PLANET, ROOT, WORLD_MODELS, checkpoint, metrics, only, refused, same_weights
 
 import common
 import dreamer
@@ -85,12 +85,57 @@ def test_acting_filters_as_training_does(monkeypatch, script, sample, env_kwargs
     close(torch.stack(acted), states[:, 0], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("num_envs", [1, 3])
+@only([DREAMER, DREAMER_V3])
+def test_a_sequence_that_carries_on_starts_at_the_next_row_from_the_state_before_it(monkeypatch, script, num_envs):
+    seen, observe = [], script.module.RSSM.observe
+
+    def recorded(rssm, actions, embeds, firsts, sample=True, before=None):
+        states = observe(rssm, actions, embeds, firsts, sample, before)
+        if sample:  # and so not the open-loop diagnostic
+            seen[-1] |= {"states": states.detach(), "advanced": rssm.advance(seen[-2]["states"][-1], actions[0])}
+        return states
+
+    def batch_of(*inputs, next_batch=script.module.next_batch):
+        seen.append(next_batch(*inputs))
+        return dict(seen[-1])
+
+    seen.append({"states": torch.zeros(1, 20, 11)})
+    monkeypatch.setattr(script.module.RSSM, "observe", recorded)
+    monkeypatch.setattr(script.module, "next_batch", batch_of)
+    script.train(f"--num-envs {num_envs} --batch-size 20 --batch-length 3 --total-timesteps 90")
+
+    assert seen[1]["first"][0].all()
+    carried_on = 0
+    for last, batch in itertools.pairwise(seen[1:]):
+        goes_on = ~batch["first"][0]
+        assert torch.equal(batch["observation"][0, goes_on, 0], last["observation"][-1, goes_on, 0] + 1)
+        close(batch["states"][0, goes_on, :8], batch["advanced"][goes_on, :8])
+        carried_on += goes_on.sum()
+    assert 0.3 < carried_on / (20 * len(seen)) < 0.75
+
+
+@pytest.mark.parametrize("flags, shares", [("--anneal-lr", [1 - 15 / 24, 1 - 19 / 24, 1 - 23 / 24]), ("", [1, 1, 1])])
+@only([DREAMER, DREAMER_V3])
+def test_the_learning_rates_fall_linearly_over_the_budget(monkeypatch, script, flags, shares):
+    seen, update = [], script.module.Dreamer.update
+
+    def recorded(agent, *inputs):
+        for name in ("model", "actor", "critic"):
+            seen.append(agent.optimizers[name].param_groups[0]["lr"] / getattr(agent.args, f"{name}_lr"))
+        return update(agent, *inputs)
+
+    monkeypatch.setattr(script.module.Dreamer, "update", recorded)
+    script.train(f"--total-timesteps 24 {flags}")
+    assert seen == pytest.approx(np.repeat(shares, 3))
+
+
 @only(WORLD_MODELS)
 def test_an_update_reaches_each_row_by_that_rows_action(monkeypatch, script):
     agent, replay = build_agent(script)
     rssm, batch, filtered = agent.model.rssm, replay.sample(20, 2), []
     before, observe = copy.deepcopy(rssm), rssm.observe
-    monkeypatch.setattr(rssm, "observe", lambda *inputs: filtered.append(observe(*inputs)) or filtered[-1])
+    monkeypatch.setattr(rssm, "observe", lambda *ins, **more: filtered.append(observe(*ins, **more)) or filtered[-1])
     agent.update(batch)
 
     same_episode = ~batch["first"][1]

@@ -6,12 +6,13 @@ import inspect
 import pytest
 
 REPEATED = {
-    ("dreamer", "planet"): """Output mlp kl_divergence RSSM open_loop open_loop_error one_hot_max
-        update_from_replay Moments RewardMoments VectorCodec Observations Replay make_replay
+    ("dreamer", "planet"): """Output mlp kl_divergence open_loop open_loop_error one_hot_max
+        RSSM.__init__ RSSM.advance RSSM.prior RSSM.posterior RSSM.imagine_step RSSM.observe_step
+        Moments RewardMoments VectorCodec Observations Replay.__init__ Replay.add Replay.newest make_replay
         Gaussian.sample WorldModel.track WorldModel.reward_units held_or_random WorldModel.has_signal
         WorldModel.reward WorldModel.continues ImageCodec.prepare ImageCodec.decode""",
     ("dreamer", "dreamer_v3"): """open_loop open_loop_error lambda_return reach_weights Policy learn
-        held_or_random WorldModel.has_signal
+        held_or_random WorldModel.has_signal update_from_replay nothing_carried Dreamer.anneal Replay.read
         Moments RewardMoments Observations Replay.add make_replay
         Replay.__init__ Replay.newest make_row make_player RSSM.observe RSSM.observe_step
         WorldModel.reward_units Gaussian.log_prob ImageCodec.prepare ImageCodec.decode ImageCodec.loss""",
