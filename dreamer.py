@@ -136,8 +136,11 @@ PAPER: dict[str, Any] = {
 
 
 def action_repeat_for(env: common.Recorder, args: Args) -> int:
-    """Long continuous control at a high rate gets about 25 decisions a second, or a short horizon would see nothing."""
-    is_long_control = isinstance(env.action_space, gym.spaces.Box) and (env.time_limit or 0) >= 1000
+    """Long control at a high rate gets about 25 decisions a second, or a short horizon would see nothing."""
+    state = env.unwrapped.observation_space  # before any one-hot encoding
+    has_real_state = len(state.shape or ()) == 1 and "float" in str(state.dtype)
+    is_control = isinstance(env.action_space, gym.spaces.Box) or has_real_state  # a board game's move is never held
+    is_long_control = is_control and (env.time_limit or 0) >= 1000
     if not (is_long_control and args.is_undecided("action_repeat")):
         return 1
     return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
@@ -149,13 +152,14 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
     repeat = action_repeat_for(env, args)
     budget = min(max(15 * episode * size // 2, 6000), 100_000) * repeat
+    saturates = repeat > 1 and isinstance(env.action_space, Box)  # a held action does more, and its tanh flattens
     return {
         "total_timesteps": budget,
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
         "update_every": 4.0 * repeat,
-        "gamma": 0.98 if episode <= 200 or repeat > 1 else 0.99,
-        "entropy_bonus": 0.15 if repeat > 1 else 0.03,  # a held action does more, so its tanh saturates sooner
+        "gamma": 0.98 if episode / repeat <= 250 else 0.99,
+        "entropy_bonus": 0.15 if saturates else 0.03,
     }
 
 

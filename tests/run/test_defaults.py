@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -9,7 +10,21 @@ from typing import Literal
 import numpy as np
 import probe_envs
 import pytest
-from scripts import DIAYN, FLAT_ONLINE, FQL, NATURE, RLPD, SAC_RNN, SFBC, TDMPC2, TOY, WORLD_MODELS, only, refused
+from scripts import (
+    DIAYN,
+    DREAMER,
+    FLAT_ONLINE,
+    FQL,
+    NATURE,
+    RLPD,
+    SAC_RNN,
+    SFBC,
+    TDMPC2,
+    TOY,
+    WORLD_MODELS,
+    only,
+    refused,
+)
 
 import common
 from common.env import verdict
@@ -184,3 +199,13 @@ def test_a_long_episode_at_a_high_rate_gets_an_action_repeat(script, limit, flag
     with pytest.raises(ZeroDivisionError):
         script.train(flags, max_episode_steps=limit)
     assert limits == [limit // repeat]
+
+
+@pytest.mark.parametrize(
+    "kwargs, repeat", [({}, 2), ({"observations": "discrete"}, 1), ({"observations": "integer"}, 1)]
+)
+def test_discrete_actions_are_held_only_where_the_state_is_a_real_vector(kwargs, repeat, monkeypatch):
+    monkeypatch.setattr(probe_envs.Probe, "metadata", probe_envs.Probe.metadata | {"render_fps": 50})
+    monkeypatch.setattr(DREAMER.module, "learn", lambda agent, env, run, args: sys.exit(args.action_repeat))
+    with pytest.raises(SystemExit, match=str(repeat)):
+        DREAMER.train(max_episode_steps=1000, actions="discrete", **kwargs)
