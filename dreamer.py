@@ -39,6 +39,7 @@ import common
 from common import Count, Discount, Fraction, FromTask, LayersOr0, NonNegative, Positive, Size, Whole, require
 
 Tensors = dict[str, Tensor]
+FULL_RATE_UPDATES = 2000  # before annealing begins, since a short run needs all of its speed
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Args(common.RunArgs):
     kl_scale: NonNegative = 0.1  # weight of KL(posterior ‖ prior)
     free_nats: NonNegative = 1.0  # free nats: a time step's KL is not penalised below this
     max_grad_norm: Positive = 100.0  # maximum norm for gradient clipping
-    anneal_lr: bool = True  # anneal the learning rates of model, actor and critic linearly to 0 over the budget
+    anneal_lr: bool = True  # after 2,000 updates, anneal the learning rates linearly to 0 at the end of the budget
 
     # Learning the actor and the critic
     horizon: Count = 10  # H, the imagination horizon: steps in an imagined rollout
@@ -730,8 +731,10 @@ def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: co
     if replay.count < args.batch_length * replay.streams:
         return
 
-    if args.anneal_lr:
-        agent.anneal(1 - since / args.total_timesteps)
+    anneal_from = args.prefill + FULL_RATE_UPDATES * args.update_every
+    if args.anneal_lr and since > anneal_from:
+        agent.anneal((args.total_timesteps - since) / (args.total_timesteps - anneal_from))
+
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = next_batch(replay, carried, args, agent.device)
         metrics = agent.update(batch, carried["states"])

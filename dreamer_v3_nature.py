@@ -38,6 +38,7 @@ import common
 from common import Count, Discount, Fraction, FromTask, NonNegative, Positive, Size, SizeOr0, Whole, require
 
 Tensors = dict[str, Tensor]
+FULL_RATE_UPDATES = 2000  # before annealing begins, since a short run needs all of its speed
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Args(common.RunArgs):
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
-    anneal_lr: bool = True  # anneal it linearly to 0 over the budget
+    anneal_lr: bool = True  # after 2,000 updates, anneal it linearly to 0 at the end of the budget
     warmup: Whole = 100  # updates over which the learning rate rises from 0
     clip_ratio: Positive = 0.3  # adaptive gradient clipping: a tensor's largest gradient norm, over its own norm
     spread_rate: Fraction = 0.01  # rate of the moving averages of the return percentiles, which scale advantages
@@ -968,8 +969,7 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
             memory["action"] = torch.stack([held_or_random(actions, env).to(memory["action"]) for env in envs])
             last_action.copy_(memory["action"].reshape_as(last_action))
 
-        if args.anneal_lr:
-            agent.optimizer.param_groups[0]["lr"] = args.lr * max(0, 1 - run.step / args.total_timesteps)
+        agent.optimizer.param_groups[0]["lr"] = learning_rate(run.step, args)
         for _ in range(updates_made, updates_earned(replay.count, args)):
             context, batch, index = replay.sample(agent.device)
             states, metrics = agent.update(context, batch)
@@ -985,6 +985,16 @@ def learn(agent: Dreamer, env: common.Recorder, run: common.Run, args: Args) -> 
     if replay.count > 0 and updates_earned(replay.count, args) == 0:  # a run that had finished loads no rows
         remedy = "Raise --total-timesteps, or lower --start-windows, --batch-length or --num-envs."
         common.say(f"No update was made in {run.step} steps, so this run has learned nothing. {remedy}")
+
+
+def learning_rate(step: int, args: Args) -> float:
+    """At a constant rate the weights jitter, which is most of a small model's error."""
+    steps_per_update = args.action_repeat * args.batch_size * args.batch_length / args.train_ratio
+    anneal_from = FULL_RATE_UPDATES * steps_per_update
+    step = min(step, args.total_timesteps)
+    if not args.anneal_lr or step <= anneal_from:
+        return args.lr
+    return args.lr * (args.total_timesteps - step) / (args.total_timesteps - anneal_from)
 
 
 def held_or_random(actions: common.BoxActions | common.DiscreteActions, env: common.Recorder) -> Tensor:

@@ -463,3 +463,13 @@ def test_it_learns():
     flags = "--env folio_envs.awkward:Recall-v0 --horizon 4 --eval-every 0 --device cpu --run-dir run --total-timesteps"
     returns = (NATURE.cli(f"{flags} {steps}")["return_mean"] for steps in range(2000, 6001, 1000))
     assert any(mean >= 0.9 for mean in returns)  # without memory 0.5; at best 1
+
+
+@pytest.mark.parametrize("flags, shares", [("", [1, 1, 0.5, 0]), ("--no-anneal-lr", [1, 1, 1, 1])])
+def test_the_learning_rate_falls_linearly_after_the_first_updates(monkeypatch, flags, shares):
+    rates, learning_rate = {}, NATURE.module.learning_rate
+    monkeypatch.setattr(NATURE.module, "FULL_RATE_UPDATES", 5)  # at 4 steps each
+    monkeypatch.setattr(NATURE.module, "learning_rate", lambda n, args: rates.setdefault(n, learning_rate(n, args)))
+    NATURE.train(f"--lr 0.01 --total-timesteps 40 {flags}")
+    assert [rates[step] / 0.01 for step in (5, 20, 30, 40)] == pytest.approx(shares)
+    assert checkpoint()["parts"]["optimizer"]["param_groups"][0]["lr"] == rates[40]

@@ -115,9 +115,9 @@ def test_a_sequence_that_carries_on_starts_at_the_next_row_from_the_state_before
     assert 0.3 < carried_on / (20 * len(seen)) < 0.75
 
 
-@pytest.mark.parametrize("flags, shares", [("--anneal-lr", [1 - 15 / 24, 1 - 19 / 24, 1 - 23 / 24]), ("", [1, 1, 1])])
+@pytest.mark.parametrize("flags, shares", [("", [1, 5 / 8, 1 / 8]), ("--no-anneal-lr", [1, 1, 1])])
 @only([DREAMER, DREAMER_V3])
-def test_the_learning_rates_fall_linearly_over_the_budget(monkeypatch, script, flags, shares):
+def test_the_learning_rates_fall_linearly_after_the_first_updates(monkeypatch, script, flags, shares):
     seen, update = [], script.module.Dreamer.update
 
     def recorded(agent, *inputs):
@@ -126,6 +126,7 @@ def test_the_learning_rates_fall_linearly_over_the_budget(monkeypatch, script, f
         return update(agent, *inputs)
 
     monkeypatch.setattr(script.module.Dreamer, "update", recorded)
+    monkeypatch.setattr(script.module, "FULL_RATE_UPDATES", 1)  # until step 16; updates follow steps 15, 19 and 23
     script.train(f"--total-timesteps 24 {flags}")
     assert seen == pytest.approx(np.repeat(shares, 3))
 

@@ -72,10 +72,9 @@ class Script:
 
 TINY_MODEL = "--prefill 12 --batch-size 3 --batch-length 4 --deter-size 8 --stoch-size 3 --units 8 --buffer-size 40"
 TINY_V3 = TINY_MODEL.replace("--stoch-size 3", "--groups 1 --classes 3")
-TINY_DREAMS = "--horizon 3 --no-anneal-lr"
 V3_QUICK = "--horizon 5 --total-timesteps 3000"
 TINY_NATURE = "--batch-size 2 --batch-length 3 --horizon 2 --train-ratio 1.5 --buffer-size 40 --warmup 2 --bins 11"
-TINY_NATURE += " --deter-size 8 --hidden 4 --units 8 --groups 1 --classes 3 --cnn-depth 1 --no-anneal-lr"
+TINY_NATURE += " --deter-size 8 --hidden 4 --units 8 --groups 1 --classes 3 --cnn-depth 1"
 TINY_SEARCH = "--horizon 3 --candidates 8 --elites 2 --iterations 2"
 TINY_TDMPC2 = f"{TINY_SEARCH} --policy-candidates 2 --prefill 12 --update-every 4 --batch-size 3 --buffer-size 40"
 TINY_TDMPC2 += " --latent-size 16 --units 8 --encoder-units 8 --cnn-depth 2 --bins 11"
@@ -96,10 +95,10 @@ TOY = Script("toy", "")  # for what common/ does alone
 
 # A script that takes the probe environment joins the suite with one entry here.
 SCRIPTS = [
-    DREAMER := Script("dreamer", f"{TINY_MODEL} {TINY_DREAMS}", **WORLD_MODEL),
+    DREAMER := Script("dreamer", f"{TINY_MODEL} --horizon 3", **WORLD_MODEL),
     PLANET := Script("planet", f"{TINY_MODEL} {TINY_SEARCH}", "--horizon 6", **WORLD_MODEL),
     TDMPC2 := Script("tdmpc2", TINY_TDMPC2, awkward={"observations": "dict", "ending": "terminated"}),
-    DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} {TINY_DREAMS}", V3_QUICK, **WORLD_MODEL | TWO_WILD_UPDATES),
+    DREAMER_V3 := Script("dreamer_v3", f"{TINY_V3} --horizon 3", V3_QUICK, **WORLD_MODEL | TWO_WILD_UPDATES),
     NATURE := Script("dreamer_v3_nature", TINY_NATURE, awkward=WORLD_MODEL["awkward"]),
     DAGGER := Script("dagger", TINY_ROUNDS, awkward=DISCRETE | {"observations": "dict"}),
     CTDAGGER := Script("ctdagger", f"{TINY_ROUNDS} --no-online --half-convex", env="probe_envs:GraphProbe-v0"),
