@@ -744,9 +744,10 @@ def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: co
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = next_batch(replay, carried, args, agent.device)
         metrics = agent.update(batch, carried["states"])
-        carried["states"] = agent.last_states
+        carried["states"] = agent.last_states.clone()  # a compiled update may reuse its memory
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
+            batch["first"][0] = True  # the diagnostic filters from a zero state
             run.log(metrics | {"losses/open_loop": open_loop_error(agent.model, batch)})
 
 
@@ -759,6 +760,9 @@ def nothing_carried(agent: Dreamer, args: Args) -> common.Memory:
 
 def next_batch(replay: Replay, carried: Tensors, args: Args, device: torch.device) -> Tensors:
     """Most sequences go on where the last batch's stopped. Or the filter would drift after L steps of an episode."""
+    if args.carry_on == 0:
+        return replay.sample(args.batch_size, args.batch_length, device, args.rewarded_windows)
+
     onward = carried["starts"] + args.batch_length * replay.streams
     oldest, stop = replay.start_range(args.batch_length)
     goes_on = (oldest <= onward) & (onward < stop) & (torch.rand(args.batch_size) < args.carry_on)

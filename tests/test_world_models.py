@@ -98,7 +98,7 @@ def test_a_sequence_that_carries_on_starts_at_the_next_row_from_the_state_before
 
     def batch_of(*inputs, next_batch=script.module.next_batch):
         seen.append(next_batch(*inputs))
-        return dict(seen[-1])
+        return copy.deepcopy(seen[-1])
 
     seen.append({"states": torch.zeros(1, 20, 11)})
     monkeypatch.setattr(script.module.RSSM, "observe", recorded)

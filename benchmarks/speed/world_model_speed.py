@@ -68,7 +68,7 @@ def update(python: Path) -> Iterator[Row]:
 def race(python: Path, limit: float = 300) -> Iterator[Row]:
     for seed in (1, 2, 3):
         for script in ("dreamer", "dreamer_v3"):
-            yield ours(Entry(script, "--num-envs 4", peer_sheeprl.EVAL_EVERY), seed, limit)
+            yield ours(Entry(script, "", peer_sheeprl.EVAL_EVERY), seed, limit)
         yield {"entry": "sheeprl", "seed": seed} | peer(python, "race", dreamer_v3.Args(seed=seed), limit)
 
 
