@@ -1,9 +1,9 @@
-"""Draw the expert's and the learner's states over the reward that GAIL's discriminator gives.
+"""Draw the expert's and the learner's states, and under them the reward that GAIL's discriminator gives.
 
     python gail.py --run-dir runs/gail --keep-every 3000
     python examples/reward_map.py runs/gail/step-3072.pt runs/gail/last.pt
 
-Each checkpoint gets a panel. The reward depends on the action too, so the colour is that of the learner's most likely
+Each checkpoint gets a column. The reward depends on the action too, so the colour is that of the learner's most likely
 action. Pendulum is drawn as angle against speed; any other task as two entries, with the rest at the expert's mean.
 """
 
@@ -52,7 +52,7 @@ def reward(agent: gail.GAIL, obs: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def draw(axes: Axes, checkpoint: Path, entries: tuple[int, int]) -> None:
+def draw(above: Axes, below: Axes, checkpoint: Path, entries: tuple[int, int]) -> None:
     args = common.resolve(gail.Args(evaluate=checkpoint))
     common.require(
         args.algo == "gail", f"{checkpoint} was trained with --algo {args.algo}, so it has no learned reward."
@@ -72,10 +72,11 @@ def draw(axes: Axes, checkpoint: Path, entries: tuple[int, int]) -> None:
     x, y = (torch.linspace(column.min(), column.max(), 80) for column in torch.cat([expert, learner]).T)
     rewards = reward(agent, plane.lift(torch.cartesian_prod(x, y))).view(80, 80)
 
-    axes.figure.colorbar(axes.pcolormesh(x, y, rewards.T, cmap="Greens"), label="learned reward")
-    axes.plot(*expert.T, ".", color="navy", markersize=2, label="expert")
-    axes.plot(*learner.T, ".", color="C1", markersize=2, label="learner")
-    axes.set(title=f"step {step:,}", xlabel=plane.labels[0], ylabel=plane.labels[1])
+    above.plot(*expert.T, ".", color="0.6", markersize=2, label="expert")
+    above.plot(*learner.T, ".", color="C1", markersize=2, label="learner")
+    above.set(title=f"step {step:,}", ylabel=plane.labels[1])
+    below.figure.colorbar(below.pcolormesh(x, y, rewards.T, cmap="Greens"), label="learned reward")
+    below.set(xlabel=plane.labels[0], ylabel=plane.labels[1])
 
 
 def main(checkpoints: tuple[Path, ...], /, entries: tuple[int, int] = (0, 1)) -> None:
@@ -86,11 +87,12 @@ def main(checkpoints: tuple[Path, ...], /, entries: tuple[int, int] = (0, 1)) ->
         entries: indices into the flattened observation, for the two axes
     """
     common.require(checkpoints, "Name at least one checkpoint of gail.py.")
-    figure = Figure(figsize=(5 * len(checkpoints), 4), layout="constrained")
-    for axes, checkpoint in zip(figure.subplots(1, len(checkpoints), squeeze=False)[0], checkpoints, strict=True):
-        draw(axes, checkpoint, entries)
+    figure = Figure(figsize=(5 * len(checkpoints), 6), layout="constrained")
+    columns = figure.subplots(2, len(checkpoints), sharex="col", sharey="col", squeeze=False).T
+    for (above, below), checkpoint in zip(columns, checkpoints, strict=True):
+        draw(above, below, checkpoint, entries)
 
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, markerscale=5)
+    figure.legend(*above.get_legend_handles_labels(), loc="outside upper center", ncols=2, markerscale=5, frameon=False)
     figure.savefig(checkpoint.with_name("reward_map.png"), dpi=100)
     print(checkpoint.with_name("reward_map.png"))
 
