@@ -59,7 +59,13 @@ def test_action_repeat_sums_rewards_and_stops_at_the_end():
 @pytest.mark.parametrize("script", [DREAMER, DREAMER_V3], ids=lambda script: script.name)
 def test_the_budget_and_the_updates_count_environment_steps(script, monkeypatch):
     updates = []
-    monkeypatch.setattr(script.module.Dreamer, "update", lambda _, batch: updates.append(batch) or {})
+
+    def update(agent, batch, before):
+        updates.append(batch)
+        agent.last_states = before
+        return {}
+
+    monkeypatch.setattr(script.module.Dreamer, "update", update)
     assert script.train("--action-repeat 3 --total-timesteps 63 --update-every 0.5")["steps"] == 63
     assert len(updates) == 2 * (63 - 12)
 
@@ -403,7 +409,7 @@ def test_the_paper_preset_updates():
 def test_the_plain_loop_trains_a_policy_and_writes_nothing(monkeypatch):
     batches = []
     update = dreamer.Dreamer.update
-    monkeypatch.setattr(dreamer.Dreamer, "update", lambda agent, batch: batches.append(batch) or update(agent, batch))
+    monkeypatch.setattr(dreamer.Dreamer, "update", lambda *inputs: batches.append(inputs[1]) or update(*inputs))
     env = gym.make("Pendulum-v1", max_episode_steps=10)
     args = dreamer.Args(total_timesteps=36, prefill=20, batch_length=4, horizon=2, units=8, buffer_size=50)
     torch.manual_seed(1)

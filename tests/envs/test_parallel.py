@@ -47,13 +47,14 @@ def numbered_from_0(monkeypatch):
 
 def sampled(script, monkeypatch, flags="", **env_kwargs):
     """Every batch that a run on three numbered environments draws from a replay that wraps around."""
-    batches, sample = [], script.module.Replay.sample
+    method = "read" if script.name in ("dreamer", "dreamer_v3") else "sample"
+    batches, sample = [], getattr(script.module.Replay, method)
 
     def spied(*args):
         batches.append(sample(*args))
         return batches[-1]
 
-    monkeypatch.setattr(script.module.Replay, "sample", spied)
+    monkeypatch.setattr(script.module.Replay, method, spied)
     script.train(f"{NUMBERED} --total-timesteps 150 {flags}", **env_kwargs)
     assert len(batches) > 20
     return batches
