@@ -635,7 +635,7 @@ def subsampled(demos: data.Demonstrations, args: Args) -> Tensor:
     k = args.subsample
     offsets = np.random.default_rng(args.seed)
     sizes = lengths(demos.rows["end"].roll(1))
-    return torch.cat([torch.arange(size) % k == offsets.integers(min(k, size)) for size in sizes])
+    return torch.cat([torch.arange(size) % k == int(offsets.integers(min(k, size))) for size in sizes])
 
 
 def expert_rows(demos: data.Demonstrations, policy: Policy, args: Args, device: torch.device | str) -> Tensors:
