@@ -19,7 +19,7 @@ def test_it_learns(script, env, steps, goal):
     quick = script.quick
     if (script, env) == (DREAMER_V3, "Recall"):  # its memory comes late: a third of the seeds have it at 3,000 steps
         steps, quick = 6000, ""
-    if (script, env) == (DREAMER_V3, "Lopsided"):  # its seeds lie between 4.3 and 4.8
+    if (script, env) == (DREAMER_V3, "Lopsided"):  # its seeds lie between 4.2 and 4.7
         goal = 4.0
     flags = f"--env folio_envs.awkward:{env}-v0 --total-timesteps {steps} --eval-every 0 --device cpu {quick}"
     assert script.cli(flags)["return_mean"] >= goal
