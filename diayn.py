@@ -1,12 +1,13 @@
 """DIAYN: unsupervised skill discovery, by maximising the mutual information between a skill and its states.
 
     python diayn.py                                          # four skills of a point in a square, in 1-2 minutes
-    python diayn.py --env HalfCheetah-v5 --skill-entries 8 --total-timesteps 200000
+    python diayn.py --env HalfCheetah-v5                     # gaits, forwards and backwards
 
 Paper: Eysenbach et al., Diversity is All You Need: Learning Skills without a Reward Function, ICLR 2019,
 https://arxiv.org/abs/1802.06070. The learner is soft actor-critic, as in sac_rnn.py but without memory.
 Departures from it (docs/diayn.md has the reasons):
 - The policy is one squashed Gaussian, with twin critics and no value network.
+- For a body that travels, the discriminator sees only its velocity along the ground.
 - Observations are standardised. Few skills, and small networks.
 
 The file reads: networks, losses, update, replay buffer, loop. Evaluation, discrete actions and normalisation follow.
@@ -45,7 +46,7 @@ class Args(common.RunArgs):
 
     # Skills
     skills: Size = 4  # K, the number of skills
-    skill_entries: tuple[int, ...] = ()  # φ, the flattened observation's entries for the discriminator; by default all
+    skill_entries: FromTask[tuple[int, ...]] = ()  # φ, the observation's entries for the discriminator; none means all
     skill: int | None = None  # the one for --evaluate, --video and --export; None is each in turn, or for export 0
     alpha: Positive = 0.1  # α, the entropy temperature: it weighs varied actions against distinguishable skills
 
@@ -75,7 +76,17 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     defaults: dict[str, Any] = {"total_timesteps": budget, "eval_every": budget // 4}
     if common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) > 8:
         defaults |= {"units": 128, "batch_size": 256, "update_every": 4.0}
+    if entries := travel_entries(env):  # given its joints too, each skill would only hold a pose
+        defaults["skill_entries"] = entries
     return defaults
+
+
+def travel_entries(env: gym.Env) -> tuple[int, ...]:
+    """The velocities of the coordinates that a MuJoCo body's observation leaves out, which Gymnasium declares."""
+    parts = getattr(env.unwrapped, "observation_structure", {})
+    if "skipped_qpos" not in parts or env.observation_space.shape != env.unwrapped.observation_space.shape:
+        return ()
+    return tuple(range(parts["qpos"], parts["qpos"] + parts["skipped_qpos"]))
 
 
 # ---- The networks ----

@@ -78,9 +78,9 @@ def commit_of(project: Path) -> str:
     return found.stdout.strip()
 
 
-def run_script(script: str, flags: str, folder: Path, project: Path = ROOT) -> Row:
+def run_script(script: str, flags: str, folder: Path) -> Row:
     """The result of a new run in its own process, that process's peak memory and CPU time, and the commit."""
-    command = [sys.executable, str(project / f"{script}.py"), *fresh_run(flags, folder)]
+    command = [sys.executable, str(ROOT / f"{script}.py"), *fresh_run(flags, folder)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         output = process.stdout.read()
@@ -91,4 +91,4 @@ def run_script(script: str, flags: str, folder: Path, project: Path = ROOT) -> R
 
     unit = 1 if sys.platform == "darwin" else 1024  # bytes in one of ru_maxrss
     costs = {"peak_mb": round(usage.ru_maxrss * unit / 1e6), "cpu_seconds": round(usage.ru_utime + usage.ru_stime)}
-    return json.loads(output.splitlines()[-1]) | costs | {"commit": commit_of(project)}
+    return json.loads(output.splitlines()[-1]) | costs | {"commit": commit_of(ROOT)}

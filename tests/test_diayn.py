@@ -247,3 +247,28 @@ def test_evaluating_in_the_only_copy_of_an_environment_leaves_training_alone(mon
 def test_absurd_sizes_are_refused():
     with refused("parameters", "Lower the sizes"):
         DIAYN.train("--units 60000")
+
+
+@pytest.mark.parametrize("body, axes", [("HalfCheetah", 1), ("Hopper", 1), ("Ant", 2)])
+def test_a_bodys_skills_differ_by_default_in_its_velocity_along_the_ground(body, axes):
+    pytest.importorskip("mujoco")
+    args = diayn.Args(env=f"{body}-v5")
+    with common.make_env(args) as env:
+        entries = diayn.task_defaults(env, args)["skill_entries"]
+        obs, _ = env.reset(seed=0)
+        assert obs[list(entries)] == pytest.approx(env.unwrapped.data.qvel[:axes])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "InvertedPendulum-v5"},
+        {"env": "Hopper-v5", "env_kwargs": '{"exclude_current_positions_from_observation": false}'},
+        {"env": "Hopper-v5", "wrappers": ("gymnasium.wrappers:FrameStackObservation(stack_size=2)",)},
+    ],
+)
+def test_with_no_hidden_position_or_another_layout_the_discriminator_sees_everything(settings):
+    pytest.importorskip("mujoco")
+    args = diayn.Args(**settings)
+    with common.make_env(args) as env:
+        assert "skill_entries" not in diayn.task_defaults(env, args)
