@@ -24,6 +24,7 @@ class SingleTask(gym.Env):
     # Opening a copy takes as long as an episode, so an evaluation plays in one.
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20, "independent": False}
     action_space: Any = None  # the package's is a property, whose new Box is never seeded
+    _renderer: Any  # the package's
 
     def __init__(self, domain: str, sparse: bool, render_mode: str | None, **kwargs: Any) -> None:
         self.domain = domain
@@ -41,6 +42,11 @@ class SingleTask(gym.Env):
     def compute_reward(self) -> float:
         reward = super().compute_reward()  # type: ignore[misc]
         return max(reward, -1.0) if self.sparse else reward
+
+    def close(self) -> None:
+        """The package leaves its renderer open, and that fails with a traceback when Python exits."""
+        if self._renderer is not None:
+            self._renderer.close()
 
     def label_states(self, states: dict[str, np.ndarray]) -> np.ndarray:
         """This task's reward for each row of a recording's `qpos` and `button_states`."""
