@@ -29,7 +29,9 @@ def make(**kwargs: Any) -> gym.Env:
     """The observation is the position and the velocity. An episode terminates at the goal, with a reward of 1."""
     maze_map = [[int(mark) if mark.isdigit() else mark for mark in marks] for marks in ROWS]
     env = gym.make("gymnasium_robotics:PointMaze_Medium-v3", maze_map=maze_map, continuing_task=False, **kwargs)
-    return FlattenObservation(FilterObservation(env.unwrapped, ["observation"]))
+    env = FlattenObservation(FilterObservation(env.unwrapped, ["observation"]))
+    env.metadata = env.metadata | {"independent": True}
+    return env
 
 
 gym.register("Maze-v0", make, max_episode_steps=600)
