@@ -89,7 +89,7 @@ class Args(common.RunArgs):
     horizon: Count = 10  # H, length of an imagined rollout
     gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps from the critic after one step, 1 only at the horizon
-    entropy_bonus: FromTask[NonNegative] = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
+    entropy_bonus: NonNegative = 3e-3  # η, weight of the entropy bonus beside the normalised advantage
 
     # Optimiser
     lr: Positive = 1e-3  # LaProp's learning rate, for all networks
@@ -162,8 +162,6 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     }
     if not all(image_range(entry, args) for entry in common.by_name(env.observation_space).values()):
         defaults["prediction_scale"] = 50.0  # a vector's errors would be lost beside the KL, where an image's are not
-    if isinstance(env.action_space, gym.spaces.Discrete):
-        defaults["entropy_bonus"] = 1e-2  # a softmax has no floor, as a Gaussian's σ has
     if args.size == "tiny":
         defaults["classes"] = 8
     return defaults
