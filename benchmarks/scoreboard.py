@@ -5,7 +5,6 @@ python benchmarks/scoreboard.py dreamer/Acrobot gail --seeds 11      # one task,
 python benchmarks/scoreboard.py --table-only
 """
 
-import shlex
 import statistics
 import sys
 import tomllib
@@ -23,7 +22,7 @@ from common.env.verdict import random_return
 TABLE = RESULTS / "scoreboard.csv"
 PAGE = ROOT / "docs" / "scoreboard.md"
 SEEDS = [11, 12, 13]
-HEADER = "| Command | Steps | CPU minutes | Random | Target | Median | Each seed | Others | Reached |"
+HEADER = "| Script | Task | Median | Target | Reached | Seeds | Worst | Random | Steps | Minutes | Others |"
 
 
 def tasks() -> dict[str, Row]:
@@ -50,11 +49,12 @@ def table_lines(rows: list[Row]) -> Iterator[str]:
     yield HEADER
     yield "|---" * (HEADER.count("|") - 1) + "|"
     for name, task in tasks().items():
-        command = shlex.join([f"{name.partition('/')[0]}.py", *shlex.split(task["flags"])])
+        script, _, title = name.partition("/")
+        label = f"`{script}.py` | {title}"
         runs = [row for row in rows if row["task"] == name]
         others = task.get("others", "")
         if not runs:
-            yield f"| `{command}` | | | | {shown(task['target'])} | | | {others} | Unmeasured |"
+            yield f"| {label} | | {shown(task['target'])} | Unmeasured | 0 | | | | | {others} |"
             continue
 
         returns = [float(row["score"]) for row in runs]
@@ -62,11 +62,11 @@ def table_lines(rows: list[Row]) -> Iterator[str]:
         random = float(runs[0]["random"])
         reached = "Yes" if median >= task["target"] and min(returns) >= (random + task["target"]) / 2 else "No"
         if len(runs) < min(3, len(task.get("seeds", SEEDS))):
-            reached += ", on too few seeds"
+            reached += " so far"
         minutes = statistics.median(float(row["cpu_seconds"]) for row in runs) / 60
-        cost = f"{int(runs[0]['steps']):,} | {minutes:.1f}"
-        scores = " | ".join(map(shown, (random, task["target"], median)))
-        yield f"| `{command}` | {cost} | {scores} | {'; '.join(map(shown, returns))} | {others} | {reached} |"
+        verdict = f"{shown(median)} | {shown(task['target'])} | {reached}"
+        spread = f"{len(runs)} | {shown(min(returns))} | {shown(random)}"
+        yield f"| {label} | {verdict} | {spread} | {int(runs[0]['steps']):,} | {minutes:.1f} | {others} |"
 
 
 def page_with_table() -> str:

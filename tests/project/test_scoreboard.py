@@ -20,9 +20,9 @@ def test_a_command_only_names_its_task(name, task):
 
 @pytest.mark.parametrize(
     "scores, verdict",
-    [([500, 480, 260], "Yes"), ([500, 480, 240], "No"), ([500, 470, 470], "No"), ([500], "Yes, on too few seeds")],
+    [([500, 480, 260], "Yes"), ([500, 480, 240], "No"), ([500, 470, 470], "No"), ([500], "Yes so far")],
 )
 def test_the_median_must_reach_the_target_and_every_seed_half_of_the_way(scores, verdict):
     rows = [{"task": "dreamer/CartPole", "score": x, "random": 25, "steps": 1, "cpu_seconds": 1} for x in scores]
-    (line,) = (line for line in scoreboard.table_lines(rows) if "`dreamer.py --env CartPole-v1`" in line)
-    assert line.endswith(f"| {verdict} |")
+    (line,) = (line for line in scoreboard.table_lines(rows) if "`dreamer.py` | CartPole" in line)
+    assert f"| 475 | {verdict} | {len(scores)} | {min(scores)} |" in line
