@@ -99,7 +99,7 @@ class Args(common.RunArgs):
     transition: Literal["rssm", "stochastic", "deterministic"] = "rssm"  # transition model: the RSSM, or an ablation
 
     # Planning: MPC with the cross-entropy method (CEM)
-    horizon: Whole = 0  # H, the planning horizon in decisions; 0 is 16 / --action-repeat, but at least 6
+    horizon: FromTask[Whole] = 0  # H, the planning horizon in decisions; 0 is 16 / --action-repeat, but at least 6
     gamma: Fraction = 0.99  # γ, the discount factor per decision; a plan's last steps are the least certain
     candidates: Count = 100  # J, action sequences sampled in each CEM iteration
     elites: Count = 10  # K, the best candidates, to which the sampling distribution is refitted
@@ -144,12 +144,15 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
     repeat = action_repeat_for(env, args)
     budget = min(max(15 * episode * size // 2, 6000), 60_000) * repeat
-    return {
+    defaults: dict[str, Any] = {
         "total_timesteps": budget,
         "eval_every": max(10_000, budget // 4),
         "action_repeat": repeat,
         "update_every": 4.0 * repeat,
     }
+    if repeat > 1:
+        defaults["horizon"] = 12  # half a second at 25 decisions a second, and the paper's
+    return defaults
 
 
 # ---- The world model ----
