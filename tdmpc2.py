@@ -6,6 +6,7 @@ Paper: Hansen, Su and Wang, TD-MPC2: Scalable, Robust World Models for Continuou
 https://arxiv.org/abs/2310.16828. Departures from it (docs/tdmpc2.md has the reasons, and the flags that undo them):
 - Small networks, a small search, and normalised observations and rewards. The presets have none of these.
 - The termination head starts by itself at the first termination, and the planner uses its probability.
+- In evaluation and the export, the planner leaves the policy's plan only for a clear gain.
 - A window may pass its episode's end, where it is masked, so that the shortest episode is used too.
 
 The file reads: world model, update, planner, encoders, replay buffer, loop.
@@ -97,6 +98,7 @@ class Args(common.RunArgs):
     iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
     temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
     std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
+    policy_pull: NonNegative = 0.1  # κ: unless it explores, a plan pays κ S times its squared distance from π's
     hard_termination: bool = False  # as the authors: a plan ends where termination is likelier than not
 
     def check(self) -> None:
@@ -130,7 +132,7 @@ PAPER: dict[str, Any] = {
     "latent_size": 512, "units": 512, "encoder_units": 256, "cnn_depth": 32, "num_q": 5, "dropout": 0.01,
     "discount_range": (0.95, 0.995), "lr": 3e-4, "tau": 0.01,
     "candidates": 512, "policy_candidates": 24, "elites": 64, "iterations": 6, "total_timesteps": 100_000,
-    "update_every": None,
+    "update_every": None, "policy_pull": 0.0,
 }  # fmt: skip
 PRESETS = {"paper": PAPER, "5M": PAPER, "1M": PAPER | {"latent_size": 128, "units": 384, "cnn_depth": 8, "num_q": 2}}
 
@@ -487,6 +489,11 @@ def policy_plans(model: WorldModel, start: Tensor, args: Args) -> Tensor:
     return torch.stack(actions, 2)
 
 
+def distance_from(proposed: Tensor, plans: Tensor) -> Tensor:
+    """Each plan's mean squared distance from the mean of π's. Far from that, a search finds the model's errors."""
+    return (plans - proposed.mean(1, keepdim=True)).square().mean((2, 3))
+
+
 def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, args: Args) -> tuple[Tensor, Tensor]:
     """The action (B, A) to take at the latents (B, Z), and the mean (B, H, A) that warm-starts the next search."""
     proposed = policy_plans(model, start, args)
@@ -502,6 +509,8 @@ def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, arg
         sampled = (mean[:, None] + std[:, None] * epsilon).clamp(-1, 1)
         plans = torch.cat([proposed, sampled], 1)
         values = plan_values(model, start, plans, args)
+        if args.policy_pull and args.policy_candidates and not explore:
+            values = values - args.policy_pull * model.q_scale * distance_from(proposed, plans)
         elites, weights, mean, std = refit(plans, values, args)
 
     gumbel = -(-noise(torch.rand, weights).log()).log()

@@ -105,6 +105,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["gamma_warmup"] = 0.0
     if script == "dreamer_v3_nature":
         flags |= {"start_windows": None, "normalize": False, "prediction_scale": 1.0, "anneal_lr": False}
+    if script == "tdmpc2":
+        flags["policy_pull"] = 0.0
     if script == "diffusion_critic":
         flags["join_entries"] = is_from_0_1_0(old)
         flags["bootstrap"] = not flags.get("preset")
