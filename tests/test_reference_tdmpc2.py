@@ -36,6 +36,7 @@ def build(file):
     flags = {ours: cfg[theirs] for ours, theirs in FLAGS.items()} | {name: cfg[name] for name in SAME_NAME.split()}
     flags |= {ours: (cfg[low], cfg[high]) for ours, (low, high) in RANGES.items()}
     layers = max(cfg["num_enc_layers"] - 1, 1)
+    flags["policy_pull"] = 0
     args = tdmpc2.Args(**flags, encoder_layers=layers, normalize=False, hard_termination=True, precision="float32")
 
     spaces = Box(-np.inf, np.inf, (cfg["obs_dim"],)), Box(-1, 1, (cfg["action_dim"],))

@@ -231,6 +231,21 @@ def test_a_plans_value_by_hand(flags, ends, survives):
     assert tdmpc2.plan_values(model, torch.rand(1, 16), torch.rand(1, 1, 2, 2), agent.args) == 0
 
 
+@pytest.mark.parametrize("explore, pull, cost", [(False, 0.5, 2), (True, 0.5, 0), (False, 0, 0)])
+def test_a_plan_pays_for_leaving_the_policys_unless_it_explores(explore, pull, cost, monkeypatch):
+    agent = build(f"--policy-candidates 2 --policy-pull {pull}")
+    agent.model.q_scale.fill_(4)
+    proposed = torch.stack([torch.zeros(1, 3, 2), torch.ones(1, 3, 2)], 1)
+    monkeypatch.setattr(tdmpc2, "policy_plans", lambda *_: proposed)
+    monkeypatch.setattr(tdmpc2, "plan_values", lambda model, start, plans, args: torch.ones(plans.shape[:2]))
+    scored, refit = [], tdmpc2.refit
+    monkeypatch.setattr(tdmpc2, "refit", lambda *inputs: scored.append(inputs) or refit(*inputs))
+
+    tdmpc2.plan(agent.model, torch.rand(1, 16), torch.zeros(1, 3, 2), explore, agent.args)
+    plans, values, _ = scored[0]
+    close(values, 1 - cost * (plans - 0.5).square().mean((2, 3)))
+
+
 def test_the_deviation_is_held_within_its_range():
     args = TINY.args("--elites 2 --std-range 0.1 0.5")
     plans = torch.tensor([[1, 0.3, 0], [0, 0, 0], [-1, -0.3, 0]])[None, :, None]
