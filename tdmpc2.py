@@ -6,7 +6,7 @@ Paper: Hansen, Su and Wang, TD-MPC2: Scalable, Robust World Models for Continuou
 https://arxiv.org/abs/2310.16828. Departures from it (docs/tdmpc2.md has the reasons, and the flags that undo them):
 - Small networks, a small search, and normalised observations and rewards. The presets have none of these.
 - The termination head starts by itself at the first termination, and the planner uses its probability.
-- In evaluation and the export, the planner leaves the policy's plan only for a clear gain.
+- After a long run, the evaluated and exported planner leaves the policy's plan only for a clear gain.
 - A window may pass its episode's end, where it is masked, so that the shortest episode is used too.
 
 The file reads: world model, update, planner, encoders, replay buffer, loop.
@@ -98,7 +98,7 @@ class Args(common.RunArgs):
     iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
     temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
     std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
-    policy_pull: NonNegative = 0.1  # κ: unless it explores, a plan pays κ S times its squared distance from π's
+    policy_pull: FromTask[NonNegative] = 0.0  # κ: unless it explores, a plan pays κ S per squared distance from π's
     hard_termination: bool = False  # as the authors: a plan ends where termination is likelier than not
 
     def check(self) -> None:
@@ -167,6 +167,9 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     }
     if size > 8:
         defaults |= LARGER | {"update_every": 2.0 * repeat}
+    actual_budget = budget if args.is_undecided("total_timesteps") else args.total_timesteps
+    if actual_budget / repeat >= 30_000:  # after a shorter run, the policy is too poor to follow
+        defaults["policy_pull"] = 0.1
     return defaults
 
 
