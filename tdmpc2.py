@@ -33,6 +33,7 @@ import common
 from common import Count, Discount, Fraction, FromTask, Layers, NonNegative, Positive, Size, Whole, noise, require
 
 Tensors = dict[str, Tensor]
+PULL_FROM = 30_000  # time steps, before which the policy may be too poor for the planner to follow
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Args(common.RunArgs):
     iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
     temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
     std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
-    policy_pull: FromTask[NonNegative] = 0.0  # κ: unless it explores, a plan pays κ S per squared distance from π's
+    policy_pull: NonNegative = 0.1  # κ: late in a long run, a greedy plan pays κ S per squared distance from π's
     hard_termination: bool = False  # as the authors: a plan ends where termination is likelier than not
 
     def check(self) -> None:
@@ -167,9 +168,6 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     }
     if size > 8:
         defaults |= LARGER | {"update_every": 2.0 * repeat}
-    actual_budget = budget if args.is_undecided("total_timesteps") else args.total_timesteps
-    if actual_budget / repeat >= 30_000:  # after a shorter run, the policy is too poor to follow
-        defaults["policy_pull"] = 0.1
     return defaults
 
 
@@ -492,9 +490,11 @@ def policy_plans(model: WorldModel, start: Tensor, args: Args) -> Tensor:
     return torch.stack(actions, 2)
 
 
-def distance_from(proposed: Tensor, plans: Tensor) -> Tensor:
-    """Each plan's mean squared distance from the mean of π's. Far from that, a search finds the model's errors."""
-    return (plans - proposed.mean(1, keepdim=True)).square().mean((2, 3))
+def straying_costs(model: WorldModel, proposed: Tensor, plans: Tensor, args: Args) -> Tensor:
+    """κ S times each plan's mean squared distance from π's. Far from that, a search finds the model's errors."""
+    distances = (plans - proposed.mean(1, keepdim=True)).square().mean((2, 3))
+    has_learned = model.encoder.moments[0].count >= PULL_FROM
+    return has_learned * args.policy_pull * model.q_scale * distances
 
 
 def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, args: Args) -> tuple[Tensor, Tensor]:
@@ -513,7 +513,7 @@ def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, arg
         plans = torch.cat([proposed, sampled], 1)
         values = plan_values(model, start, plans, args)
         if args.policy_pull and args.policy_candidates and not explore:
-            values = values - args.policy_pull * model.q_scale * distance_from(proposed, plans)
+            values = values - straying_costs(model, proposed, plans, args)
         elites, weights, mean, std = refit(plans, values, args)
 
     gumbel = -(-noise(torch.rand, weights).log()).log()

@@ -31,11 +31,11 @@ def tasks() -> dict[str, Row]:
 
 
 def measure(name: str, task: Row, seed: int) -> Row:
-    """Random play is scored only for a return. Any other score is taken to start from 0."""
+    """Random play is scored only for a return. Any other score has its `chance`."""
     folder = RUNS / "scoreboard" / name / f"seed-{seed}"
     result = run_script(name.partition("/")[0], f"{task['flags']} --seed {seed}", folder)
     env = common.run_dir.read_args(folder / "args.json")["env"]
-    random = 0.0 if "score" in task else random_return(common.RunArgs(env=env))
+    random = task["chance"] if "score" in task else random_return(common.RunArgs(env=env))
     scores = {"score": round(result[task.get("score", "return_mean")], 3), "random": round(random, 3)}
     return {"task": name, "seed": seed, **scores} | {key: result[key] for key in ("steps", "cpu_seconds", "commit")}
 

@@ -231,9 +231,10 @@ def test_a_plans_value_by_hand(flags, ends, survives):
     assert tdmpc2.plan_values(model, torch.rand(1, 16), torch.rand(1, 1, 2, 2), agent.args) == 0
 
 
-@pytest.mark.parametrize("explore, pull, cost", [(False, 0.5, 2), (True, 0.5, 0), (False, 0, 0)])
-def test_a_plan_pays_for_leaving_the_policys_unless_it_explores(explore, pull, cost, monkeypatch):
-    agent = build(f"--policy-candidates 2 --policy-pull {pull}")
+@pytest.mark.parametrize("explore, seen, cost", [(False, 30_000, 2), (True, 30_000, 0), (False, 29_999, 0)])
+def test_late_in_a_run_a_plan_pays_for_leaving_the_policys_unless_it_explores(explore, seen, cost, monkeypatch):
+    agent = build("--policy-candidates 2 --policy-pull 0.5")
+    agent.model.encoder.moments[0].count.fill_(seen)
     agent.model.q_scale.fill_(4)
     proposed = torch.stack([torch.zeros(1, 3, 2), torch.ones(1, 3, 2)], 1)
     monkeypatch.setattr(tdmpc2, "policy_plans", lambda *_: proposed)

@@ -1,6 +1,6 @@
 """Draw the README's animation, docs/images/agents.gif, from a good episode of each of four benchmark runs.
 
-python benchmarks/figures/agents.py    # after the tasks in PANELS have been run
+python benchmarks/figures/agents.py    # after the tasks and seeds in PANELS have been run
 """
 
 import subprocess
@@ -43,8 +43,7 @@ def film(panel: Panel, runs: Path) -> list[Image.Image]:
     """FRAMES square pictures, spread evenly over what is shown."""
     folder = runs / panel.run
     flags = ["--evaluate", str(folder / "last.pt"), "--video", "--eval-episodes", str(panel.episode)]
-    if not (folder / "video.mp4").exists():
-        subprocess.run([sys.executable, ROOT / f"{panel.script}.py", *flags], check=True)
+    subprocess.run([sys.executable, ROOT / f"{panel.script}.py", *flags], check=True)
     with imageio.get_reader(folder / "video.mp4") as video:
         last = min(panel.shown, video.count_frames()) - 1
         frames = [video.get_data(index) for index in np.linspace(0, last, FRAMES, dtype=int)]
@@ -65,7 +64,8 @@ def side_by_side(pictures: tuple[Image.Image, ...]) -> Image.Image:
 def main(runs: Path = RUNS) -> None:
     films = [film(panel, runs) for panel in PANELS]
     frames = [side_by_side(pictures) for pictures in zip(*films, strict=True)]
-    palette = frames[FRAMES // 2].quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=3)  # with one for all frames, the file holds only what moves
+    # With one palette for all frames, the file holds only what moves.
+    palette = frames[FRAMES // 2].quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=3)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(IMAGES / "agents.gif", save_all=True, append_images=rest, duration=MILLISECONDS, loop=0)
 

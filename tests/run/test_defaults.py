@@ -173,19 +173,6 @@ def test_a_longer_task_gets_a_larger_budget_and_its_units_change_nothing(script,
     assert long["total_timesteps"] > short["total_timesteps"]
 
 
-@pytest.mark.parametrize(
-    "flags, pull",
-    [
-        ("", 0),
-        ("--total-timesteps 30000", 0.1),
-        ("--total-timesteps 30000 --action-repeat 2", 0),
-        ("--preset 1M", 0),
-    ],
-)
-def test_only_a_long_runs_planner_follows_its_policy(flags, pull, monkeypatch):
-    assert choices(TDMPC2, f"--env Pendulum-v1 {flags}", monkeypatch).policy_pull == pull
-
-
 @only([SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
 def test_init_keeps_the_widths_of_its_weights_on_a_larger_task(script, monkeypatch):
     script.train("--total-timesteps 1")
