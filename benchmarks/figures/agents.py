@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import imageio.v2 as imageio
 import numpy as np
 import tyro
+from imageio_ffmpeg import count_frames_and_secs
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from benchmarks.shared import IMAGES, ROOT, RUNS
@@ -44,8 +45,9 @@ def film(panel: Panel, runs: Path) -> list[Image.Image]:
     folder = runs / panel.run
     flags = ["--evaluate", str(folder / "last.pt"), "--video", "--eval-episodes", str(panel.episode)]
     subprocess.run([sys.executable, ROOT / f"{panel.script}.py", *flags], check=True)
+    length, _ = count_frames_and_secs(folder / "video.mp4")
+    last = min(panel.shown, length) - 1
     with imageio.get_reader(folder / "video.mp4") as video:
-        last = min(panel.shown, video.count_frames()) - 1
         frames = [video.get_data(index) for index in np.linspace(0, last, FRAMES, dtype=int)]
     return [ImageOps.fit(Image.fromarray(frame), (SIDE, SIDE)) for frame in frames]
 
