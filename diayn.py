@@ -7,7 +7,7 @@ Paper: Eysenbach et al., Diversity is All You Need: Learning Skills without a Re
 https://arxiv.org/abs/1802.06070. The learner is soft actor-critic, as in sac_rnn.py but without memory.
 Departures from it (docs/diayn.md has the reasons):
 - The policy is one squashed Gaussian, with twin critics and no value network.
-- For a body that travels, the discriminator sees only its velocity along the ground.
+- For Gymnasium's MuJoCo bodies, the discriminator sees only the velocity along the ground.
 - Observations are standardised. Few skills, and small networks.
 
 The file reads: networks, losses, update, replay buffer, loop. Evaluation, discrete actions and normalisation follow.
