@@ -9,6 +9,7 @@ and Levine, Reinforcement Learning with Action Chunking, 2025, https://arxiv.org
 Departures from them (docs/fql.md has the reasons):
 - α is a Lagrange multiplier, which holds the policy's distance from the flow at a share of the data's own variance.
 - A chunk that an episode's end cuts short still teaches the critics.
+- Where actions are positions, the networks see a chunk as its offset from a linear prediction.
 - Online, half of each batch is the agent's own. Observations are standardised, and rewards scaled.
 - Smaller networks. `--preset paper` has the authors' settings.
 
@@ -20,6 +21,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -51,6 +53,7 @@ class Args(data.DataArgs, common.RunArgs):
     # Chunks and batches
     horizon: FromTask[Size] = 5  # H, the actions in a chunk, which all run open-loop; 1 is plain FQL
     short_chunks: bool = True  # the critics also learn from chunks that an episode's end cuts short
+    offsets: FromTask[bool] = False  # the networks see a chunk as its offset from a linear prediction from the state
     batch_size: Count = 128  # B, chunks per update
     offline_ratio: Fraction | None = 0.5  # online, the recording's share of a batch; None draws all rows alike
     prefill: Whole = 1000  # environment steps before updates go on; by default at most 3/5 of them
@@ -80,13 +83,15 @@ class Args(data.DataArgs, common.RunArgs):
 
     def fitted_defaults(self) -> dict[str, Any]:
         own = {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)} if self.total_timesteps else {}
-        return own | common.as_trained(self.init, "horizon", "units", "layers", "num_q", "normalize", "tanh_gelu")
+        inherited = ("horizon", "offsets", "units", "layers", "num_q", "normalize", "tanh_gelu")
+        return own | common.as_trained(self.init, *inherited)
 
 
 PAPER: dict[str, Any] = {
     "offline_updates": 1_000_000, "total_timesteps": 1_000_000, "eval_every": 100_000, "horizon": 5,
     "short_chunks": False, "batch_size": 256, "offline_ratio": None, "prefill": 5000, "alpha_lr": 0.0, "gamma": 0.99,
     "tau": 0.005, "units": 512, "layers": 4, "tanh_gelu": True, "lr": 3e-4, "normalize": False, "precision": "float32",
+    "offsets": False,
 }  # fmt: skip
 
 
@@ -95,7 +100,8 @@ def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) ->
     spans = recording.shuffled_spans()
     steps = env.time_limit or max(stop - first for first, stop in spans)  # in an episode
     small = common.count_numbers(env.observation_space) + common.count_numbers(env.action_space) <= 6
-    slowness = min(data.Control(recording, spans).autocorrelation(lag) for lag in range(1, 5))
+    control = data.Control(recording, spans)
+    slowness = min(control.autocorrelation(lag) for lag in range(1, 5))
     updates = 5000 if small else min(max(len(recording.end) // 10, 30_000), 200_000)
     actual_updates = updates if args.is_undecided("offline_updates") else args.offline_updates
     horizon = 5 if slowness > 0.5 and steps >= 100 else 1
@@ -105,6 +111,7 @@ def task_defaults(env: common.Recorder, recording: data.Episodes, args: Args) ->
         "total_timesteps": min(max((100 if small else 250) * steps, 2000), 50_000) if args.env else 0,
         "eval_every": min(actual_updates or updates, 50_000) // 2,
         "horizon": horizon,
+        "offsets": bool(control.position()),  # actions are positions to move to, and the present one is observed
         "target_distance": round(2 / chunk_size ** (2 / 3), 2),
         "gamma": round(min(max(1 - 2 / steps, 0.95), 0.99), 3),
         "units": 64 if small else 256,
@@ -139,7 +146,7 @@ class MLP(nn.Module):
         return in_float32(self.output, self.hidden(torch.cat(parts, -1)))
 
 
-def in_float32(layer: nn.Module, x: Tensor) -> Tensor:
+def in_float32(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For a last layer, when the others run in bf16, which resolves a Q of -100 to 0.5."""
     with torch.autocast(x.device.type, enabled=False):
         return layer(x.float())
@@ -201,7 +208,7 @@ def euler(flow: nn.Module, state: Tensor, x: Tensor, steps: int) -> Tensor:
     for step in range(steps):
         t = torch.full_like(x[:, :1], step / steps)
         x = x + flow(state, x, t) / steps
-    return x.clamp(-1, 1)
+    return x
 
 
 def td_target(reward: Tensor, discount: Tensor, next_q: Tensor, q_agg: str) -> Tensor:
@@ -246,6 +253,7 @@ class FQL(nn.Module):
         state_size = len(self.units.mean)
         chunk_size = args.horizon * self.units.size
 
+        self.offsets = Offsets(state_size, chunk_size)
         self.flow = MLP(state_size + chunk_size + 1, chunk_size, args)
         self.onestep = MLP(state_size + chunk_size, chunk_size, args)
         self.critics = Critics(state_size + chunk_size, args)
@@ -262,21 +270,21 @@ class FQL(nn.Module):
         args = self.args
         state = self.units.standardise(batch["obs"])
         next_state = self.units.standardise(batch["next_obs"])
-        chunk = batch["action"].flatten(1)
+        chunk = self.offsets.from_chunk(state, batch["action"].flatten(1))
         valid = batch["valid"].repeat_interleave(self.units.size, 1)  # false past the episode's end
 
         # The one-step policy stays near the flow's chunk for the same noise, and climbs Q.
         noise = torch.randn_like(chunk)
         proposed = self.onestep(state, noise)
         with torch.no_grad():
-            sampled = self.euler(self.flow, state, noise, args.flow_steps)
+            sampled = self.offsets.clip(state, self.euler(self.flow, state, noise, args.flow_steps))
         torch.clear_autocast_cache()  # the flow's weights were just cast to bf16 with no gradient, and next need one
-        proposed_q = self.critics(state, proposed.clamp(-1, 1))
+        proposed_q = self.critics(state, self.offsets.clip(state, proposed))
 
         if args.short_chunks:  # the flow supplies the missing actions, so no padding gives an ending away
             chunk = torch.where(valid, chunk, sampled)
         with torch.no_grad():
-            next_chunk = self.onestep(next_state, torch.randn_like(chunk)).clamp(-1, 1)
+            next_chunk = self.offsets.clip(next_state, self.onestep(next_state, torch.randn_like(chunk)))
             next_q = self.targets(next_state, next_chunk)
             target = td_target(batch["reward"] / self.units.reward_scale, batch["discount"], next_q, args.q_agg)
         q = self.critics(state, chunk)
@@ -322,6 +330,7 @@ class Policy(nn.Module):
     def __init__(self, agent: FQL) -> None:
         super().__init__()
         self.units = agent.units
+        self.offsets = agent.offsets
         self.onestep = agent.onestep
         self.horizon = agent.args.horizon
         self.state_size = 1 + self.horizon * self.units.size
@@ -329,7 +338,8 @@ class Policy(nn.Module):
     def act(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """The chunk's next action. With none left, as in a state of zeros, it draws a new chunk. -> (B, A)"""
         left, chunk = state[:, :1], state[:, 1:]
-        drawn = self.onestep(self.units.standardise(obs), common.noise(torch.randn, chunk)).clamp(-1, 1)
+        seen = self.units.standardise(obs)
+        drawn = self.offsets.to_chunk(seen, self.onestep(seen, common.noise(torch.randn, chunk)))
         chunk = torch.where(left == 0, drawn, chunk.roll(-self.units.size, 1))
         left = torch.where(left == 0, self.horizon, left) - 1
         return chunk[:, : self.units.size], torch.cat([left, chunk], 1)
@@ -435,6 +445,8 @@ def learn(agent: FQL, env: common.Recorder, recording: data.Episodes, run: commo
     envs = common.Envs(env, args, data.make_env, first_step=args.offline_updates)
     if args.normalize:
         fit_scales(agent, recording)
+    if args.offsets:
+        fit_offsets(agent, recording)
     initialise(agent, run, args)
     known, _ = recording.outcomes()
     pool = data.weighted(recording.origins()[known.numpy()], args.dataset_weights)
@@ -532,6 +544,49 @@ class Units(common.BoxActions):
     def standardise(self, obs: Tensor) -> Tensor:
         state = (obs - self.mean) / self.std
         return state.clamp(-10, 10) if self.clips else state
+
+
+class Offsets(nn.Module):
+    """A chunk, less what a linear map of the state predicts, in units of that error. Until it is fitted, the chunk.
+
+    A position to move to is mostly the present one. What matters is the small rest, which a network would blur.
+    """
+
+    def __init__(self, state_size: int, chunk_size: int) -> None:
+        super().__init__()
+        self.map = nn.Buffer(torch.zeros(1 + state_size, chunk_size))  # the first row is the intercept
+        self.scale = nn.Buffer(torch.ones(chunk_size))
+
+    def fit(self, state: Tensor, chunk: Tensor) -> None:
+        """Ridge regression. (N, S), (N, H A)"""
+        inputs = F.pad(state, (1, 0), value=1).double()
+        ridge = 1e-4 * len(inputs) * torch.eye(inputs.shape[1]).to(inputs)
+        self.map.copy_(torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ chunk.double()))
+        errors = chunk.to(self.map) - self.predict(state.to(self.map))
+        self.scale.copy_(errors.square().mean(0).sqrt().clamp(min=0.01))
+
+    def predict(self, state: Tensor) -> Tensor:
+        return self.map[0] + in_float32(lambda x: x @ self.map[1:], state)
+
+    def from_chunk(self, state: Tensor, chunk: Tensor) -> Tensor:
+        return (chunk - self.predict(state)) / self.scale
+
+    def to_chunk(self, state: Tensor, offsets: Tensor) -> Tensor:
+        return (self.predict(state) + self.scale * offsets).clamp(-1, 1)
+
+    def clip(self, state: Tensor, offsets: Tensor) -> Tensor:
+        """The nearest offsets whose actions are within their bounds."""
+        return self.from_chunk(state, self.to_chunk(state, offsets))
+
+
+def fit_offsets(agent: FQL, recording: data.Episodes) -> None:
+    """On evenly spaced chunks. Past an episode's end, the chunk's first action stands in."""
+    table = recorded_transitions(recording, agent.units)
+    count = len(table["obs"])
+    rows = torch.arange(0, count, 1 + count // 50_000)[:, None] + torch.arange(agent.args.horizon)
+    batch = chunks(table, rows.clamp(max=count - 1), rows < count, agent.args)
+    actions = torch.where(batch["valid"][..., None], batch["action"], batch["action"][:, :1])
+    agent.offsets.fit(agent.units.standardise(batch["obs"].to(agent.device)).cpu(), actions.flatten(1))
 
 
 def fit_scales(agent: FQL, recording: data.Episodes) -> None:

@@ -38,8 +38,8 @@ def main(checkpoint: Path, /) -> None:
         noise = torch.randn(len(obs), args.horizon)
     actions = {
         "the data": recorded,
-        "the flow": fql.euler(agent.flow, state, noise, args.flow_steps),
-        "the one-step policy": agent.onestep(state, noise).clamp(-1, 1),
+        "the flow": agent.offsets.to_chunk(state, fql.euler(agent.flow, state, noise, args.flow_steps)),
+        "the one-step policy": agent.offsets.to_chunk(state, agent.onestep(state, noise)),
     }
 
     figure = Figure(figsize=(10, 3.2), layout="constrained")

@@ -37,10 +37,10 @@ def small_agent(**settings):
 
 
 @pytest.mark.parametrize("steps", [1, 4])
-def test_euler_integrates_from_t_0_and_clips_only_the_end(steps):
+def test_euler_integrates_from_t_0(steps):
     noise = torch.tensor([[-3.0], [0.0], [0.9]])
-    close(fql.euler(lambda _, x, t: torch.full_like(x, 2.5), noise, noise, steps), (noise + 2.5).clamp(-1, 1))
-    close(fql.euler(lambda _, x, t: t, noise, noise, steps), (noise + (steps - 1) / (2 * steps)).clamp(-1, 1))
+    close(fql.euler(lambda _, x, t: torch.full_like(x, 2.5), noise, noise, steps), noise + 2.5)
+    close(fql.euler(lambda _, x, t: t, noise, noise, steps), noise + (steps - 1) / (2 * steps))
 
 
 def test_two_draws_give_the_variance_of_the_valid_actions():
@@ -249,6 +249,49 @@ def test_only_slow_actions_are_chunked(period, horizon):
     np.savez("data.npz", observations=steps, actions=actions, rewards=actions[:, 0], terminals=steps[:, 0] % 200 == 199)
     FQL.cli("--dataset data.npz --run-dir run --offline-updates 1 --device cpu")
     assert checkpoint()["args"]["horizon"] == horizon
+
+
+# ---- Offsets ----
+
+
+def test_offsets_are_the_linear_fits_errors_in_their_own_units():
+    state = torch.tensor([[-1.0], [-1.0], [1.0], [1.0]])
+    errors = torch.tensor([[-1.0], [1.0], [-1.0], [1.0]])
+    chunk = 0.2 + 0.5 * state + 0.1 * errors
+    offsets = fql.Offsets(1, 1)
+    assert torch.equal(offsets.from_chunk(state, chunk), chunk)
+
+    offsets.fit(state, chunk)
+    close(offsets.from_chunk(state, chunk), errors, atol=1e-3, rtol=0)
+    close(offsets.to_chunk(state, errors), chunk, atol=1e-3, rtol=0)
+    close(offsets.clip(state, 5 * errors), torch.tensor([[-5.0], [5.0], [-5.0], [3.0]]), atol=1e-2, rtol=0)
+
+
+def save_servo(name):
+    """A joint follows the position that it is sent, which is 2 ahead of it, give or take 1."""
+    random = np.random.default_rng(0)
+    ahead = random.uniform(1, 3, (20, 30))
+    joint = random.uniform(-100, 100, (20, 1)) + 0.5 * (ahead.cumsum(1) - ahead)
+    columns = {"observations": joint, "actions": joint + ahead}
+    columns = {key: x.reshape(-1, 1) for key, x in columns.items()}
+    np.savez(name, **columns, rewards=np.ones(600), timeouts=np.arange(600) % 30 == 29)
+
+
+def test_positions_are_learned_as_offsets_and_exported_as_positions():
+    save_servo("servo.npz")
+    FQL.cli("--dataset servo.npz --run-dir run --offline-updates 200 --device cpu --export")
+    assert checkpoint()["args"]["offsets"]
+    policy = torch.export.load("run/policy.pt2").module()
+    torch.manual_seed(0)
+    for joint in (-50.0, 50.0):
+        ahead = torch.cat([policy(torch.tensor([joint]), torch.zeros(2))[0] for _ in range(50)]) - joint
+        assert ahead.mean().item() == pytest.approx(2, abs=0.7) and ahead.std() < 1.5
+
+
+def test_other_actions_are_learned_as_they_are():
+    save_recording("data.npz")
+    offline_alone("--dataset data.npz --run-dir run")
+    assert not checkpoint()["args"]["offsets"] and not checkpoint()["networks"]["offsets"]["map"].any()
 
 
 @pytest.mark.slow

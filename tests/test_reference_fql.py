@@ -80,7 +80,7 @@ def test_there_are_files():
 def test_acting(path, monkeypatch):
     file, agent = build(path)
     obs, noise = file["act/obs"], file["act/draw/noise"]
-    flowed = fql.euler(agent.flow, obs, noise, agent.args.flow_steps)
+    flowed = agent.offsets.clip(obs, fql.euler(agent.flow, obs, noise, agent.args.flow_steps))
     assert_matches(flowed.unflatten(1, (agent.args.horizon, -1)), file, "act/flow_action")
 
     serve(monkeypatch, "randn", [noise, *torch.randn(agent.args.horizon, *noise.shape)])
@@ -111,7 +111,7 @@ def test_updates(path, monkeypatch):
         ours["batch/mask"] = batch["discount"] / args.gamma**args.horizon
         ours |= {"onestep_action": seen["onestep"][0], "next_action": seen["onestep"][1].clamp(-1, 1)}
         ours |= {"actor_q": seen["critics"][0], "q": seen["critics"][1], "next_q": seen["targets"][0]}
-        ours |= {"velocity": seen["flow"][-1], "flow_action": seen["euler"][0]}
+        ours |= {"velocity": seen["flow"][-1], "flow_action": seen["euler"][0].clamp(-1, 1)}
         losses = {f"loss/{name}": metrics[f"losses/{name}"] for name in ("critic", "flow", "distill", "q")}
         ours |= losses | {"loss/total": sum(losses.values()) + (args.alpha - 1) * losses["loss/distill"]}
         ours |= {f"after/{key}": leaf for key, leaf in leaves(agent).items()}
