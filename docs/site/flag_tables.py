@@ -20,6 +20,8 @@ def code(value: Any) -> str:
     """As the command line takes it."""
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, float):
+        return f"`{value:g}`"
     words = " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return f"`{words}`" if words else ""
 
@@ -31,11 +33,15 @@ def meaning(comment: str, hint: Any) -> str:
     return f"{text}<br>Choices: {choices}" if choices else text
 
 
+def defaults_of(cls: type) -> dict[str, str]:
+    defaults = {name: code(value) for name, value in vars(cls()).items()}
+    return defaults | dict.fromkeys(common.parsing.from_task(cls), "from the task")
+
+
 def table(cls: type) -> str:
     """A row for each flag that the class itself declares."""
     hints = get_type_hints(cls)
-    defaults = {name: code(value) for name, value in vars(cls()).items()}
-    defaults |= dict.fromkeys(common.parsing.from_task(cls), "from the task")
+    defaults = defaults_of(cls)
     commented = re.findall(r"^    (\w+): (?!tyro.conf.Suppress).*?  # (.*)", inspect.getsource(cls), re.MULTILINE)
     rows = [
         f"| `{common.flags.flag(name)}` | {defaults[name]} | {meaning(comment, hints[name])} |"
@@ -45,12 +51,25 @@ def table(cls: type) -> str:
     return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows])
 
 
+def preset_table(cls: type, presets: dict[str, dict[str, Any]]) -> str:
+    """A row for each flag that a preset sets, and a column for each preset."""
+    lines = [["Flag", "Default", *(f"`{name}`" for name in presets)], ["---"] * (2 + len(presets))]
+    for name, default in defaults_of(cls).items():
+        if any(name in preset for preset in presets.values()):
+            values = (code(preset[name]) if name in preset else default for preset in presets.values())
+            lines.append([f"`{common.flags.flag(name)}`", default, *values])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
 def sections() -> Iterator[str]:
     yield f"## Every script\n\n{table(common.RunArgs)}"
     for name, script in MODULES.items():
         if hasattr(script, "SharedArgs"):
             yield f"## Every PVN script\n\n{table(script.SharedArgs)}"
         yield f"## {name}.py\n\n{table(script.Args)}"
+        if hasattr(script, "PAPER"):
+            presets = getattr(script, "PRESETS", {"paper": script.PAPER})
+            yield f"### Presets of {name}.py\n\n{preset_table(script.Args, presets)}"
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:

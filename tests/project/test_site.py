@@ -56,3 +56,9 @@ def test_the_reference_has_every_flag(script):
     rows = "\n".join(table(base) for base in cls.__mro__ if is_dataclass(base))
     wanted = {flag(name) for name in vars(cls()).keys() - {"resolved", "keeps_wrappers", "undecided", "unshortened"}}
     assert set(re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)) == wanted
+
+
+def test_a_presets_values_stand_beside_the_defaults():
+    table = hook("flag_tables")["preset_table"](DREAMER.module.Args, {"a": {"units": 400}, "b": {"gamma": 0.5}})
+    rows = ["| `--units` | `64` | `400` | `64` |", "| `--gamma` | from the task | from the task | `0.5` |"]
+    assert set(table.splitlines()[2:]) == set(rows)
