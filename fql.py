@@ -204,7 +204,7 @@ def flow_loss(flow: nn.Module, state: Tensor, chunk: Tensor, valid: Tensor) -> T
 
 
 def euler(flow: nn.Module, state: Tensor, x: Tensor, steps: int) -> Tensor:
-    """A chunk like the data's: follow dx/dt = v(s, x, t) from the noise at t = 0, to t = 1."""
+    """A sample like the data's, not yet clipped: follow dx/dt = v(s, x, t) from the noise at t = 0, to t = 1."""
     for step in range(steps):
         t = torch.full_like(x[:, :1], step / steps)
         x = x + flow(state, x, t) / steps
@@ -283,6 +283,8 @@ class FQL(nn.Module):
 
         if args.short_chunks:  # the flow supplies the missing actions, so no padding gives an ending away
             chunk = torch.where(valid, chunk, sampled)
+        elif args.offsets:  # the next episode's positions would be huge ones
+            chunk = valid * chunk
         with torch.no_grad():
             next_chunk = self.offsets.clip(next_state, self.onestep(next_state, torch.randn_like(chunk)))
             next_q = self.targets(next_state, next_chunk)
@@ -445,9 +447,9 @@ def learn(agent: FQL, env: common.Recorder, recording: data.Episodes, run: commo
     envs = common.Envs(env, args, data.make_env, first_step=args.offline_updates)
     if args.normalize:
         fit_scales(agent, recording)
-    if args.offsets:
-        fit_offsets(agent, recording)
     initialise(agent, run, args)
+    if args.offsets and not agent.offsets.map.any():  # or else --init brought the map that its weights need
+        fit_offsets(agent, recording)
     known, _ = recording.outcomes()
     pool = data.weighted(recording.origins()[known.numpy()], args.dataset_weights)
     replay = Replay(recorded_transitions(recording, agent.units), pool, args)
@@ -480,6 +482,7 @@ def learn(agent: FQL, env: common.Recorder, recording: data.Episodes, run: commo
 
 def initialise(agent: FQL, run: common.Run, args: Args) -> None:
     """For --init. Actions keep the scale at which they were learned, where the environment's bounds allow that."""
+    common.require_as_trained(args, args.init, "offsets")
     units = agent.units
     low, high = units.low.clone(), units.high.clone()
     chosen = [agent.log_alpha] if args.alpha != Args.alpha or not args.alpha_lr else []  # then --alpha sets it
@@ -547,7 +550,7 @@ class Units(common.BoxActions):
 
 
 class Offsets(nn.Module):
-    """A chunk, less what a linear map of the state predicts, in units of that error. Until it is fitted, the chunk.
+    """A chunk, less what a linear map of the state predicts, in units of that error. Before `fit`, the chunk itself.
 
     A position to move to is mostly the present one. What matters is the small rest, which a network would blur.
     """

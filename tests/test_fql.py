@@ -288,6 +288,21 @@ def test_positions_are_learned_as_offsets_and_exported_as_positions():
         assert ahead.mean().item() == pytest.approx(2, abs=0.7) and ahead.std() < 1.5
 
 
+def test_init_keeps_the_offsets_that_fit_and_fits_the_others_anew():
+    save_servo("servo.npz")
+    np.savez("far.npz", **dict(np.load("servo.npz")) | {"actions": np.load("servo.npz")["actions"] + 30})
+    offline_alone("--dataset servo.npz --offsets --run-dir first")
+    offline_alone("--dataset far.npz --init first/last.pt --run-dir same")
+    offline_alone("--dataset far.npz --init first/last.pt --horizon 1 --run-dir shorter")
+    first, same, shorter = (
+        checkpoint(f"{name}/last.pt")["networks"]["offsets"] for name in ("first", "same", "shorter")
+    )
+    close(same, first)
+    assert shorter["map"][0, 0] > first["map"][0, 0] + 0.1  # in the first run's units, where these actions are larger
+    with refused("--offsets"):
+        offline_alone("--dataset servo.npz --init first/last.pt --no-offsets --run-dir other")
+
+
 def test_other_actions_are_learned_as_they_are():
     save_recording("data.npz")
     offline_alone("--dataset data.npz --run-dir run")
