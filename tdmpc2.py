@@ -99,7 +99,7 @@ class Args(common.RunArgs):
     iterations: Count = 3  # MPPI iterations per decision; 2 more with 20 or more action dimensions
     temperature: NonNegative = 0.5  # an elite's weight is proportional to exp(this · its value)
     std_range: tuple[float, float] = (0.05, 2.0)  # bounds of the planner's σ, which starts at the upper one
-    policy_pull: NonNegative = 0.1  # κ: late in a long run, a greedy plan pays κ S per squared distance from π's
+    policy_pull: NonNegative = 0.1  # κ: where episodes terminate, late greedy plans pay κ S for straying from π's
     hard_termination: bool = False  # as the authors: a plan ends where termination is likelier than not
 
     def check(self) -> None:
@@ -512,7 +512,7 @@ def plan(model: WorldModel, start: Tensor, last_mean: Tensor, explore: bool, arg
         sampled = (mean[:, None] + std[:, None] * epsilon).clamp(-1, 1)
         plans = torch.cat([proposed, sampled], 1)
         values = plan_values(model, start, plans, args)
-        if args.policy_pull and args.policy_candidates and not explore:
+        if args.policy_pull and args.policy_candidates and model.episodic and not explore:
             values = values - straying_costs(model, proposed, plans, args)
         elites, weights, mean, std = refit(plans, values, args)
 

@@ -231,9 +231,13 @@ def test_a_plans_value_by_hand(flags, ends, survives):
     assert tdmpc2.plan_values(model, torch.rand(1, 16), torch.rand(1, 1, 2, 2), agent.args) == 0
 
 
-@pytest.mark.parametrize("explore, seen, cost", [(False, 30_000, 2), (True, 30_000, 0), (False, 29_999, 0)])
-def test_late_in_a_run_a_plan_pays_for_leaving_the_policys_unless_it_explores(explore, seen, cost, monkeypatch):
+@pytest.mark.parametrize(
+    "explore, seen, episodic, cost",
+    [(False, 30_000, True, 2), (True, 30_000, True, 0), (False, 29_999, True, 0), (False, 30_000, False, 0)],
+)
+def test_where_episodes_end_a_late_greedy_plan_pays_for_leaving_the_policys(explore, seen, episodic, cost, monkeypatch):
     agent = build("--policy-candidates 2 --policy-pull 0.5")
+    agent.model.episodic = episodic
     agent.model.encoder.moments[0].count.fill_(seen)
     agent.model.q_scale.fill_(4)
     proposed = torch.stack([torch.zeros(1, 3, 2), torch.ones(1, 3, 2)], 1)
