@@ -11,6 +11,7 @@ and the gradient penalty, Kostrikov et al., Discriminator-Actor-Critic, ICLR 201
 Departures from the first (docs/gail.md has the reasons):
 - PPO takes the place of TRPO, and D is the probability of the expert, not of the policy.
 - The discriminator takes several steps an iteration, with a gradient penalty. Terminations enter an absorbing state.
+- Plain PPO explores with held noise, and leaves the policy alone, until a reward varies or an episode terminates.
 - On a larger task the policy starts from behaviour cloning. `--bc-epochs 0` is GAIL alone.
 
 The file reads: networks, discriminator, generator, iteration, loop, demonstrations, cloning. Normalisation follows.
@@ -376,6 +377,7 @@ class Progress:
     standardised: bool = False
     cloning_epochs: int = 0
     iterations: int = 0
+    silent_iterations: int = 0  # the first so many, before a reward varied or an episode terminated
     beta: float = 1.0
     scores: dict[str, float] = field(default_factory=dict)  # of the demonstrations, for the result
 
@@ -546,6 +548,7 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         return
     expert_inputs = expert_samples(expert, demos, args) if expert else torch.empty(0)
 
+    progress = agent.progress
     while run.step < args.total_timesteps:
         if args.anneal_lr:
             agent.optimizers["policy"].param_groups[0]["lr"] = args.actor_lr * (1 - run.step / args.total_timesteps)
@@ -553,9 +556,11 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
         if args.algo == "gail" and not args.absorbing and rollout["terminal"].any():
             warnings.warn("With --no-absorbing, the reward's sign alone favours long or short episodes.", stacklevel=1)
 
-        warming_up = cloning_epochs(args) > 0 and agent.progress.iterations < args.warmup_iterations
+        warming_up = cloning_epochs(args) > 0 and progress.iterations < args.warmup_iterations
         too_few = args.init is not None and run.step < args.rollout_steps  # to improve on a trained policy
-        hold_policy = warming_up or too_few
+        is_silent = args.algo == "rl" and progress.silent_iterations == progress.iterations and not has_signal(rollout)
+        progress.silent_iterations += is_silent
+        hold_policy = warming_up or too_few or is_silent
         metrics, memory["critic_state"] = agent.update(rollout, expert_inputs, memory["critic_state"], hold_policy)
         if not demos.rows:  # nothing showed where a good policy goes, so the statistics follow the learner
             agent.policy.moments.track(rollout["raw_obs"])
@@ -567,16 +572,38 @@ def learn(agent: GAIL, env: common.Recorder, run: common.Run, args: Args) -> Non
             run.log_evaluation(common.validate(make_player(agent), args, envs))
         run.checkpoint()
 
-    if not agent.optimizers["policy"].state:
+    if is_seeking(progress):
+        common.say("No reward varied and no episode terminated, so PPO had nothing to learn from. Shape the reward.")
+    elif not agent.optimizers["policy"].state:
         wait = "it waits --warmup-iterations after cloning, and a whole rollout after --init"
         common.say(f"PPO made no update to the policy: {wait}. Raise --total-timesteps.")
+
+
+def has_signal(rollout: Tensors) -> bool:
+    """Until one has, the advantages are the critic's own errors. Normalised, they would collapse the policy."""
+    return bool(rollout["terminal"].any() or rollout["reward"].min() < rollout["reward"].max())
+
+
+def is_seeking(progress: Progress) -> bool:
+    return progress.silent_iterations == progress.iterations > 0
+
+
+def held(noise: Tensor) -> Tensor:
+    """Each environment keeps a draw for 1 to 16 steps, since independent noise seldom gets a body far. (R, N, A)"""
+    steps, count, _ = noise.shape
+    spans = 2 ** torch.randint(5, (count,))
+    return noise[torch.arange(steps)[:, None] // spans * spans, torch.arange(count)]
 
 
 def collect(agent: GAIL, envs: common.Envs, memory: common.Memory, budget: int, run: common.Run) -> Tensors:
     """A rollout of `budget` steps, rounded up to as many in each environment. An episode may go on into the next."""
     count = len(envs) * math.ceil(budget / len(envs))
+    noises = agent.policy.noise(count).unflatten(0, (-1, len(envs)))
+    if is_seeking(agent.progress):
+        noises = held(noises)
+
     steps = []
-    for noise in agent.policy.noise(count).to(agent.device).split(len(envs)):
+    for noise in noises.to(agent.device):
         if envs.exclusive and run.evaluation_due():  # it needs an episode's end, which is seldom a rollout's
             run.log_evaluation(common.validate(make_player(agent), agent.args, envs))
         if envs.reset():

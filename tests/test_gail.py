@@ -3,6 +3,7 @@
 import copy
 import math
 import signal
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -389,6 +390,42 @@ def test_cloning_alone_ends_with_one_policy_and_one_score(capsys):
     assert "bc_return_mean" not in result and capsys.readouterr().err.count("evaluation") == 1
     assert [value for _, tag, value in metrics() if tag == "eval/return"] == [pytest.approx(result["return_mean"])]
     assert same_weights("run/bc.pt", "run/last.pt") and same_weights("run/best.pt", "run/last.pt")
+
+
+@pytest.mark.parametrize("event", [None, {"reward": 2.0}])
+def test_plain_ppo_moves_its_policy_only_from_the_first_signal_on(spy, capsys, event):
+    random_steps = GAIL.args().random_steps
+    spy.at_step |= {step: lambda: {"reward": 1.0} for step in range(100)}
+    spy.at_step[random_steps + 12] = lambda: event or {"reward": 1.0}
+    GAIL.train("--algo rl --bc-epochs 0 --keep-every 5 --total-timesteps 20 --eval-every 0")
+    layers = [checkpoint(f"run/step-{step}.pt")["networks"]["policy"]["net.mlp.0.weight"] for step in (5, 10, 15, 20)]
+    assert [not before.equal(after) for before, after in pairwise(layers)] == [False, bool(event), bool(event)]
+    assert ("nothing to learn from" in capsys.readouterr().err) == (event is None)
+
+
+def test_a_termination_is_a_signal():
+    rewards = torch.ones(2)
+    assert gail.has_signal({"reward": rewards, "terminal": torch.tensor([False, True])})
+    assert not gail.has_signal({"reward": rewards, "terminal": torch.tensor([False, False])})
+
+
+def test_noise_is_held_only_while_seeking_and_each_environment_keeps_its_own():
+    noise = torch.arange(32.0)[:, None, None] + 100 * torch.arange(200)[:, None]
+    held = gail.held(noise)[..., 0]
+    assert (held // 100 == torch.arange(200)).all()
+    assert {len(column.unique()) for column in held.T} == {2, 4, 8, 16, 32}
+
+    agent, collect = build("--algo rl")
+
+    def repeats():
+        rollouts = [collect(8) for _ in range(10)]
+        return any(((rows["action"] - rows["outputs"]).diff(dim=0).abs() < 1e-5).all(1).any() for rows in rollouts)
+
+    assert not repeats()
+    agent.progress.iterations = agent.progress.silent_iterations = 1
+    assert repeats()
+    agent.progress.iterations = 2
+    assert not repeats()
 
 
 def test_a_run_whose_policy_never_leaves_the_warm_up_says_so(capsys):
