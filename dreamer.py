@@ -10,6 +10,7 @@ https://arxiv.org/abs/1912.01603. Departures from it (docs/dreamer.md has the re
 - While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
 - Most sequences continue those of the last batch, and the learning rates are annealed to 0.
 - Imagined rollouts start from every second replayed state, which halves their cost.
+- Where episodes terminate, a pathwise actor's values are capped at the best reward for ever.
 - An entropy bonus, and REINFORCE for discrete actions, both as in DreamerV2.
 - A state's value counts the rewards after it, and free nats apply per step, both as in DreamerV3.
 
@@ -420,6 +421,7 @@ class Critic(nn.Module):
         if args.target_critic_every:
             self.frozen = copy.deepcopy(self.live).requires_grad_(False)
         self.updates = nn.Buffer(torch.tensor(0))
+        self.best_reward = nn.Buffer(torch.tensor(0.0))  # in any batch so far, or the 0 that follows a termination
 
     def forward(self, state: Tensor) -> Tensor:
         return self.live[0](state).squeeze(-1)
@@ -524,13 +526,24 @@ class Dreamer(nn.Module):
     def values(self, states: Tensor) -> Tensor:
         return self.value_baseline() + self.critic(states)
 
+    def capped(self, values: Tensor) -> Tensor:
+        """At the best reward for ever. Where episodes end, all safe states are near it, and only errors are above.
+
+        A pathwise actor would climb those errors, and the critic would then learn them.
+        """
+        if self.args.soft or not self.pathwise:  # a soft value also counts entropy
+            return values
+        scale, offset = self.model.reward_units()
+        best = scale * self.model.reward_moments.standardise(self.critic.best_reward) + offset
+        return values.minimum(torch.where(self.model.seen_terminal, best / (1 - self.args.gamma), math.inf))
+
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
         args = self.args
         dream = self.imagine(self.model, self.actor, start, args)
         weights = reach_weights(start_terminal, dream.discounts)
 
-        values = self.values(dream.states)
+        values = self.capped(self.values(dream.states))
         returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
 
         losses = {
@@ -553,6 +566,7 @@ class Dreamer(nn.Module):
             loss, states, metrics = self.model_loss(self.model, batch, self.args, before)
         self.last_states = states[-1].detach()
         metrics |= self.descend("model", loss)
+        self.critic.best_reward.clamp_(min=batch["reward"].max())
 
         every = self.args.dream_every
         rows = slice((len(states) - 1) % every, None, every)  # so that the last time step is among them
@@ -599,13 +613,13 @@ def variant_losses(agent: Dreamer, start: Tensor, start_terminal: Tensor) -> tup
         bonus = 0.0
 
     # Of twin critics, the lower counts.
-    values = values_of_each(agent, critic.live, dream.states).amin(0)
+    values = agent.capped(values_of_each(agent, critic.live, dream.states).amin(0))
     returns = lambda_return(rewards, dream.discounts, values[1:], args.lam)
 
     # Target networks give the critics' targets. The actor's returns stay those of the online critics.
     targets = returns
     if args.target_critic_every:
-        frozen_values = values_of_each(agent, critic.frozen, dream.states[1:].detach()).amin(0)
+        frozen_values = agent.capped(values_of_each(agent, critic.frozen, dream.states[1:].detach()).amin(0))
         targets = lambda_return(rewards, dream.discounts, frozen_values, args.lam)
 
     losses = {"actor": actor_loss(dream, returns, values[:-1], weights, agent.pathwise, bonus)}

@@ -146,6 +146,8 @@ def checkpoint_from_1(saved: Stored) -> Stored:
     if script in ("dreamer", "dreamer_v3", "planet"):
         # With no reward counted as 0 so far, the reward's units are those that its head was trained in.
         saved["networks"]["model"].setdefault("reward_moments.zeros", torch.tensor(0))
+    if script == "dreamer":  # a reward that is too rare for the next batches may already have been learned
+        saved["networks"]["critic"]["best_reward"] = torch.tensor(torch.inf)
     if script == "diffusion_policy" and not (saved["args"]["env"] or saved["args"]["relative_to"]):
         weights = saved["networks"]["average"]  # its actions were clipped to these, within bounds that were not stored
         bounds = torch.cat([weights["action_scaler.low"], weights["action_scaler.high"]])

@@ -227,6 +227,34 @@ def test_the_losses_pair_each_step_with_its_own_value(monkeypatch, actions):
     assert losses["actor"] == (-6 if actions == "box" else 3 * (6 - 3))
 
 
+@pytest.mark.parametrize(
+    "flags, actions, ending, is_capped",
+    [
+        ("", "box", "terminated", True),
+        ("", "box", "truncated", False),
+        ("", "discrete", "terminated", False),
+        ("--temperature 1", "box", "terminated", False),
+    ],
+)
+def test_where_episodes_end_a_value_is_capped_at_the_best_reward_for_ever(flags, actions, ending, is_capped):
+    agent, replay = build(f"--gamma 0.5 {flags}", actions=actions, ending=ending, length=2)
+    for best in (1000.0, 3.0):
+        batch = replay.sample(3, 4)
+        agent.update(batch | {"reward": torch.full_like(batch["reward"], best)})
+    ceiling = 2 * 1000 / torch.hypot(*agent.model.reward_moments.units())
+    close(agent.capped(torch.tensor([-5, 1e9])), torch.tensor([-5, ceiling if is_capped else 1e9]))
+
+
+def test_the_actor_gains_nothing_from_values_above_the_cap():
+    agent, _ = build("--entropy-bonus 0 --lam 0", ending="terminated", length=2)
+    make_constant(agent.model.reward_head, 0.0)
+    make_constant(agent.model.continue_head, 1.0)
+    agent.critic.live[0][-1].bias.data.fill_(1e4)
+    assert gradient_size(dream_losses(agent)["actor"], agent.actor) == 0
+    agent.critic.best_reward.fill_(1e4)
+    assert gradient_size(dream_losses(agent)["actor"], agent.actor) > 0
+
+
 @pytest.mark.parametrize("actions", ["box", "discrete"])
 def test_each_step_changes_its_own_network_only(actions):
     flags = "--twin-critics --target-critic-every 5 " + ("--auto-temperature" if actions == "box" else "")
