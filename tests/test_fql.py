@@ -267,6 +267,18 @@ def test_offsets_are_the_linear_fits_errors_in_their_own_units():
     close(offsets.clip(state, 5 * errors), torch.tensor([[-5.0], [5.0], [-5.0], [3.0]]), atol=1e-2, rtol=0)
 
 
+def test_the_critics_see_the_datas_chunks_as_offsets():
+    agent = small_agent()
+    agent.offsets.map[0] = 0.5
+    agent.offsets.scale.fill_(0.1)
+    seen = []
+    agent.critics.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    batch = {"obs": torch.zeros(1, 1), "next_obs": torch.zeros(1, 1), "action": torch.full((1, 3, 1), 0.7)}
+    batch |= {"valid": torch.ones(1, 3, dtype=torch.bool)}
+    agent.losses(batch | dict.fromkeys(("reward", "discount", "weight"), torch.ones(1)))
+    close(seen[-1], torch.full((1, 3), 2.0))
+
+
 def save_servo(name):
     """A joint follows the position that it is sent, which is 2 ahead of it, give or take 1."""
     random = np.random.default_rng(0)
