@@ -71,6 +71,7 @@ class SharedArgs(common.RunArgs):
     dataset: Corpus = ""  # the LANI corpus's folder; by default, templated instructions on random layouts
     layouts: Whole = 0  # train on at most this many layouts; 0 is all
     part: Literal["all", "major", "minor"] = "all"  # or on the first 80% of them, or on the last 20%
+    variety: Fraction = 1.0  # how much the second domain's light, floor, clutter and viewpoint vary; 0 is one look
     ablate: Literal["nothing", "text", "images", "pairing"] = "nothing"  # blank one, or fly another task's instruction
 
     # The model
@@ -843,7 +844,7 @@ class Before(nn.Module):
     def forget_unless_comparable(self, args: SharedArgs, checkpoint: Path) -> None:
         """Scores are not set beside those of other episodes."""
         stored = read_pvn(checkpoint)["args"]
-        deciding = ("env", "env_kwargs", "dataset", "ablate", "eval_episodes", "stop_threshold")
+        deciding = ("env", "env_kwargs", "dataset", "variety", "ablate", "eval_episodes", "stop_threshold")
         if any(stored[name] != vars(args)[name] for name in deciding):
             self.values.fill_(self.UNKNOWN)
 

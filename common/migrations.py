@@ -101,6 +101,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     if is_control and "max_episode_steps" not in flags["env_kwargs"]:  # with no limit, γ was for 500 decisions
         low, high = flags["discount_range"]
         flags["discount_range"] = [min(max(1 - flags["discount_denom"] / 500, low), high)] * 2
+    if script.startswith("pvn_"):
+        flags["variety"] = 0.0
     if script == "sac_rnn":
         flags["gamma_warmup"] = 0.0
     if script == "dreamer_v3_nature":

@@ -1,10 +1,11 @@
-"""Pictures: the drone's view in two styles, and the arena from above."""
+"""Pictures: the drone's view in the simulator, and the arena from above."""
 
 import math
-from functools import lru_cache
+from functools import cache
+from typing import Any
 
 import numpy as np
-from scipy.ndimage import gaussian_filter, uniform_filter
+from scipy.ndimage import gaussian_filter
 
 from .scene import SIDE, Layout, Pose, in_body_frame
 
@@ -20,7 +21,8 @@ LAKE = (60, 110, 190)
 FENCE_HEIGHT = 0.15
 SIZE = 0.4  # a landmark's width and height
 CELLS = 100  # across the ground
-HUE_SHIFT = np.array([[2, 2, -1], [-1, 2, 2], [2, -1, 2]], np.float32) / 3  # a turn of 60° about the grey axis
+ALTITUDE = 1.0
+PITCH = math.radians(25)
 
 
 def colours_of(landmark_class: int) -> tuple[np.ndarray, np.ndarray]:
@@ -28,19 +30,21 @@ def colours_of(landmark_class: int) -> tuple[np.ndarray, np.ndarray]:
     return COLOURS[landmark_class % 8], COLOURS[(landmark_class + landmark_class // 8) % 8]
 
 
-@lru_cache(2)
-def bare_ground(style: str) -> np.ndarray:
+def fenced(floor: np.ndarray) -> np.ndarray:
     """(2, CELLS + 2, CELLS + 2, 3). The rim is what lies outside: in layer 0 grey, and in layer 1 the fences."""
-    mottle = gaussian_filter(np.random.default_rng(0).normal(size=(CELLS, CELLS)), 1.5)[..., None]
-    stripes = (np.arange(CELLS) // 6 % 2)[:, None, None]
     ground = np.full((2, CELLS + 2, CELLS + 2, 3), OUTSIDE, np.uint8)
-    ground[:, 1:-1, 1:-1] = (70, 135, 60) + 45 * mottle if style == "sim" else (125, 105, 70) + 30 * stripes
+    ground[:, 1:-1, 1:-1] = floor
     ground[1, 0], ground[1, -1], ground[1, :, 0], ground[1, :, -1] = FENCES
     return ground
 
 
-def ground_of(layout: Layout, style: str) -> np.ndarray:
-    ground = bare_ground(style)
+@cache
+def grass() -> np.ndarray:
+    mottle = gaussian_filter(np.random.default_rng(0).normal(size=(CELLS, CELLS)), 1.5)[..., None]
+    return fenced((70, 135, 60) + 45 * mottle)
+
+
+def with_lake(ground: np.ndarray, layout: Layout) -> np.ndarray:
     if len(layout.lake):
         ground = ground.copy()
         ground[:, *(1 + layout.lake.T)] = LAKE
@@ -50,10 +54,9 @@ def ground_of(layout: Layout, style: str) -> np.ndarray:
 class Camera:
     """A pinhole with a horizontal field of view of 84°, at a fixed altitude and pitched down."""
 
-    altitude = 1.0
-    pitch = math.radians(25)
-
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int = 64, altitude: float = ALTITUDE, pitch: float = PITCH) -> None:
+        self.altitude = altitude
+        self.pitch = pitch
         self.width = width
         self.height = width * 3 // 4
         self.focal = width / 2 / math.tan(math.radians(42))
@@ -75,17 +78,17 @@ class Camera:
         below = self.altitude * math.cos(self.pitch) - forward * math.sin(self.pitch)
         return self.focal * max(abs(left) / self.width, abs(below) / self.height) < depth / 2
 
-    def view(self, layout: Layout, pose: Pose, style: str = "sim") -> np.ndarray:
-        """(height, width, 3) uint8"""
+    def view(self, layout: Layout, pose: Pose, ground: np.ndarray | None = None, sky: Any = SKY) -> np.ndarray:
+        """(height, width, 3) uint8. The sky is one colour, or one for each column."""
         frame = np.empty((self.height, self.width, 3), np.uint8)
-        frame[: self.horizon] = SKY
-        frame[self.horizon :] = self.ground(ground_of(layout, style), pose)
+        frame[: self.horizon] = sky
+        frame[self.horizon :] = self.ground(with_lake(grass() if ground is None else ground, layout), pose)
 
         landmarks = zip((in_body_frame(pose, *spot) for spot in layout.positions.tolist()), layout.classes, strict=True)
         for (forward, left), landmark_class in sorted(landmarks, reverse=True):  # far to near
             if forward > 0 and abs(left) < forward + 2 * SIZE:
                 self.draw(frame, forward, left, landmark_class)
-        return frame if style == "sim" else restyle(frame, pose)
+        return frame
 
     def ground(self, ground: np.ndarray, pose: Pose) -> np.ndarray:
         """A ray meets a fence if it lands outside, but is still inside when it has fallen to the fence's height."""
@@ -113,19 +116,12 @@ class Camera:
         frame[rows[row], column] = np.where(z[row] < 0.5, lower, upper)
 
 
-def restyle(frame: np.ndarray, pose: Pose) -> np.ndarray:
-    """A stand-in for a real camera: shifted hues, blur, noise and varying brightness. The pose is its seed."""
-    random = np.random.default_rng(np.array(pose, np.float32).view(np.uint32))
-    shifted = uniform_filter(frame.astype(np.float32) @ HUE_SHIFT, (2, 2, 1)) * random.uniform(0.6, 1.1)
-    return (shifted + 10 * random.standard_normal(frame.shape, np.float32)).clip(0, 255).astype(np.uint8)
-
-
 def overhead(layout: Layout, pixels: int = 64) -> np.ndarray:
     """The whole arena, with landmarks as discs. Like a map, it is indexed [x, y]."""
     shares = (np.arange(pixels) + 0.5) / pixels
     cells = 1 + (CELLS * shares).astype(int)
     cells[[0, -1]] = 0, -1
-    picture = ground_of(layout, "sim")[1].take(cells, 0).take(cells, 1)
+    picture = with_lake(grass(), layout)[1].take(cells, 0).take(cells, 1)
     for (x, y), landmark_class in zip(layout.positions, layout.classes, strict=True):
         squared = (SIDE * shares[:, None] - x) ** 2 + (SIDE * shares - y) ** 2
         picture[squared < (SIZE / 2) ** 2], picture[squared < (SIZE / 4) ** 2] = colours_of(landmark_class)

@@ -45,6 +45,7 @@ class Data:
         self.device = device
         self.env = make_env(args, lexicon)
         self.world = cast(Any, self.env.unwrapped)
+        self.world.variety = args.variety
         self.top_action = self.tensor(self.world.action_space.high)
         self.sources = list(self.world.files)
         if self.world.skipped:

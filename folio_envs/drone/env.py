@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Text
 from PIL import Image, ImageDraw
 
-from . import camera, flight, templates
+from . import camera, flight, second_domain, templates
 from .lani import Corpus
 from .scene import SIDE, Pose, Task
 
@@ -23,6 +23,7 @@ class Drone(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 3}
     side = SIDE
     begin = flight.Flight
+    variety = 1.0  # from 0 to 1: how much the "real" style differs from one episode to the next
 
     def __init__(
         self,
@@ -87,7 +88,9 @@ class Drone(gym.Env):
         return self.begin(task).follow_oracle()
 
     def view(self, task: Task, pose: Pose, style: str) -> np.ndarray:
-        return self.camera.view(task.layout, pose, style)
+        if style == "sim":
+            return self.camera.view(task.layout, pose)
+        return second_domain.look_of(task, self.camera.width, self.variety).view(task.layout, pose)
 
     def overhead(self, task: Task, pixels: int = 64) -> np.ndarray:
         return camera.overhead(task.layout, pixels)
