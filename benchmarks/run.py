@@ -1,9 +1,10 @@
 """Run a script's benchmarks, and keep one row per task and seed in benchmarks/results/SCRIPT.csv.
 
     python benchmarks/run.py dreamer                      # every task in benchmarks/tasks/dreamer.toml
-    python benchmarks/run.py dreamer pendulum cartpole --jobs 2
+    python benchmarks/run.py dagger flocking flocking-1-tap --seeds 1 2 --jobs 2
 
-Each run starts afresh in a process of its own, under runs/benchmarks/, and replaces its old row.
+Each run starts afresh in a process of its own, under runs/benchmarks/, and replaces its old row. Beside its `flags`
+and `seeds`, a task may have an `edit` of the script, as the old text and the new, and `tags` whose last values to keep.
 """
 
 import subprocess
@@ -15,27 +16,32 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tyro
 
-from benchmarks.shared import RESULTS, RUNS, Row, replace_rows, run_script, tasks_of
+from benchmarks.shared import RESULTS, RUNS, Row, last_logged, replace_rows, run_script, tasks_of
 
 
-def measure(script: str, task: str, flags: str, seed: int) -> Row:
-    result = run_script(script, f"{flags} --seed {seed}", RUNS / script / task / f"seed-{seed}")
-    rounded = {name: round(value, 3) for name, value in result.items() if isinstance(value, float)}
-    return {"task": task, "seed": seed} | result | rounded
+def measure(script: str, name: str, task: Row, seed: int) -> Row:
+    """In the flags, SEED stands for the seed, so that each can start from a checkpoint of its own."""
+    folder = RUNS / script / name / f"seed-{seed}"
+    flags = task["flags"].replace("SEED", str(seed))
+    result = run_script(script, f"{flags} --seed {seed}", folder, task.get("edit", ()))
+    result |= {tag: last_logged(folder, tag) for tag in task.get("tags", ())}
+    rounded = {key: round(value, 3) for key, value in result.items() if isinstance(value, float)}
+    return {"task": name, "seed": seed} | result | rounded
 
 
-def main(script: str, tasks: tuple[str, ...] = (), /, jobs: int = 1) -> None:
+def main(script: str, tasks: tuple[str, ...] = (), /, seeds: tuple[int, ...] = (), jobs: int = 1) -> None:
     """Run a script's benchmarks.
 
     Args:
         script: its name, without .py
         tasks: names from benchmarks/tasks/SCRIPT.toml; none means all
+        seeds: in place of each task's own
         jobs: runs at a time; keep it at 1 where the seconds matter
     """
     pool = ThreadPoolExecutor(jobs)
     runs = []
     for name, task in tasks_of(script, tasks).items():
-        runs += [pool.submit(measure, script, name, task["flags"], seed) for seed in task["seeds"]]
+        runs += [pool.submit(measure, script, name, task, seed) for seed in seeds or task["seeds"]]
 
     failures = []
     try:

@@ -12,6 +12,7 @@ import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -78,10 +79,29 @@ def commit_of(project: Path) -> str:
     return found.stdout.strip()
 
 
-def run_script(script: str, flags: str, folder: Path) -> Row:
+def edited_copy(script: str, edit: Sequence[str], folder: Path) -> Path:
+    """The script with one text replaced by another, as a reader would change it for an exercise."""
+    old, new = edit
+    source = (ROOT / f"{script}.py").read_text(encoding="utf-8")
+    if source.count(old) != 1:
+        sys.exit(f"{script}.py must have this text exactly once: {old}")
+    copy = folder / f"{script}.py"
+    folder.mkdir(parents=True, exist_ok=True)
+    copy.write_text(source.replace(old, new), encoding="utf-8")
+    return copy
+
+
+def last_logged(folder: Path, tag: str) -> float:
+    """The mean of a run's last ten values of a tag."""
+    values = [float(row["value"]) for row in read_table(folder / "metrics.csv") if row["tag"] == tag]
+    return fmean(values[-10:])
+
+
+def run_script(script: str, flags: str, folder: Path, edit: Sequence[str] = ()) -> Row:
     """The result of a new run in its own process, that process's peak memory and CPU time, and the commit."""
-    command = [sys.executable, str(ROOT / f"{script}.py"), *fresh_run(flags, folder)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    program = edited_copy(script, edit, folder / "edited") if edit else ROOT / f"{script}.py"
+    command = [sys.executable, str(program), *fresh_run(flags, folder)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=with_project()) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)

@@ -47,6 +47,8 @@ def test_every_task_has_its_scripts_flags(script):
     for task in tasks.values():
         assert task["seeds"]
         check_flags(script.name, task["flags"])
+        if "edit" in task:
+            assert task["edit"][1] in shared.edited_copy(script.name, task["edit"], Path()).read_text()
 
 
 def test_the_programs_have_their_scripts_flags():
@@ -87,7 +89,7 @@ def test_a_race_ends_at_the_goal_or_past_the_limit(monkeypatch):
 @pytest.mark.slow
 def test_the_runners_give_the_scripts_own_scores():
     flags = f"{TINY_PPO} --total-timesteps 20"
-    row = run.measure("gail", "tiny", flags, 3)
+    row = run.measure("gail", "tiny", {"flags": flags}, 3)
     result = json.loads(Path("runs/benchmarks/gail/tiny/seed-3/result.json").read_text())
     assert (row["task"], row["seed"], row["steps"]) == ("tiny", 3, 20)
     assert row["return_mean"] == result["return_mean"] and row["peak_mb"] > 0
@@ -95,6 +97,13 @@ def test_the_runners_give_the_scripts_own_scores():
     curve = list(timed_scores.timed_scores("gail", f"{flags} --seed 3", every=5))
     assert [point["steps"] for point in curve] == [5, 10, 15, 20]
     assert curve[-1]["return_mean"] == result["return_mean"]
+
+
+@pytest.mark.slow
+def test_a_task_runs_its_edit_and_keeps_its_tags():
+    edit = ["            run.log(metrics)\n        if run.eval", "            run.log({'charts/seven': 7})\n        if run.eval"]
+    task = {"flags": f"{TINY_PPO} --total-timesteps 20 --log-every 1", "edit": edit, "tags": ["charts/seven"]}
+    assert run.measure("gail", "edited", task, 1)["charts/seven"] == 7
 
 
 @pytest.mark.slow
