@@ -73,9 +73,9 @@ class Args(common.RunArgs):
     carry_on: Discount = 0.75  # probability that a sequence continues one of the last batch, from its last state
 
     # Network sizes
-    deter_size: Size = 64  # size of the deterministic state h, and of the RSSM's hidden layers
+    deter_size: FromTask[Size] = 64  # size of the deterministic state h, and of the RSSM's hidden layers
     stoch_size: Size = 16  # size of the stochastic state z
-    units: Size = 64  # width of every other hidden layer
+    units: FromTask[Size] = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     reward_layers: LayersOr0 = 2  # hidden layers of the reward head
     continue_layers: LayersOr0 = 2  # hidden layers of the continue head
@@ -85,7 +85,7 @@ class Args(common.RunArgs):
     # Learning the world model
     model_lr: Positive = 2e-3  # learning rate of the world model
     vector_scale: NonNegative = 10.0  # weight of a vector's reconstruction loss, summed over its entries
-    image_scale: NonNegative = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
+    image_scale: FromTask[NonNegative] = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
@@ -131,7 +131,7 @@ PAPER: dict[str, Any] = {
     "action_repeat": 2, "image_size": 64, "prefill": 5000, "update_every": 10.0, "batch_size": 50, "batch_length": 50,
     "deter_size": 200, "stoch_size": 30, "units": 400, "cnn_depth": 32,
     "reward_layers": 2, "continue_layers": 3, "actor_layers": 4, "critic_layers": 3,
-    "model_lr": 6e-4, "vector_scale": 1.0, "reward_scale": 1.0, "kl_scale": 1.0, "free_nats": 3.0,
+    "model_lr": 6e-4, "vector_scale": 1.0, "image_scale": 200.0, "reward_scale": 1.0, "kl_scale": 1.0, "free_nats": 3.0,
     "horizon": 15, "dream_every": 1, "gamma": 0.99, "actor_lr": 8e-5, "critic_lr": 8e-5,
     "init_std": 5.0, "entropy_bonus": 0.0, "seek_signal": False, "carry_on": 0.0, "anneal_lr": False,
 }  # fmt: skip
@@ -148,6 +148,12 @@ def action_repeat_for(env: common.Recorder, args: Args) -> int:
     return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
 
 
+def has_camera(space: gym.Space) -> bool:
+    """An image of under 16 pixels a side is a grid of cells, each of which matters."""
+    images = [entry for entry in common.by_name(space).values() if isinstance(entry, Box) and common.is_image(entry)]
+    return any(max(common.as_frames(torch.empty(image.shape)).shape[2:]) >= 16 for image in images)
+
+
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces. So does the discount's horizon."""
     episode = env.time_limit or 1000  # decisions
@@ -155,7 +161,7 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     repeat = action_repeat_for(env, args)
     budget = min(max(15 * episode * size // 2, 6000), 100_000) * repeat
     saturates = repeat > 1 and isinstance(env.action_space, Box)  # a held action does more, and its tanh flattens
-    return {
+    defaults = {
         "total_timesteps": budget,
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
@@ -163,6 +169,9 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "gamma": 0.98 if episode / repeat <= 250 else 0.99,
         "entropy_bonus": 0.15 if saturates else 0.03,
     }
+    if has_camera(env.observation_space):  # or the posterior fills with detail that the prior cannot predict
+        defaults |= {"image_scale": 20.0, "deter_size": 128, "units": 128}
+    return defaults
 
 
 # ---- The world model ----
