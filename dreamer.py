@@ -123,7 +123,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "action_repeat")
+        inherited = common.as_trained(self.init, "scale_by_bounds", "action_repeat", "deter_size", "units")
+        defaults = common.protocol_defaults(self) | inherited
         return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 

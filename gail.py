@@ -91,7 +91,7 @@ class Args(data.DataArgs, common.RunArgs):
     # Network sizes
     units: Size = 64  # width of every hidden layer
     rnn: bool = False  # give the policy and the critic an LSTM each, for partially observable tasks
-    first_log_std: float = -0.5  # initial log σ of continuous actions, where the bounds are ±1
+    first_log_std: FromTask[float] = -0.5  # initial log σ of continuous actions, where the bounds are ±1
     action_range: tuple[float, ...] = ()  # bounds to act within, lows and then highs; with no environment, the data's
 
 
@@ -109,13 +109,13 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
         "gamma": round(1 - 1 / horizon, 3),
         "lam": round(1 - 10 / horizon, 2),
     }
-    if args.algo == "gail" and size > 10:  # too many for a random policy to come near the expert, so start from a clone
-        defaults |= {
-            "bc_epochs": 300,
-            "actor_lr": 3e-4,
-            "gradient_penalty": 3.0,
-            "total_timesteps": min(budget, 400_000),
-        }
+    if args.algo == "gail" and size > 10:
+        defaults |= {"actor_lr": 3e-4, "gradient_penalty": 3.0}
+        if args.bc_epochs == 0:
+            defaults |= {"first_log_std": -1.5}  # wide noise alone would tell the learner from the expert
+            defaults |= {"gamma": 0.97, "lam": 0.9}  # each step is judged at once, so a long horizon only adds noise
+        else:  # a random policy seldom comes near the expert in so many dimensions, so start from a clone
+            defaults |= {"bc_epochs": 300, "total_timesteps": min(budget, 400_000)}
     return defaults
 
 

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from folio_envs.drone import camera, templates
+from folio_envs.drone import camera, second_domain, templates
 from folio_envs.drone.flight import Flight, earth_movers_distance
 from folio_envs.drone.scene import Layout, Task, along
 
@@ -82,11 +83,34 @@ def test_a_landmark_on_the_left_is_drawn_on_the_left_and_the_sky_above_the_horiz
     assert (frame[:7] == camera.SKY).all() and not (frame[7] == camera.SKY).all(1).any()
 
 
-def test_all_of_lanis_classes_look_different_and_so_does_the_second_style():
+def test_all_of_lanis_classes_look_different():
     layouts, lens = [Layout(np.array([[2.0, 2.0]]), [k]) for k in range(63)], camera.Camera()
     assert len({lens.view(layout, (1, 2, 0)).tobytes() for layout in layouts}) == 63
-    real, again, sim = (lens.view(layouts[0], (1, 2, 0), style).astype(int) for style in ("real", "real", "sim"))
-    assert (real == again).all() and abs(real - sim).mean() > 20
+
+
+def test_the_second_domain_differs_between_episodes_by_its_variety():
+    world = gym.make("folio_envs:Drone-v0").unwrapped
+    first = world.tasks["test"][0]
+    second = replace(first, path=first.path + 0.1)  # another episode in the same layout
+
+    def distance(*shots):
+        one, other = (world.view(task, first.start, style).astype(int) for task, style in shots)
+        return abs(one - other).mean()
+
+    assert distance((first, "sim"), (second, "sim")) == 0
+    assert distance((first, "real"), (first, "sim")) > 20
+    assert distance((first, "real"), (second, "real")) > 10
+    world.variety = 0
+    assert distance((first, "real"), (second, "real")) == 0
+
+
+@pytest.mark.parametrize("part", ["light", "ground", "walls", "yaw_error", "gamma", "camera"])
+def test_each_part_of_a_look_shows_and_follows_from_its_seed(part):
+    layout = Layout(np.array([[2.5, 2.2]]), [0])
+    look, same, other = (second_domain.Look(seed, 64, 1.0) for seed in (0, 0, 1))
+    assert (look.view(layout, (1, 2, 0)) == same.view(layout, (1, 2, 0))).all()
+    setattr(same, part, getattr(other, part))
+    assert (look.view(layout, (1, 2, 0)) != same.view(layout, (1, 2, 0))).any()
 
 
 def test_the_earth_movers_distance():

@@ -101,7 +101,10 @@ def test_the_runners_give_the_scripts_own_scores():
 
 @pytest.mark.slow
 def test_a_task_runs_its_edit_and_keeps_its_tags():
-    edit = ["            run.log(metrics)\n        if run.eval", "            run.log({'charts/seven': 7})\n        if run.eval"]
+    edit = [
+        "            run.log(metrics)\n        if run.eval",
+        "            run.log({'charts/seven': 7})\n        if run.eval",
+    ]
     task = {"flags": f"{TINY_PPO} --total-timesteps 20 --log-every 1", "edit": edit, "tags": ["charts/seven"]}
     assert run.measure("gail", "edited", task, 1)["charts/seven"] == 7
 

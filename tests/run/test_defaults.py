@@ -10,11 +10,13 @@ from typing import Literal
 import numpy as np
 import probe_envs
 import pytest
+from gymnasium.spaces import Box, Dict
 from scripts import (
     DIAYN,
     DREAMER,
     FLAT_ONLINE,
     FQL,
+    GAIL,
     NATURE,
     RLPD,
     SAC_RNN,
@@ -173,11 +175,31 @@ def test_a_longer_task_gets_a_larger_budget_and_its_units_change_nothing(script,
     assert long["total_timesteps"] > short["total_timesteps"]
 
 
-@only([SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
+@only([DREAMER, SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
 def test_init_keeps_the_widths_of_its_weights_on_a_larger_task(script, monkeypatch):
     script.train("--total-timesteps 1")
     larger = """--env probe_envs:Probe-v0 --env-kwargs '{"observations": "discrete"}' --init run/last.pt"""
     assert choices(script, larger, monkeypatch).units == 8
+
+
+def test_dreamer_widens_for_a_camera_and_not_for_a_grid(monkeypatch):
+    def chosen_for(flags):
+        args = choices(DREAMER, flags, monkeypatch)
+        return args.units, args.image_scale
+
+    assert chosen_for("") == (64, 200)
+    assert chosen_for("--pixels") == (128, 20)
+    assert chosen_for("--pixels --preset paper") == (400, 200)
+    assert not DREAMER.module.has_camera(Box(0, 255, (7, 7, 3), np.uint8))
+    assert DREAMER.module.has_camera(Dict(eye=Box(0, 255, (3, 8, 16), np.uint8), joints=Box(-1, 1, (20,))))
+
+
+def test_gail_on_a_larger_task_clones_first_or_else_looks_less_far_ahead(monkeypatch):
+    larger = """--env Pendulum-v1 --wrappers 'gymnasium.wrappers:FrameStackObservation(4)'"""
+    cloned = choices(GAIL, larger, monkeypatch)
+    alone = choices(GAIL, f"{larger} --bc-epochs 0", monkeypatch)
+    assert cloned.bc_epochs > alone.bc_epochs == 0
+    assert alone.gamma < cloned.gamma and alone.first_log_std < cloned.first_log_std
 
 
 @only([*WORLD_MODELS, NATURE])
