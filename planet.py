@@ -70,9 +70,9 @@ class Args(common.RunArgs):
     batch_length: Count = 16  # L, time steps per sequence
 
     # Network sizes
-    deter_size: Size = 64  # size of the deterministic state h, and of the RSSM's hidden layers
+    deter_size: FromTask[Size] = 64  # size of the deterministic state h, and of the RSSM's hidden layers
     stoch_size: Size = 16  # size of the stochastic state z
-    units: Size = 64  # width of every other hidden layer
+    units: FromTask[Size] = 64  # width of every other hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     reward_layers: LayersOr0 = 2  # hidden layers of the reward and collision heads
     continue_layers: LayersOr0 = 2  # hidden layers of the continue head
@@ -80,7 +80,7 @@ class Args(common.RunArgs):
     # Learning the world model
     model_lr: Positive = 2e-3  # learning rate of the world model
     vector_scale: NonNegative = 100.0  # weight of a vector's reconstruction loss, summed over its entries
-    image_scale: NonNegative = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
+    image_scale: FromTask[NonNegative] = 200.0  # weight of an image's reconstruction loss, averaged over its pixels
     reward_scale: NonNegative = 10.0  # weight of the reward's squared error
     continue_head: bool = True  # predict termination; without it, imagined episodes never end
     continue_scale: NonNegative = 10.0  # weight of the continue head's cross-entropy
@@ -113,7 +113,8 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, events=("collision",), pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "action_repeat")
+        inherited = common.as_trained(self.init, "scale_by_bounds", "action_repeat", "deter_size", "units")
+        defaults = common.protocol_defaults(self) | inherited
         return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
@@ -121,7 +122,8 @@ PAPER: dict[str, Any] = {
     "action_repeat": 4, "image_size": 64, "bit_depth": 5,
     "prefill": 5000, "update_every": 10.0, "batch_size": 50, "batch_length": 50,
     "deter_size": 200, "stoch_size": 30, "units": 300, "cnn_depth": 32, "reward_layers": 3, "continue_layers": 3,
-    "model_lr": 1e-3, "vector_scale": 1.0, "reward_scale": 10.0, "free_nats": 3.0, "max_grad_norm": 1000.0,
+    "model_lr": 1e-3, "vector_scale": 1.0, "image_scale": 200.0, "reward_scale": 10.0,
+    "free_nats": 3.0, "max_grad_norm": 1000.0,
     "horizon": 12, "gamma": 1.0, "candidates": 1000, "elites": 100, "iterations": 10, "sample_states": True,
     "correlation": 0.0, "seek_signal": False,
 }  # fmt: skip
@@ -138,6 +140,12 @@ def action_repeat_for(env: common.Recorder, args: Args) -> int:
     return min(max(round((env.metadata.get("render_fps") or 0) / 25), 1), 4)
 
 
+def has_camera(space: gym.Space) -> bool:
+    """An image of under 16 pixels a side is a grid of cells, each of which matters."""
+    images = [entry for entry in common.by_name(space).values() if isinstance(entry, Box) and common.is_image(entry)]
+    return any(max(common.as_frames(torch.empty(image.shape)).shape[2:]) >= 16 for image in images)
+
+
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     """The budget grows with an episode's length and with the sizes of the spaces."""
     episode = env.time_limit or 1000  # decisions
@@ -152,6 +160,8 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     }
     if repeat > 1:
         defaults["horizon"] = 12  # half a second at 25 decisions a second, and the paper's
+    if has_camera(env.observation_space):  # or the posterior fills with detail that the prior cannot predict
+        defaults |= {"image_scale": 20.0, "deter_size": 128, "units": 128}
     return defaults
 
 
