@@ -2,11 +2,10 @@
 
     python benchmarks/figures/curves.py tdmpc2 PUBLISHED.csv
     python benchmarks/figures/curves.py dreamer_v3_nature DMC.csv ATARI.csv
-    python benchmarks/figures/curves.py dreamer PUBLISHED.csv
 
 The files have the columns task, method, seed, step and score, with the simulator's steps. Their rows come from
 results/ in https://github.com/nicklashansen/tdmpc2 (MIT, Nicklas Hansen), and from scores/ in
-https://github.com/danijar/dreamer and https://github.com/danijar/dreamerv3 (MIT, Danijar Hafner).
+https://github.com/danijar/dreamerv3 (MIT, Danijar Hafner).
 Our curves are kept in benchmarks/results/curves.csv.
 """
 
@@ -28,17 +27,17 @@ from benchmarks.shared import IMAGES, RESULTS, RUNS, Row, read_table, replace_ro
 from common.logger import read_rows
 
 CURVES = RESULTS / "curves.csv"
+WIDTH = 10_000  # our steps in each point
+LAST = 100_000  # the authors' curves are drawn up to this many of our steps
 FRAMES = {"boxing": 4}  # the simulator's steps in one of ours, where that is not 1
 
 
 @dataclass
 class Comparison:
-    tasks: tuple[str, ...]  # named as in the published files, but for a closing -pixels
+    tasks: tuple[str, ...]  # named as in the published files
     method: str  # in the published files
     credit: str
     tag: str  # ours, which measures what the authors' curves do
-    width: int = 10_000  # our steps in each point
-    last: int = 100_000  # the authors' curves are drawn up to this many of our steps
 
 
 COMPARISONS = {
@@ -54,23 +53,15 @@ COMPARISONS = {
         credit="Hafner et al.",
         tag="charts/episodic_return",
     ),
-    "dreamer": Comparison(
-        tasks=("cartpole-balance-pixels", "cartpole-swingup-pixels"),
-        method="dreamer",
-        credit="Hafner et al.'s Dreamer",
-        tag="eval/return",
-        width=25_000,
-        last=205_000,
-    ),
 }
 
 
-def binned(folder: Path, tag: str, width: int) -> dict[int, float]:
-    """The mean of a run's `tag` over each `width` steps, by the last of those steps."""
+def binned(folder: Path, tag: str) -> dict[int, float]:
+    """The mean of a run's `tag` over each WIDTH steps, by the last of those steps."""
     bins = defaultdict(list)
     for step, _, logged_tag, value in read_rows(folder / "metrics.csv"):
         if logged_tag == tag:
-            bins[math.ceil(step / width) * width].append(value)
+            bins[math.ceil(step / WIDTH) * WIDTH].append(value)
     return {step: round(mean(bins[step]), 1) for step in sorted(bins)}
 
 
@@ -79,7 +70,7 @@ def keep_curves(script: str, task: str, comparison: Comparison, runs: Path) -> N
     for result in runs.glob(f"{script}/{task}/seed-*/result.json"):
         folder = result.parent
         run = {"script": script, "task": task, "seed": folder.name.removeprefix("seed-")}
-        curve = binned(folder, comparison.tag, comparison.width)
+        curve = binned(folder, comparison.tag)
         rows = [{**run, "step": step, "score": score} for step, score in curve.items()]
         replace_rows(rows, CURVES, by=("script", "task", "seed"))
 
@@ -94,8 +85,8 @@ def by_seed(rows: list[Row], **wanted: str) -> list[list[tuple[float, float]]]:
 
 def draw_published(axes: Axes, rows: list[Row], task: str, comparison: Comparison) -> None:
     frames = FRAMES.get(task, 1)
-    for curve in by_seed(rows, task=task.removesuffix("-pixels"), method=comparison.method):
-        points = [(step / frames / 1000, score) for step, score in curve if step / frames <= comparison.last]
+    for curve in by_seed(rows, task=task, method=comparison.method):
+        points = [(step / frames / 1000, score) for step, score in curve if step / frames <= LAST]
         style = "o" if len(points) <= 3 else "-"  # no line is drawn through steps that were not measured
         axes.plot(*zip(*points, strict=True), style, color="0.6", label=f"{comparison.credit}, each seed")
 
@@ -106,9 +97,7 @@ def draw_ours(axes: Axes, script: str, task: str, colour: str) -> None:
         axes.plot([step / 1000 for step in steps], scores, ".-", color=colour, label=f"{script}.py")
 
 
-def main(
-    script: Literal["tdmpc2", "dreamer_v3_nature", "dreamer"], published: tuple[Path, ...], /, runs: Path = RUNS
-) -> None:
+def main(script: Literal["tdmpc2", "dreamer_v3_nature"], published: tuple[Path, ...], /, runs: Path = RUNS) -> None:
     comparison = COMPARISONS[script]
     theirs = [row for path in published for row in read_table(path)]
     figure = Figure(figsize=(10, 3.2), layout="constrained")

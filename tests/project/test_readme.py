@@ -26,7 +26,7 @@ SOURCES = {
     "rlpd": ("scoreboard", "score", "rlpd/Zigzag"),
     "pvn_supervised": ("pvn_supervised", "success_rate", "default"),
     "pvn_dagger": ("pvn_dagger", "success_rate", "default second-seed third-seed"),
-    "pvn_bidomain": ("pvn_bidomain", "success_rate", "from-supervised"),
+    "pvn_bidomain": ("pvn_bidomain", "success_rate", "default"),
     "pvn_sureal": ("pvn_sureal", "success_rate", "default second-seed third-seed"),
 }
 FACTORS = {"Return": 1, "Cost": -1, "Success": 100, "Accuracy": 100}

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 REPEATED = {
-    ("dreamer", "planet"): """Output mlp kl_divergence open_loop open_loop_error one_hot_max
+    ("dreamer", "planet"): """Output mlp kl_divergence open_loop open_loop_error one_hot_max has_camera
         RSSM.__init__ RSSM.advance RSSM.prior RSSM.posterior RSSM.imagine_step RSSM.observe_step
         Moments RewardMoments VectorCodec Observations Replay.__init__ Replay.add Replay.newest make_replay
         Gaussian.sample WorldModel.track WorldModel.reward_units held_or_random WorldModel.has_signal

@@ -18,6 +18,7 @@ from scripts import (
     FQL,
     GAIL,
     NATURE,
+    PLANET,
     RLPD,
     SAC_RNN,
     SFBC,
@@ -182,16 +183,17 @@ def test_init_keeps_the_widths_of_its_weights_on_a_larger_task(script, monkeypat
     assert choices(script, larger, monkeypatch).units == 8
 
 
-def test_dreamer_widens_for_a_camera_and_not_for_a_grid(monkeypatch):
+@only([DREAMER, PLANET])
+def test_the_model_widens_for_a_camera_and_not_for_a_grid(script, monkeypatch):
     def chosen_for(flags):
-        args = choices(DREAMER, flags, monkeypatch)
+        args = choices(script, flags, monkeypatch)
         return args.units, args.image_scale
 
     assert chosen_for("") == (64, 200)
     assert chosen_for("--pixels") == (128, 20)
-    assert chosen_for("--pixels --preset paper") == (400, 200)
-    assert not DREAMER.module.has_camera(Box(0, 255, (7, 7, 3), np.uint8))
-    assert DREAMER.module.has_camera(Dict(eye=Box(0, 255, (3, 8, 16), np.uint8), joints=Box(-1, 1, (20,))))
+    assert chosen_for("--pixels --preset paper") == (script.module.PAPER["units"], 200)
+    assert not script.module.has_camera(Box(0, 255, (7, 7, 3), np.uint8))
+    assert script.module.has_camera(Dict(eye=Box(0, 255, (3, 8, 16), np.uint8), joints=Box(-1, 1, (20,))))
 
 
 def test_gail_on_a_larger_task_clones_first_or_else_looks_less_far_ahead(monkeypatch):
