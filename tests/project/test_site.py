@@ -59,6 +59,6 @@ def test_the_reference_has_every_flag(script):
 
 
 def test_a_presets_values_stand_beside_the_defaults():
-    table = hook("flag_tables")["preset_table"](DREAMER.module.Args, {"a": {"units": 400}, "b": {"gamma": 0.5}})
-    rows = ["| `--units` | `64` | `400` | `64` |", "| `--gamma` | from the task | from the task | `0.5` |"]
+    table = hook("flag_tables")["preset_table"](DREAMER.module.Args, {"a": {"stoch_size": 30}, "b": {"gamma": 0.5}})
+    rows = ["| `--stoch-size` | `16` | `30` | `16` |", "| `--gamma` | from the task | from the task | `0.5` |"]
     assert set(table.splitlines()[2:]) == set(rows)
