@@ -23,6 +23,8 @@ RETURN = "charts/episodic_return"
 TAGS = {
     "dreamer": (RETURN, "losses/observation", "losses/open_loop", "losses/kl"),
     "dreamer_v3": (RETURN, "losses/observation", "losses/kl", "charts/entropy"),
+    "dreamer_v3_nature": (RETURN, "losses/observation", "losses/dynamics", "charts/entropy"),
+    "planet": (RETURN, "losses/observation", "losses/open_loop", "losses/kl"),
     "tdmpc2": (RETURN, "losses/consistency", "losses/value", "losses/q"),
     "dagger": (RETURN, "losses/imitation", "charts/expert_share"),
     "ctdagger": (RETURN, "losses/imitation", "charts/singular_value_1"),
@@ -33,6 +35,7 @@ TAGS = {
     "gail": (RETURN, "losses/discriminator", "losses/kl", "losses/entropy"),
     "rlpd": (RETURN, "losses/critic", "losses/q_mean", "losses/alpha"),
     "fql": ("eval/return", "losses/flow", "losses/critic", "losses/distill"),
+    "pvn_supervised": ("losses/control", "losses/visitation", "dev/goal_accuracy"),
 }
 LOGARITHMIC = {"losses/observation", "losses/open_loop"}
 
