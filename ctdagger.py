@@ -71,7 +71,12 @@ class Args(common.RunArgs):
 
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, float]:
     """The online loss curves as the square of an action's effect on the velocity, so η falls with that."""
-    return {"online_lr": float(f"{1e-4 / push_of(env) ** 2:.3g}")} if args.online else {}
+    if not args.online:
+        return {}
+    push = push_of(env)
+    rate = 1e-4 / push**2
+    rate *= min(1, 0.1 / push)  # stronger robots align at once, and adapting would only bunch them up
+    return {"online_lr": float(f"{rate:.3g}")}
 
 
 # ---- Delayed aggregation: what a robot knows of the others ----

@@ -113,8 +113,9 @@ class Args(common.RunArgs):
         return common.EnvOptions(self.action_repeat, events=("collision",), pixels=self.pixels)
 
     def fitted_defaults(self) -> dict[str, Any]:
-        inherited = common.as_trained(self.init, "scale_by_bounds", "action_repeat", "deter_size", "units")
-        defaults = common.protocol_defaults(self) | inherited
+        defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "action_repeat")
+        if not self.preset:
+            defaults |= common.as_trained(self.init, "deter_size", "units", scripts=("dreamer", "planet"))
         return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
@@ -141,9 +142,9 @@ def action_repeat_for(env: common.Recorder, args: Args) -> int:
 
 
 def has_camera(space: gym.Space) -> bool:
-    """An image of under 16 pixels a side is a grid of cells, each of which matters."""
+    """In an image with a side under 32 pixels, such as a grid of cells, each pixel matters."""
     images = [entry for entry in common.by_name(space).values() if isinstance(entry, Box) and common.is_image(entry)]
-    return any(max(common.as_frames(torch.empty(image.shape)).shape[2:]) >= 16 for image in images)
+    return any(min(common.as_frames(torch.empty(image.shape)).shape[2:]) >= 32 for image in images)
 
 
 def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:

@@ -101,6 +101,12 @@ class SharedArgs(common.RunArgs):
         if self.instruction:
             self.video = True
 
+    def fitted_defaults(self) -> dict[str, Any]:
+        """A second domain that --init has learned stays as it was."""
+        start = Path(self.init).expanduser()
+        learned = self.init and read_pvn(start)["networks"]["real_image"]["trained"]
+        return common.as_trained(start, "variety") if learned else {}
+
 
 @dataclass
 class Args(SharedArgs, common.RunArgs):

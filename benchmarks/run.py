@@ -38,9 +38,19 @@ def main(script: str, tasks: tuple[str, ...] = (), /, seeds: tuple[int, ...] = (
         seeds: in place of each task's own
         jobs: runs at a time; keep it at 1 where the seconds matter
     """
+    chosen = tasks_of(script, tasks)
+    later = {name: task for name, task in chosen.items() if f"/{script}/" in task["flags"]}  # they read another's run
+    first = {name: task for name, task in chosen.items() if name not in later}
+    failures = measure_all(script, first, seeds, jobs) + measure_all(script, later, seeds, jobs)
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+def measure_all(script: str, tasks: dict[str, Row], seeds: tuple[int, ...], jobs: int) -> list[str]:
+    """Write each row as it comes, and return a line for each run that failed."""
     pool = ThreadPoolExecutor(jobs)
     runs = []
-    for name, task in tasks_of(script, tasks).items():
+    for name, task in tasks.items():
         runs += [pool.submit(measure, script, name, task, seed) for seed in seeds or task["seeds"]]
 
     failures = []
@@ -55,8 +65,7 @@ def main(script: str, tasks: tuple[str, ...] = (), /, seeds: tuple[int, ...] = (
             replace_rows([row], RESULTS / f"{script}.csv")
     finally:
         pool.shutdown(cancel_futures=True)  # after Ctrl-C, no further run starts
-    if failures:
-        sys.exit("\n".join(failures))
+    return failures
 
 
 if __name__ == "__main__":

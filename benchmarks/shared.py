@@ -92,9 +92,9 @@ def edited_copy(script: str, edit: Sequence[str], folder: Path) -> Path:
 
 
 def last_logged(folder: Path, tag: str) -> float:
-    """The mean of a run's last ten values of a tag."""
+    """The mean of a run's last ten values of a tag, or NaN if it has none."""
     values = [float(row["value"]) for row in read_table(folder / "metrics.csv") if row["tag"] == tag]
-    return fmean(values[-10:])
+    return fmean(values[-10:] or [float("nan")])
 
 
 def run_script(script: str, flags: str, folder: Path, edit: Sequence[str] = ()) -> Row:

@@ -90,10 +90,17 @@ def stored_settings(path: Path, args: RunArgs) -> Values:
     return {name: value for name, value in flags.items() if name not in PER_COMMAND}
 
 
-def as_trained(path: Path | None, *names: str) -> Values:
-    """For `fitted_defaults`: settings on which the weights of --init depend, as its run had them."""
-    stored = read_checkpoint(path.expanduser())["args"] if path else {}
-    return {name: stored[name] for name in names if name in stored}
+def as_trained(path: Path | None, *names: str, scripts: tuple[str, ...] = ()) -> Values:
+    """For `fitted_defaults`: settings on which the weights of --init depend, as its run had them.
+
+    With `scripts`, only a run of one of those has settings that mean the same.
+    """
+    if path is None:
+        return {}
+    saved = read_checkpoint(path.expanduser())
+    if scripts and saved["script"] not in scripts:
+        return {}
+    return {name: saved["args"][name] for name in names if name in saved["args"]}
 
 
 def require_as_trained(args: RunArgs, path: Path | None, *names: str, **alike: str) -> None:

@@ -185,7 +185,7 @@ def test_exported_robots_that_pass_messages_fly_as_they_were_scored():
 
 def test_the_online_rate_follows_the_effect_of_an_action():
     CTDAGGER.train("--env folio_envs:Flocking-v0 --online", n_agents=10, max_episode_steps=10, max_acceleration=100)
-    assert checkpoint()["args"]["online_lr"] == 1e-4
+    assert checkpoint()["args"]["online_lr"] == 1e-5
 
 
 def test_an_older_result_is_read_as_that_of_the_exported_policy():

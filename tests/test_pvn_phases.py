@@ -191,6 +191,13 @@ def test_supervision_draws_the_policys_own_poses():
     assert flight.task is supervisor.data.tasks([7])[0] and flight.poses == [(1, 1, 0), (2, 2, 0)]
 
 
+def test_the_variety_is_inherited_only_with_a_learned_second_domain():
+    PVN_BIDOMAIN.train("--variety 0.5 --run-dir both")
+    PVN_DAGGER.train("--variety 0.5 --run-dir one")
+    inherited = [common.resolve(pvn_sureal.Args(init=f"{run}/last.pt")).variety for run in ("both", "one")]
+    assert inherited == [0.5, 1]
+
+
 def test_sureal_goes_on_in_both_domains():
     first = PVN_BIDOMAIN.train("--total-timesteps 2 --run-dir two")
     result = PVN_SUREAL.train("--init two/last.pt --total-timesteps 1 --critic-steps 1")

@@ -8,7 +8,7 @@ from scripts import ROOT
 
 from benchmarks.shared import RESULTS, read_table
 
-# A script's result file, the column, and the tasks that are its default run.
+# A script's result file, the column, and the task that is its default run.
 SOURCES = {
     "dreamer": ("scoreboard", "score", "dreamer/Pendulum"),
     "dreamer_v3": ("scoreboard", "score", "dreamer_v3/Pendulum"),
@@ -25,9 +25,9 @@ SOURCES = {
     "fql": ("scoreboard", "score", "fql/Stitch"),
     "rlpd": ("scoreboard", "score", "rlpd/Zigzag"),
     "pvn_supervised": ("pvn_supervised", "success_rate", "default"),
-    "pvn_dagger": ("pvn_dagger", "success_rate", "default second-seed third-seed"),
+    "pvn_dagger": ("pvn_dagger", "success_rate", "default"),
     "pvn_bidomain": ("pvn_bidomain", "success_rate", "default"),
-    "pvn_sureal": ("pvn_sureal", "success_rate", "default second-seed third-seed"),
+    "pvn_sureal": ("pvn_sureal", "success_rate", "default"),
 }
 FACTORS = {"Return": 1, "Cost": -1, "Success": 100, "Accuracy": 100}
 ROW = r"\[`(\w+)\.py`\].*\| (Return|Cost|Success|Accuracy) (-?\d+)%?(, on one seed)? \|"
@@ -40,7 +40,7 @@ def test_every_script_has_a_score():
 
 @pytest.mark.parametrize("script, kind, figure, one_seed", ROWS, ids=[row[0] for row in ROWS])
 def test_a_score_is_the_median_of_its_seeds_and_a_single_seed_is_marked(script, kind, figure, one_seed):
-    name, column, tasks = SOURCES[script]
-    scores = [float(row[column]) for row in read_table(RESULTS / f"{name}.csv") if row["task"] in tasks.split()]
+    name, column, task = SOURCES[script]
+    scores = [float(row[column]) for row in read_table(RESULTS / f"{name}.csv") if row["task"] == task]
     assert int(figure) == round(FACTORS[kind] * statistics.median(scores))
     assert bool(one_seed) == (len(scores) == 1)

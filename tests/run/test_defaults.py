@@ -192,8 +192,8 @@ def test_the_model_widens_for_a_camera_and_not_for_a_grid(script, monkeypatch):
     assert chosen_for("") == (64, 200)
     assert chosen_for("--pixels") == (128, 20)
     assert chosen_for("--pixels --preset paper") == (script.module.PAPER["units"], 200)
-    assert not script.module.has_camera(Box(0, 255, (7, 7, 3), np.uint8))
-    assert script.module.has_camera(Dict(eye=Box(0, 255, (3, 8, 16), np.uint8), joints=Box(-1, 1, (20,))))
+    assert not script.module.has_camera(Box(0, 255, (19, 40, 3), np.uint8))
+    assert script.module.has_camera(Dict(eye=Box(0, 255, (3, 32, 48), np.uint8), joints=Box(-1, 1, (20,))))
 
 
 def test_gail_on_a_larger_task_clones_first_or_else_looks_less_far_ahead(monkeypatch):

@@ -19,6 +19,8 @@ from scripts import (
     weights,
 )
 
+import common
+
 SOURCE_AND_RUN = ("start.pt", "run/last.pt")
 STATISTICS = ("moments.", "units.mean", "units.std", "scaler.centre", "scaler.scale")
 
@@ -93,6 +95,19 @@ def test_the_constant_pixels_of_an_image_keep_its_shared_unit(script):
         source(script, flags), script.train(f"{flags} --init start.pt")
     spreads = [[value for name, value in statistics(path).items() if name.endswith("var")] for path in SOURCE_AND_RUN]
     assert spreads[0] == spreads[1] != []
+
+
+@pytest.mark.parametrize("script", [DREAMER, PLANET], ids=lambda script: script.name)
+def test_a_world_model_inherits_widths_from_its_own_kind_and_with_no_preset(script):
+    def units(**settings):
+        args = script.module.Args(init=Path("start.pt"), **settings)
+        return common.resolve(args, paper=script.module.PAPER).units
+
+    source(DREAMER, "--units 12")
+    assert units() == 12
+    assert units(preset="paper") == script.module.PAPER["units"]
+    source(TDMPC2, "--units 12 --overwrite")
+    assert units() == 64
 
 
 def test_another_scripts_world_model_fits(capsys):
