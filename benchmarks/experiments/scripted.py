@@ -1,4 +1,4 @@
-"""Score the scripted experts, and random actions, on 50 evaluation episodes.
+"""Score the scripted experts, and random actions, on the first 20 and the first 50 evaluation episodes.
 
 python benchmarks/experiments/scripted.py    # writes benchmarks/results/scripted.csv
 """
@@ -17,12 +17,12 @@ import common
 from benchmarks.shared import RESULTS, Row, write_table
 from folio_envs import experts
 
-EPISODES = 50
+EPISODES = (20, 50)  # a script's default, and the reference scores of the worked study
 
 
-def mean_return(env: common.Recorder, policy: Callable[[np.ndarray], Any]) -> float:
+def mean_return(env: common.Recorder, policy: Callable[[np.ndarray], Any], episodes: int) -> float:
     total = 0.0
-    for index in range(EPISODES):
+    for index in range(episodes):
         env.reset(seed=common.FIRST_SEED + index)
         while not env.ended:
             action = policy(env.obs)
@@ -30,18 +30,20 @@ def mean_return(env: common.Recorder, policy: Callable[[np.ndarray], Any]) -> fl
                 action = np.reshape(action, -1).tolist()
             env.step(action)
         total += env.episode_return
-    return round(total / EPISODES, 1)
+    return round(total / episodes, 1)
 
 
-def measure(env_id: str, expert: str) -> Row:
+def measure(env_id: str, expert: str, episodes: int) -> Row:
     with common.make_env(common.RunArgs(env_id)) as env:
         env.action_space.seed(0)
         return {
             "env": env_id,
-            "expert": mean_return(env, getattr(experts, expert)),
-            "random": mean_return(env, lambda _: env.action_space.sample()),
+            "episodes": episodes,
+            "expert": mean_return(env, getattr(experts, expert), episodes),
+            "random": mean_return(env, lambda _: env.action_space.sample(), episodes),
         }
 
 
 if __name__ == "__main__":
-    write_table([measure(env_id, expert) for env_id, expert in experts.SCRIPTED.items()], RESULTS / "scripted.csv")
+    rows = [measure(env_id, expert, episodes) for env_id, expert in experts.SCRIPTED.items() for episodes in EPISODES]
+    write_table(rows, RESULTS / "scripted.csv")
