@@ -159,7 +159,8 @@ def test_both_evaluations_run_without_an_expert():
     gym.register("Unlabelled-v0", lambda **kwargs: Unlabelled(flock(**kwargs)))
     trained = CTDAGGER.train("--env folio_envs:Flocking-v0 --online", n_agents=10, max_episode_steps=10)
     again = CTDAGGER.cli("--evaluate run/last.pt --env Unlabelled-v0")
-    assert all(again[name] == trained[name] for name in ("return_mean", "frozen_return_mean"))
+    for name in ("return_mean", "frozen_return_mean"):
+        assert again[name] == pytest.approx(trained[name])  # one plays its episodes as a batch, which rounds otherwise
 
 
 def test_exported_robots_that_pass_messages_fly_as_they_were_scored():
