@@ -244,6 +244,7 @@ class DIAYN(nn.Module):
         }
         # twin_q(critic, z, a) is critic(z, a), compiled under --compile.
         self.twin_q: Any = torch.compile(critic_class.forward, disable=not args.compile)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> Tensors:
         args = self.args

@@ -388,6 +388,9 @@ class SfBC(nn.Module):
             "critic": torch.optim.Adam(self.critic.parameters(), args.critic_lr, fused=True),
         }
         self.behavior_loss = torch.compile(behavior_loss, disable=not args.compile)
+        optimizers = self.optimizers.values()
+        self.update_behavior = common.cuda_graph(self.update_behavior, args, device, optimizers)  # type: ignore
+        self.update_critic = common.cuda_graph(self.update_critic, args, device, optimizers)  # type: ignore
 
     def propose(self, state: Tensor, count: int) -> Tensor:
         """Candidates from the behaviour model. (..., 1, S) -> (..., count, A)"""

@@ -688,6 +688,7 @@ class DiffusionPolicy(nn.Module):
         self.optimizer = torch.optim.AdamW(weights, args.lr, (0.95, 0.999), weight_decay=args.weight_decay, fused=True)
         self.precision = common.pick_precision(args.precision, device, self.policy, self.batch_size)
         self.imitation_loss = torch.compile(imitation_loss, disable=not args.compile)
+        self.descend = common.cuda_graph(self.descend, args, device, [self.optimizer])  # type: ignore
 
     def fit_scalers(self, vectors: Tensor, actions: Tensor) -> None:
         """Before the first update, from windows of the data. (B, O, V), (B, H, A)"""
@@ -696,15 +697,18 @@ class DiffusionPolicy(nn.Module):
 
     def update(self, inputs: Inputs, actions: Tensor, mask: Tensor, step: int) -> dict[str, Tensor]:
         self.optimizer.param_groups[0]["lr"] = learning_rate(step, self.args)
+        loss = self.descend(inputs, actions, mask)
+        for averaged, weight in zip(self.average.parameters(), self.policy.parameters(), strict=True):
+            averaged.lerp_(weight.detach(), 1 - average_decay(step))
+        return {"losses/imitation": loss}
+
+    def descend(self, inputs: Inputs, actions: Tensor, mask: Tensor) -> Tensor:
         with self.precision.autocast():
             loss = self.imitation_loss(self.policy, inputs, actions, mask)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-
-        for averaged, weight in zip(self.average.parameters(), self.policy.parameters(), strict=True):
-            averaged.lerp_(weight.detach(), 1 - average_decay(step))
-        return {"losses/imitation": loss.detach()}
+        return loss.detach()
 
 
 def learn(agent: DiffusionPolicy, data: Windows, run: common.Run, args: Args) -> None:

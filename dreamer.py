@@ -528,6 +528,7 @@ class Dreamer(nn.Module):
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
         self.imagine = common.compile_unrolled(imagine, args.compile, self.device)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def value_baseline(self) -> Tensor:
         """mean reward / (1 - γ). A critic learns the residual over it."""
@@ -571,8 +572,6 @@ class Dreamer(nn.Module):
 
     def update(self, batch: Tensors, before: Tensor | None = None) -> Tensors:
         """Train the world model on a batch of sequences, then actor and critic on rollouts imagined from it."""
-        if self.args.compile:
-            torch.compiler.cudagraph_mark_step_begin()  # the first graph's outputs must outlive the second's run
         with self.precision.autocast():
             loss, states, metrics = self.model_loss(self.model, batch, self.args, before)
         self.last_states = states[-1].detach()
@@ -658,8 +657,10 @@ def temperature_loss(log_alpha: Tensor, log_probs: Tensor, target_entropy: float
 def refresh_targets(critic: Critic, every: int) -> None:
     """Count an update, and after each `every` of them copy the critics to their target networks."""
     critic.updates.add_(1)
-    if every and critic.updates % every == 0:
-        critic.frozen.load_state_dict(critic.live.state_dict())
+    if every:
+        is_due = (critic.updates % every == 0).float()  # a weight, since a CUDA graph cannot branch
+        for frozen, live in zip(critic.frozen.parameters(), critic.live.parameters(), strict=True):
+            frozen.lerp_(live.detach(), is_due)
 
 
 # ---- Acting, and the loop ----
@@ -763,7 +764,7 @@ def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: co
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = next_batch(replay, carried, args, agent.device)
         metrics = agent.update(batch, carried["states"])
-        carried["states"] = agent.last_states.clone()  # a compiled update may reuse its memory
+        carried["states"] = agent.last_states.clone()  # a CUDA graph writes to the same memory each time
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             batch["first"][0] = True  # the diagnostic filters from a zero state

@@ -581,6 +581,7 @@ class Dreamer(nn.Module):
         }
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
@@ -744,7 +745,7 @@ def update_from_replay(agent: Dreamer, replay: Replay, carried: Tensors, run: co
     for _ in range(updates_by(run.step, args) - updates_by(since, args)):
         batch = next_batch(replay, carried, args, agent.device)
         metrics = agent.update(batch, carried["states"])
-        carried["states"] = agent.last_states.clone()  # a compiled update may reuse its memory
+        carried["states"] = agent.last_states.clone()  # a CUDA graph writes to the same memory each time
         common.require_finite(metrics, run.step)
         if run.due("losses", args.log_every):
             batch["first"][0] = True  # the diagnostic filters from a zero state

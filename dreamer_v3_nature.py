@@ -732,6 +732,7 @@ class Dreamer(nn.Module):
         self.optimizer = LaProp((weight for weight in self.parameters() if weight.requires_grad), args)
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
+        self.backward = common.cuda_graph(self.backward, args, device)  # type: ignore
 
     def track(self, rows: Tensors) -> None:
         """Add a row of each environment to the statistics of --normalize."""
@@ -765,12 +766,16 @@ class Dreamer(nn.Module):
         metrics |= {f"losses/{name}": term.mean() for name, term in terms.items()} | {"losses/total": total}
         return total, states.detach(), {tag: value.detach() for tag, value in metrics.items()}
 
-    def update(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """One backward pass and one optimiser serve all networks. Returns the posterior states and metrics."""
+    def backward(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
         self.optimizer.zero_grad()
         with self.precision.autocast():
             loss, states, metrics = self.compiled_losses(context, batch)
         loss.backward()
+        return states, metrics
+
+    def update(self, context: Tensor, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """One backward pass and one optimiser serve all networks. Returns the posterior states and metrics."""
+        states, metrics = self.backward(context, batch)
         metrics["losses/grad_norm"] = self.optimizer.step()
         for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
             slow.lerp_(live.detach(), self.args.tau)

@@ -265,6 +265,7 @@ class FQL(nn.Module):
         self.optimizer = torch.optim.Adam(trained, args.lr, fused=True)
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size)
         self.euler: Any = torch.compile(euler, disable=not args.compile)
+        self.update = common.cuda_graph(self.update, args, device, [self.optimizer])  # type: ignore[method-assign]
 
     def losses(self, batch: Tensors) -> Tensors:
         args = self.args

@@ -502,6 +502,7 @@ class PlaNet(nn.Module):
         self.optimizers = {name: torch.optim.Adam(group, args.model_lr, fused=True) for name, group in groups.items()}
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
         self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> Tensors:
         """One gradient step of the world model on a batch of sequences. There is no actor or critic to train."""

@@ -261,6 +261,7 @@ class RLPD(nn.Module):
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size)
         # q(critics, z, a, bf16) is critics(z, a, bf16), compiled under --compile.
         self.q: Any = torch.compile(Critics.forward, disable=not args.compile)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> Tensors:
         """A gradient step of the critics on each minibatch, then one of the actor and α on the last. (G, B, ...)"""

@@ -288,7 +288,7 @@ def expectation(values: Tensor, probs: Tensor | None) -> Tensor:
 
 
 def soft_target(
-    reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: float, probs: Tensor | None = None
+    reward: Tensor, terminal: Tensor, next_q: Tensor, next_bonus: Tensor, gamma: Tensor, probs: Tensor | None = None
 ) -> Tensor:
     """TD target Y = r + γ (1 - terminal) E[min_i Q̄_i(z', a') - α log π(a')]. A time limit is not terminal.
 
@@ -336,7 +336,7 @@ class SAC(nn.Module):
     ) -> None:
         super().__init__()
         self.args = args
-        self.gamma = args.gamma  # the loop may warm it up
+        self.gamma = nn.Buffer(torch.tensor(args.gamma), persistent=False)  # the loop may warm it up
         self.device = device
         self.actions = common.make_actions(action_space)
         self.inputs = Inputs(observation_space, self.actions, args)
@@ -366,6 +366,7 @@ class SAC(nn.Module):
         }
         # twin_q(head, z, a) is head(z, a). --compile covers it alone, as torch does not compile recurrent cells.
         self.twin_q = torch.compile(critic_head.forward, disable=not args.compile)
+        self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def update(self, batch: Tensors) -> tuple[Tensors, Tensor]:
         """Returns the metrics and the windows' new priorities. Of a window's L + 1 rows, [:-1] is now and [1:] next."""
@@ -710,7 +711,7 @@ def discount_at(step: int, args: Args) -> float:
 
 def train_once(agent: SAC, replay: Replay, run: common.Run) -> None:
     args = agent.args
-    agent.gamma = discount_at(run.step, args)
+    agent.gamma.fill_(discount_at(run.step, args))
     if args.anneal_lr:
         remaining = max(0, 1 - run.step / args.total_timesteps)
         agent.anneal(min(1, 2 * remaining))

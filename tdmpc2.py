@@ -419,6 +419,8 @@ class TDMPC2(nn.Module):
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.horizon)
         self.model_loss = torch.compile(model_loss, disable=not args.compile)
         self.policy_loss = torch.compile(policy_loss, disable=not args.compile)
+        optimizers = self.optimizers.values()
+        self.update = common.cuda_graph(self.update, args, device, optimizers, lambda: model.episodic)  # type: ignore
 
     def update(self, batch: Tensors) -> Tensors:
         """Fit the model, improve the policy against the new Q, and Polyak-average the target heads."""
@@ -796,7 +798,8 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
     envs = common.Envs(env, args)
     replay = Replay(model, args)
     policy = Policy(agent)
-    act = torch.compile(policy.act, disable=not args.compile)
+    explore = torch.compile(partial(policy.act, explore=True), disable=not args.compile)
+    explore = common.cuda_graph(explore, args, agent.device, branch=lambda: model.episodic)
     memory = common.Memory(state=torch.zeros(len(envs), sum(policy.sizes), device=agent.device))
     run.initialise(agent, args.init, statistics=Moments)
     run.notices.append(str(agent.precision))
@@ -808,7 +811,7 @@ def learn(agent: TDMPC2, env: common.Recorder, run: common.Run, args: Args) -> N
         else:
             obs = model.encoder.prepare_batch(envs.obs(), agent.device)
             with torch.inference_mode():  # a fifth quicker than no_grad on products this small
-                actions, state = act(obs, memory["state"], explore=True)
+                actions, state = explore(obs, memory["state"])
             memory["state"].copy_(state)
         envs.step(model.actions.to_env(actions))
         actions = envs.executed(actions, model.actions.from_env)

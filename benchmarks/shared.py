@@ -65,12 +65,13 @@ def tasks_of(script: str, names: Sequence[str] = ()) -> dict[str, Row]:
 
 def with_project() -> dict[str, str]:
     """The environment variables under which `python -m tools` works in any folder."""
-    return os.environ | {"PYTHONPATH": str(ROOT)}
+    paths = [str(ROOT), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def fresh_run(flags: str, folder: Path) -> list[str]:
-    """A script's arguments for a new run in `folder`, on the CPU."""
-    return [*shlex.split(flags), "--run-dir", str(folder), "--overwrite", "--device", "cpu"]
+    """A script's arguments for a new run in `folder`, on the CPU unless the flags name a device."""
+    return ["--device", "cpu", *shlex.split(flags), "--run-dir", str(folder), "--overwrite"]
 
 
 def commit_of(project: Path) -> str:

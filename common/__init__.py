@@ -43,6 +43,7 @@ from .flags import (
     SizeOr0,
     Whole,
 )
+from .graphs import cuda_graph
 from .held_out import CHUNKS_PICTURE, Forecast, draw_chunks, error_scores, join_scores
 from .machine import pick_device, require_memory, require_room
 from .parsing import as_trained, parse_args, require_as_trained, resolve

@@ -96,6 +96,7 @@ class RunArgs(NamedFields):
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto is cuda where there is one, else cpu
     threads: Count = 1  # CPU threads for torch; small networks are quickest on one
     compile: bool = False  # compile the update with torch.compile
+    cuda_graph: bool = True  # on CUDA, capture the update and replay it; turn it off to step through its Python
 
     keeps_wrappers: tyro.conf.Suppress[bool] = False  # it began before harmful wrappers were refused
     unshortened: tyro.conf.Suppress[tuple[Any, ...]] = ()  # (name, value) of each default that a small budget cut
@@ -119,7 +120,7 @@ class RunArgs(NamedFields):
 
 # These belong to one command, so a resumed or evaluated run does not inherit them.
 PER_COMMAND = {"run_dir", "overwrite", "evaluate", "video", "export", "onnx", "render", "track"}
-PER_COMMAND |= {"device", "threads", "compile"}
+PER_COMMAND |= {"device", "threads", "compile", "cuda_graph"}
 # These are inherited, but may be changed. Those of SCORING decide what a result means.
 SCORING = ("eval_episodes", "eval_max_steps", "eval_sampled", "log_info")
 ADJUSTABLE = {*SCORING, "total_timesteps", "preset", "eval_every", "eval_envs", "env_processes", "keeps_wrappers"}

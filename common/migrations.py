@@ -88,6 +88,7 @@ def settings_from_1(old: Stored, script: str) -> Stored:
     flags["frames_as_vector"] = is_from_0_1_0(old)
     flags["sort_entries"] = is_from_0_1_0(old)
     flags["keeps_wrappers"] = True
+    flags["cuda_graph"] = False
     if script in ("dagger", "diffusion_policy", "dreamer", "dreamer_v3", "dreamer_v3_nature", "planet", "tdmpc2"):
         flags["scale_by_bounds"] = False
     if script in ("diffusion_policy", "tdmpc2"):

@@ -73,6 +73,8 @@ class Run:
         if args.track:
             require_extra("--track", "track", "wandb")
         torch.set_num_threads(args.threads)
+        if self.device.type == "cuda":
+            torch.cuda.init()  # until then torch keeps the last seed for it, which `own_random_state` could not undo
         torch.manual_seed(args.seed)
 
         # A checkpoint holds these.

@@ -52,13 +52,13 @@ def pick_precision(asked: str, device: torch.device | str, networks: nn.Module, 
 
 
 def compile_unrolled(function: Callable[..., Any], asked: bool, device: torch.device) -> Callable[..., Any]:
-    """For --compile, a function with a recurrent loop. CUDA replays it as one graph, sparing thousands of launches."""
+    """For --compile, a function with a recurrent loop, which the compiler unrolls."""
     if not asked or device.type == "meta":  # where networks are only measured
         return function
     if device.type == "cpu":
         warnings.warn("--compile is left out: a CPU takes longer to compile this update than it saves.", stacklevel=1)
         return function
-    return torch.compile(function, mode="reduce-overhead")
+    return torch.compile(function)
 
 
 def use_tf32(device: torch.device) -> None:

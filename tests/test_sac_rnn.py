@@ -559,7 +559,7 @@ def test_absurd_sizes_are_refused(flag):
 @pytest.mark.parametrize("actions, expected", [("discrete", [0.5, 0.75, 0.875, 0.9375, 0.9375]), ("box", [0.9375] * 5)])
 def test_with_discrete_actions_the_horizon_doubles_its_way_to_the_discounts(actions, expected, monkeypatch):
     used, soft_target = [], sac_rnn.soft_target
-    monkeypatch.setattr(sac_rnn, "soft_target", lambda *inputs: used.append(inputs[4]) or soft_target(*inputs))
+    monkeypatch.setattr(sac_rnn, "soft_target", lambda *inputs: used.append(inputs[4].item()) or soft_target(*inputs))
     SAC_RNN.train("--gamma 0.9375 --total-timesteps 80 --eval-every 0", actions=actions)
     args = sac_rnn.Args(**{name: checkpoint()["args"][name] for name in ("gamma", "gamma_warmup", "total_timesteps")})
 
