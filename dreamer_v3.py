@@ -11,6 +11,7 @@ A diff against dreamer.py shows what V3 changed. Departures from it (docs/dreame
 - Small networks with a plain GRU, layer norm and Adam. `--preset` has the published sizes.
 - While every reward is the same, the agent acts at random and holds its actions, to find something to learn.
 - Most sequences continue those of the last batch, and the learning rates are annealed to 0.
+- With one or two continuous actions, the actor learns by REINFORCE, as in the authors' later code.
 - Imagined rollouts start from every second replayed state, and the critic learns from them alone.
 
 The file reads: world model, behaviour, update, loop. Encoders and the replay buffer follow.
@@ -72,10 +73,10 @@ class Args(common.RunArgs):
     rewarded_windows: Whole = 0  # sequences per batch drawn to contain a nonzero reward; for very sparse rewards
 
     # Network sizes
-    deter_size: Size = 64  # size of the deterministic state h
+    deter_size: FromTask[Size] = 64  # size of the deterministic state h
     groups: Size = 16  # G, categorical variables in the stochastic state z
     classes: Size = 8  # C, classes of each categorical variable
-    units: Size = 64  # width of every hidden layer
+    units: FromTask[Size] = 64  # width of every hidden layer
     cnn_depth: Size = 8  # channels of the first convolution; each later one doubles them
     prior_layers: LayersOr0 = 1  # hidden layers of the prior
     vector_layers: Layers = 2  # hidden layers of a vector's encoder, and of its decoder
@@ -103,6 +104,7 @@ class Args(common.RunArgs):
     dream_every: Count = 2  # start an imagined rollout from every Nth state of a sequence
     gamma: FromTask[Discount] = 0.98  # γ, the discount factor per decision
     lam: Fraction = 0.95  # λ of the λ-return; 0 bootstraps after one step, 1 only at the horizon
+    pathwise: FromTask[bool] = False  # for Box actions, differentiate through the rollout in place of REINFORCE
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 2e-3  # learning rate of the critic
     entropy_bonus: NonNegative = 2e-3  # η, weight of the entropy bonus beside the normalised advantage
@@ -114,6 +116,8 @@ class Args(common.RunArgs):
 
     def fitted_defaults(self) -> dict[str, Any]:
         defaults = common.protocol_defaults(self) | common.as_trained(self.init, "scale_by_bounds", "action_repeat")
+        if not self.preset:
+            defaults |= common.as_trained(self.init, "deter_size", "units", scripts=("dreamer_v3",))
         return defaults | {"prefill": min(self.prefill, self.total_timesteps * 3 // 5)}
 
 
@@ -124,10 +128,11 @@ PAPER: dict[str, Any] = {
     "bins": 255, "bin_limit": 20.0, "model_lr": 1e-4, "vector_scale": 2.0, "reward_scale": 1.0, "continue_scale": 1.0,
     "horizon": 15, "dream_every": 1, "gamma": 1 - 1 / 333, "actor_lr": 3e-5, "critic_lr": 3e-5,
     "image_scale": 200.0, "entropy_bonus": 3e-4, "seek_signal": False, "carry_on": 0.0, "anneal_lr": False,
+    "pathwise": True,
 }  # fmt: skip
 LATER = PAPER | {
     "prior_layers": 2, "vector_layers": 3, "head_layers": 1, "actor_layers": 3, "critic_layers": 3,
-    "dynamics_scale": 1.0, "model_lr": 4e-5, "actor_lr": 4e-5, "critic_lr": 4e-5,
+    "dynamics_scale": 1.0, "model_lr": 4e-5, "actor_lr": 4e-5, "critic_lr": 4e-5, "pathwise": False,
 }  # fmt: skip
 PRESETS = {
     "paper": PAPER,
@@ -153,13 +158,16 @@ def task_defaults(env: common.Recorder, args: Args) -> dict[str, Any]:
     size = min(common.count_numbers(env.observation_space) + common.count_numbers(env.action_space), 20)
     repeat = action_repeat_for(env, args)
     budget = min(max(15 * episode * size // 2, 6000), 100_000) * repeat
-    return {
+    defaults: dict[str, Any] = {
         "total_timesteps": budget,
         "eval_every": max(2000, budget // 10),
         "action_repeat": repeat,
         "update_every": 4.0 * repeat,
         "gamma": 0.98 if episode / repeat <= 250 else 0.99,
     }
+    if isinstance(env.action_space, Box) and common.count_numbers(env.action_space) > 2:
+        defaults |= {"pathwise": True, "deter_size": 128, "units": 128}  # REINFORCE's noise grows with each joint
+    return defaults
 
 
 # ---- The world model ----
@@ -509,14 +517,14 @@ class Dream(NamedTuple):
     discounts: Tensor  # (H, N)  γ c_1 .. γ c_H
 
 
-@torch.no_grad()
 def imagine(model: WorldModel, actor: ContinuousActor | DiscreteActor, start: Tensor, args: Args) -> Dream:
-    """An imagined rollout: follow the prior from `start` (N, S) under the actor, with no decoding and no gradients."""
+    """An imagined rollout: follow the prior from `start` (N, S) under the actor, with no decoding."""
     states = [start]
     actions = []
     for _ in range(args.horizon):
-        action = actor(states[-1]).sample()
-        states.append(model.rssm.imagine_step(states[-1], action.clamp(-1, 1)))
+        action = actor(states[-1].detach()).sample()
+        clipped = action / action.detach().abs().clamp(min=1)  # unlike clamp, this keeps a gradient past the bounds
+        states.append(model.rssm.imagine_step(states[-1], clipped))
         actions.append(action)
 
     path = torch.stack(states)
@@ -548,10 +556,15 @@ def actor_loss(log_probs: Tensor, entropies: Tensor, advantages: Tensor, weights
     return -(weights * (log_probs * advantages.detach() + bonus * entropies)).mean()
 
 
-def critic_loss(critic: Critic, log_probs: Tensor, states: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
-    """mean w_k (twohot(v_k, R_k) + twohot(v_k, the slow critic's v_k)). `log_probs` are the live critic's."""
+def pathwise_loss(entropies: Tensor, advantages: Tensor, weights: Tensor, bonus: float) -> Tensor:
+    """-mean w_k (A_k + η entropy_k), whose gradient reaches the actions through the critic and the model."""
+    return -(weights * (advantages + bonus * entropies)).mean()
+
+
+def critic_loss(critic: Critic, states: Tensor, returns: Tensor, weights: Tensor) -> Tensor:
+    """mean w_k (twohot(v_k, sg(R_k)) + twohot(v_k, the slow critic's v_k))"""
     slow_values = critic.slow.mean(critic.slow(states))
-    return (weights * critic.live.loss(log_probs, returns, slow_values)).mean()
+    return (weights * critic.live.loss(critic.live(states), returns, slow_values)).mean()
 
 
 # ---- One update ----
@@ -580,47 +593,46 @@ class Dreamer(nn.Module):
             "critic": torch.optim.Adam(self.critic.live.parameters(), args.critic_lr, fused=True),
         }
         self.precision = common.pick_precision(args.precision, device, self, args.batch_size * args.batch_length)
-        self.compiled_losses = common.compile_unrolled(self.losses, args.compile, self.device)
+        self.model_loss = common.compile_unrolled(model_loss, args.compile, self.device)
+        self.imagine = common.compile_unrolled(imagine, args.compile, self.device)
         self.update = common.cuda_graph(self.update, args, device, self.optimizers.values())  # type: ignore
 
     def behaviour_losses(self, start: Tensor, start_terminal: Tensor) -> tuple[Tensors, Tensors]:
         """The losses of actor and critic on one imagined rollout from each start state, and metrics."""
         args = self.args
-        dream = imagine(self.model, self.actor, start, args)
-        weights = reach_weights(start_terminal, dream.discounts)
-
+        pathwise = args.pathwise and isinstance(self.actor, ContinuousActor)
         _, mean_reward = self.model.reward_units()
         base = mean_reward / (1 - args.gamma)  # the value baseline; the critic adds a residual
-        taught = self.critic.live(dream.states[:-1])  # log p over the bins, for v_0 .. v_{H-1}
-        last = self.critic.live(dream.states[-1:])  # v_H has no target, so it stays out of the backward pass
-        values = base + torch.cat([self.critic.live.mean(part.detach()) for part in (taught, last)])
+        with torch.set_grad_enabled(pathwise):
+            dream = self.imagine(self.model, self.actor, start, args)
+            values = base + self.critic.live.mean(self.critic.live(dream.states))
 
+        weights = reach_weights(start_terminal, dream.discounts)
         returns = lambda_return(dream.rewards, dream.discounts, values[1:], args.lam)
-        spread = self.spread(returns)
-        advantages = (returns - values[:-1]) / spread
+        spread = self.spread(returns.detach())
+        advantages = (returns - values[:-1].detach()) / spread
 
-        policy = self.actor(dream.states[:-1])
+        states = dream.states[:-1].detach()
+        policy = self.actor(states)
         entropies = policy.entropy()
-        losses = {
-            "actor": actor_loss(policy.log_prob(dream.actions), entropies, advantages, weights, args.entropy_bonus),
-            "critic": critic_loss(self.critic, taught, dream.states[:-1], returns - base, weights),
-        }
+        if pathwise:
+            loss = pathwise_loss(entropies, advantages, weights, args.entropy_bonus)
+        else:
+            loss = actor_loss(policy.log_prob(dream.actions), entropies, advantages, weights, args.entropy_bonus)
+        losses = {"actor": loss, "critic": critic_loss(self.critic, states, returns - base, weights)}
         return losses, {"charts/entropy": entropies.mean(), "charts/value": values.mean(), "charts/spread": spread}
 
-    def losses(self, batch: Tensors, before: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
-        """The model's loss on a batch, plus the actor's and critic's on imagined rollouts. Each reaches one network."""
-        loss, states, metrics = model_loss(self.model, batch, self.args, before)
+    def losses(self, batch: Tensors, before: Tensor | None = None) -> tuple[Tensors, Tensors]:
+        """The model's loss on a batch, the actor's and the critic's on imagined rollouts, and metrics."""
+        loss, states, metrics = self.model_loss(self.model, batch, self.args, before)
+        self.last_states = states[-1].detach()
 
         every = self.args.dream_every
         rows = slice((len(states) - 1) % every, None, every)  # so that the last time step is among them
         start = states[rows].detach().flatten(0, 1)
         start_terminal = batch["terminal"][rows].flatten()
         losses, dream_metrics = self.behaviour_losses(start, start_terminal)
-
-        metrics |= {"losses/model": loss, "losses/actor": losses["actor"], "losses/critic": losses["critic"]}
-        metrics |= dream_metrics
-        total = loss + losses["actor"] + losses["critic"]
-        return total, states[-1].detach(), {tag: value.detach() for tag, value in metrics.items()}
+        return {"model": loss} | losses, metrics | dream_metrics
 
     def anneal(self, share: float) -> None:
         """At a constant rate the weights jitter, which is most of a small model's error."""
@@ -629,10 +641,12 @@ class Dreamer(nn.Module):
             self.optimizers[name].param_groups[0]["lr"] = share * rate
 
     def update(self, batch: Tensors, before: Tensor | None = None) -> Tensors:
-        """One gradient step of the world model, the actor and the critic, from a single backward pass."""
+        """One gradient step of each network on its own loss. A gradient may pass through others, but is not kept."""
         with self.precision.autocast():
-            loss, self.last_states, metrics = self.compiled_losses(batch, before)
-        loss.backward()
+            losses, metrics = self.losses(batch, before)
+        for name, loss in losses.items():
+            loss.backward(inputs=self.optimizers[name].param_groups[0]["params"])
+            metrics[f"losses/{name}"] = loss
 
         for name, optimizer in self.optimizers.items():
             parameters = optimizer.param_groups[0]["params"]
@@ -641,7 +655,7 @@ class Dreamer(nn.Module):
             optimizer.step()
             optimizer.zero_grad()
         self.critic.follow(self.args.tau)
-        return metrics
+        return {tag: value.detach() for tag, value in metrics.items()}
 
 
 # ---- Acting, and the loop ----

@@ -3,13 +3,16 @@
     python benchmarks/outdated.py            # of benchmarks/results/SCRIPT.csv, and of the scoreboard
     python benchmarks/outdated.py dreamer
 
-It compares source text, so it also lists a change that has no effect on a task, such as a setting for images.
+It compares source text, so it also sees a change that has no effect on a task, such as a setting for images.
+Record that in unaffected.toml, and the task is listed again only after a further change.
 """
 
 import ast
 import subprocess
 import sys
+import tomllib
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -61,6 +64,12 @@ def results(script: str) -> Iterator[tuple[str, str, str]]:
             yield f"scoreboard {row['task']}", scoreboard.tasks()[row["task"]]["flags"], row["commit"]
 
 
+def checked_at(task: str) -> list[str]:
+    """The commits up to which this task is known to be unaffected."""
+    checks = tomllib.loads((ROOT / "benchmarks" / "unaffected.toml").read_text(encoding="utf-8"))
+    return [commit for commit, reasons in checks.items() if any(fnmatchcase(task, pattern) for pattern in reasons)]
+
+
 def main(scripts: tuple[str, ...] = (), /) -> None:
     """Print each outdated task, with the settings that have changed.
 
@@ -70,8 +79,9 @@ def main(scripts: tuple[str, ...] = (), /) -> None:
     for script in scripts or sorted(path.stem for path in ROOT.glob("benchmarks/tasks/*.toml")):
         now = defaults_in((ROOT / f"{script}.py").read_text(encoding="utf-8"))
         for task, flags, commit in dict.fromkeys(results(script)):
-            if changed := changes(defaults_at(commit, script), now, flags):
-                print(f"{task}, at {commit}: {' '.join(changed)}")
+            since = [changes(defaults_at(each, script), now, flags) for each in (commit, *checked_at(task))]
+            if all(since):
+                print(f"{task}, at {commit}: {' '.join(since[0])}")
 
 
 if __name__ == "__main__":

@@ -118,6 +118,8 @@ def settings_from_1(old: Stored, script: str) -> Stored:
         flags["seek_signal"] = False
     if script in ("dreamer", "dreamer_v3"):
         flags |= {"carry_on": 0.0, "anneal_lr": False}
+    if script == "dreamer_v3":
+        flags["pathwise"] = False
     return flags
 
 

@@ -7,7 +7,20 @@ import sys
 
 import pytest
 import torch
-from scripts import CTDAGGER, PHASES, PVN, ROOT, SAC_RNN, SCRIPTS, WORLD_MODELS, checkpoint, metrics, only, weights
+from scripts import (
+    CTDAGGER,
+    DREAMER_V3,
+    PHASES,
+    PVN,
+    ROOT,
+    SAC_RNN,
+    SCRIPTS,
+    WORLD_MODELS,
+    checkpoint,
+    metrics,
+    only,
+    weights,
+)
 
 import common
 
@@ -49,6 +62,13 @@ def test_a_graph_gives_the_losses_and_weights_of_the_plain_update(script, awkwar
     losses, plain = ([row[2] for row in metrics(name) if row[1].startswith("losses/")] for name in ("run", "plain"))
     assert losses == pytest.approx(plain, rel=1e-3, abs=1e-4)
     torch.testing.assert_close(weights(), weights("plain/last.pt"), atol=1e-4, rtol=1e-3)
+
+
+def test_a_graph_gives_the_weights_of_the_plain_pathwise_update():
+    DREAMER_V3.train("--device cuda --pathwise --run-dir plain --no-cuda-graph")
+    DREAMER_V3.train("--device cuda --pathwise")
+    torch.testing.assert_close(weights(), weights("plain/last.pt"), atol=1e-4, rtol=1e-3)
+    assert DREAMER_V3.train("--device cuda --pathwise --compile --run-dir compiled")["steps"] == 60
 
 
 def test_a_graph_follows_its_branch_its_shapes_and_its_optimiser():

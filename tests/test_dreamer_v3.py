@@ -142,7 +142,7 @@ def test_a_dream_keeps_raw_actions_steps_with_clipped_ones_and_pays_for_arriving
     agent, _ = build("--gamma 0.5")
     torch.nn.init.normal_(agent.model.reward_head.net[-1].weight)
     dream = dreamer_v3.imagine(agent.model, agent.actor, torch.randn(20, 11), agent.args)
-    assert dream.actions.abs().max() > 1 and not dream.states.requires_grad
+    assert dream.actions.abs().max() > 1
     for k in range(3):
         close(dream.states[k + 1, :, :8], agent.model.rssm.advance(dream.states[k], dream.actions[k].clamp(-1, 1)))
     close(dream.rewards, agent.model.reward(dream.states[1:]))
@@ -159,9 +159,9 @@ def test_the_spread_follows_the_percentiles_and_never_magnifies(scale, expected)
 def test_actor_and_critic_losses_by_hand(monkeypatch):
     """One step from a state worth 3 to one worth 10, paying 1 at a discount of 0.5: the return is 6."""
     agent, _ = build("--entropy-bonus 2 --spread-rate 0 --unimix 0", actions="discrete")
-    states, one, values = torch.zeros(2, 1, 11), torch.ones(1, 1), [3, 10]
-    monkeypatch.setattr(dreamer_v3, "imagine", lambda *_: Dream(states, torch.eye(3)[None, :1], one, 0.5 * one))
-    monkeypatch.setattr(agent.critic.live, "mean", lambda _: values.pop(0) * one)
+    states, one = torch.zeros(2, 1, 11), torch.ones(1, 1)
+    monkeypatch.setattr(agent, "imagine", lambda *_: Dream(states, torch.eye(3)[None, :1], one, 0.5 * one))
+    monkeypatch.setattr(agent.critic.live, "mean", lambda _: torch.tensor([[3.0], [10]]))
     monkeypatch.setattr(agent.model, "reward_units", lambda: (1, 4 * (1 - agent.args.gamma)))  # each value is 4 more
     agent.spread.percentiles.copy_(torch.tensor([1.0, 6]))
     make_constant(agent.actor.net, math.log(2), 0, 0)
@@ -179,7 +179,7 @@ def test_an_action_is_scored_in_the_state_that_chose_it(monkeypatch):
     agent, _ = build()
     torch.nn.init.normal_(agent.actor.net[-1].weight)
     dream = dreamer_v3.imagine(agent.model, agent.actor, torch.randn(5, 11), agent.args)
-    monkeypatch.setattr(dreamer_v3, "imagine", lambda *_: dream)
+    monkeypatch.setattr(agent, "imagine", lambda *_: dream)
     monkeypatch.setattr(dreamer_v3, "actor_loss", lambda log_probs, *_: log_probs)
     for k, log_prob in enumerate(dream_losses(agent)["actor"]):
         close(log_prob, agent.actor(dream.states[k]).log_prob(dream.actions[k]), atol=1e-4, rtol=1e-4)
@@ -195,6 +195,42 @@ def test_each_loss_reaches_its_own_network_only(actions):
     for name, loss in losses.items():
         assert [other for other, network in networks.items() if gradient_size(loss, network)] == [name]
     assert all(loss == 0 for loss in dream_losses(agent, terminal=True).values())
+
+
+def test_the_pathwise_gradient_by_hand(monkeypatch):
+    """One step to the state a, which pays 3 a and is worth 10 a, at a discount of 0.5. So dR/da = 8, and S is 4."""
+    agent, _ = build("--pathwise --horizon 1 --entropy-bonus 0 --spread-rate 0 --gamma 0.5")
+    monkeypatch.setattr(agent.model.rssm, "imagine_step", lambda _, action: action[:, :1].expand(-1, 11))
+    monkeypatch.setattr(agent.model, "reward", lambda states: 3 * states[..., 0])
+    monkeypatch.setattr(agent.model, "continues", lambda states: torch.ones(states.shape[:-1]))
+    monkeypatch.setattr(agent.critic.live, "forward", lambda states: states[..., :1].expand(-1, -1, 41))
+    monkeypatch.setattr(agent.critic.live, "mean", lambda outputs: 10 * outputs[..., 0])
+    monkeypatch.setattr(dreamer_v3.Gaussian, "sample", lambda policy: policy.mean)
+    agent.spread.percentiles.copy_(torch.tensor([1.0, 5]))
+    make_constant(agent.actor.net, *[0] * 2 * agent.actions.size)
+
+    (gradient,) = torch.autograd.grad(dream_losses(agent)["actor"], agent.actor.net[-1].bias)
+    assert gradient[0].item() == pytest.approx(-8 / 4) and not gradient[1:].any()
+
+
+def test_the_pathwise_loss_changes_the_actor_alone():
+    def updated(flags):
+        torch.manual_seed(0)
+        agent, replay = build(flags)
+        for head in (agent.model.reward_head, agent.critic.live):
+            torch.nn.init.normal_(head.net[-1].weight, std=0.1)
+        agent.update(replay.sample(3, 4))
+        return agent
+
+    assert moved(updated("--pathwise"), updated("").state_dict()) == {"actor"}
+
+
+@pytest.mark.parametrize("env, pathwise", [("Pendulum-v1", False), ("Acrobot-v1", False), ("Hopper-v5", True)])
+def test_a_body_with_many_joints_learns_by_the_pathwise_gradient(env, pathwise):
+    pytest.importorskip("mujoco")
+    args = dreamer_v3.Args(env=env)
+    with common.make_env(args) as made:
+        assert dreamer_v3.task_defaults(made, args).get("pathwise", False) == pathwise
 
 
 def test_dreams_start_from_detached_posteriors_with_their_own_terminal_flags(monkeypatch):

@@ -36,6 +36,7 @@ TAGS = {
     "rlpd": (RETURN, "losses/critic", "losses/q_mean", "losses/alpha"),
     "fql": ("eval/return", "losses/flow", "losses/critic", "losses/distill"),
     "pvn_supervised": ("losses/control", "losses/visitation", "dev/goal_accuracy"),
+    "pvn_bidomain": ("losses/visitation", "losses/critic"),
 }
 LOGARITHMIC = {"losses/observation", "losses/open_loop"}
 
@@ -47,12 +48,12 @@ def smoothed(folder: Path, tag: str) -> np.ndarray:
 
 
 def default_runs(script: str, runs: Path) -> list[Path]:
-    """The finished runs of the script's task that has no flags."""
+    """The finished runs of the script's task that has no flags, or is called "default"."""
     on_board = {
         f"scoreboard/{name}": task for name, task in scoreboard.tasks().items() if name.startswith(f"{script}/")
     }
     tasks = on_board | {f"{script}/{name}": task for name, task in tasks_of(script).items()}
-    name = next(name for name, task in tasks.items() if not task["flags"])
+    name = next(name for name, task in tasks.items() if not task["flags"] or name.endswith("/default"))
     folders = sorted(path.parent for path in (runs / name).glob("seed-*/result.json"))
     common.require(folders, f"First run the task {name}.")
     return folders

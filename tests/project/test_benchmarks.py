@@ -72,6 +72,20 @@ def test_a_result_is_outdated_by_a_changed_default_that_its_flags_leave_alone():
     assert outdated.changes(before | {"task_defaults": ""}, after, "--tau 3") == ["task_defaults", "units"]
 
 
+def test_a_task_that_was_checked_is_listed_only_after_a_further_change(monkeypatch, capsys):
+    now = outdated.defaults_in((ROOT / "gail.py").read_text())
+    history = {"old": now | {"units": "1"}, "checked": now}
+    monkeypatch.setattr(outdated, "defaults_at", lambda commit, _: history[commit])
+    monkeypatch.setattr(outdated, "results", lambda _: [("gail a", "", "old"), ("gail b", "", "old")])
+    monkeypatch.setattr(outdated, "checked_at", lambda task: ["checked"] if task == "gail a" else [])
+    outdated.main(("gail",))
+    assert capsys.readouterr().out == "gail b, at old: units\n"
+
+    history["checked"] = now | {"units": "2"}
+    outdated.main(("gail",))
+    assert "gail a" in capsys.readouterr().out
+
+
 def test_a_race_ends_at_the_goal_or_past_the_limit(monkeypatch):
     curve = [{"steps": 10 * i, "seconds": 2.0 * i, "return_mean": score} for i, score in enumerate([1, 5, 3, 9], 1)]
     monkeypatch.setattr(race, "timed_scores", lambda *_: curve)
