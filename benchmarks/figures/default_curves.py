@@ -36,7 +36,7 @@ TAGS = {
     "rlpd": (RETURN, "losses/critic", "losses/q_mean", "losses/alpha"),
     "fql": ("eval/return", "losses/flow", "losses/critic", "losses/distill"),
     "pvn_supervised": ("losses/control", "losses/visitation", "dev/goal_accuracy"),
-    "pvn_bidomain": ("losses/visitation", "losses/critic"),
+    "pvn_bidomain": ("dev/success_rate", "losses/real", "losses/sim", "charts/gap"),
 }
 LOGARITHMIC = {"losses/observation", "losses/open_loop"}
 

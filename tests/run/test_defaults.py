@@ -14,6 +14,7 @@ from gymnasium.spaces import Box, Dict
 from scripts import (
     DIAYN,
     DREAMER,
+    DREAMER_V3,
     FLAT_ONLINE,
     FQL,
     GAIL,
@@ -176,7 +177,7 @@ def test_a_longer_task_gets_a_larger_budget_and_its_units_change_nothing(script,
     assert long["total_timesteps"] > short["total_timesteps"]
 
 
-@only([DREAMER, SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
+@only([DREAMER, DREAMER_V3, SAC_RNN, DIAYN, TDMPC2, SFBC, RLPD, FQL])
 def test_init_keeps_the_widths_of_its_weights_on_a_larger_task(script, monkeypatch):
     script.train("--total-timesteps 1")
     larger = """--env probe_envs:Probe-v0 --env-kwargs '{"observations": "discrete"}' --init run/last.pt"""
