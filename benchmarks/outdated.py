@@ -1,6 +1,6 @@
 """List the results whose script has other defaults now than at their commit. Rerun or delete each.
 
-    python benchmarks/outdated.py            # of benchmarks/results/SCRIPT.csv, and of the scoreboard
+    python benchmarks/outdated.py            # of SCRIPT.csv, the scoreboard and the other programs' tables
     python benchmarks/outdated.py dreamer
 
 It compares source text, so it also sees a change that has no effect on a task, such as a setting for images.
@@ -25,6 +25,16 @@ from benchmarks.shared import RESULTS, ROOT, read_table, tasks_of
 from common.migrations import settings_from_1
 
 Defaults = dict[str, str]
+# The other tables in results/ that depend on a script's defaults.
+TABLES = {
+    "ctdagger": ("flocking-links",),
+    "dagger": ("flocking-links", "flocking-order", "flocking-size"),
+    "diffusion_policy": ("chunks",),
+    "gail": ("processes-time", "race-ppo-cartpole", "study-sweep"),
+    "planet": ("overshooting",),
+    "rlpd": ("race-sac",),
+    "sac_rnn": ("race-sac_rnn",),
+}
 
 
 def defaults_in(source: str) -> Defaults:
@@ -62,6 +72,9 @@ def results(script: str) -> Iterator[tuple[str, str, str]]:
     for row in read_table(scoreboard.TABLE):
         if row["task"].startswith(f"{script}/"):
             yield f"scoreboard {row['task']}", scoreboard.tasks()[row["task"]]["flags"], row["commit"]
+    for table in TABLES.get(script, ()):
+        for row in read_table(RESULTS / f"{table}.csv"):
+            yield f"table {table}", "", row["commit"]
 
 
 def checked_at(task: str) -> list[str]:

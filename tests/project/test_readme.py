@@ -20,6 +20,9 @@ SOURCES = {
     "dagger": ("dagger", "return_mean", "flocking"),
     "ctdagger": ("ctdagger", "return_mean", "flocking"),
     "gail": ("scoreboard", "score", "gail/Pendulum"),
+    "gail --algo rl": ("scoreboard", "score", "gail/PPO-Pendulum"),
+    "gail --algo bc": ("scoreboard", "score", "gail/BC-Pendulum"),
+    "rlpd --env Pendulum-v1": ("scoreboard", "score", "rlpd/SAC-Pendulum"),
     "diffusion_policy": ("diffusion_policy", "success_rate", "routes"),
     "diffusion_critic": ("scoreboard", "score", "diffusion_critic/Car"),
     "fql": ("scoreboard", "score", "fql/Stitch"),
@@ -30,7 +33,7 @@ SOURCES = {
     "pvn_sureal": ("pvn_sureal", "success_rate", "default"),
 }
 FACTORS = {"Return": 1, "Cost": -1, "Success": 100, "Accuracy": 100}
-ROW = r"\[`(\w+)\.py`\].*\| (Return|Cost|Success|Accuracy) (-?\d+)%?(, on one seed)? \|"
+ROW = r"\[`(\w+)\.py([^`]*)`\].*\| (Return|Cost|Success|Accuracy) (-?\d+)%?(, on one seed)? \|"
 ROWS = re.findall(ROW, (ROOT / "README.md").read_text(encoding="utf-8"))
 
 
@@ -38,9 +41,9 @@ def test_every_script_has_a_score():
     assert {script for script, *_ in ROWS} == {path.stem for path in ROOT.glob("*.py")}
 
 
-@pytest.mark.parametrize("script, kind, figure, one_seed", ROWS, ids=[row[0] for row in ROWS])
-def test_a_score_is_the_median_of_its_seeds_and_a_single_seed_is_marked(script, kind, figure, one_seed):
-    name, column, task = SOURCES[script]
+@pytest.mark.parametrize("script, flags, kind, figure, one_seed", ROWS, ids=[row[0] + row[1] for row in ROWS])
+def test_a_score_is_the_median_of_its_seeds_and_a_single_seed_is_marked(script, flags, kind, figure, one_seed):
+    name, column, task = SOURCES[script + flags]
     scores = [float(row[column]) for row in read_table(RESULTS / f"{name}.csv") if row["task"] == task]
     assert int(figure) == round(FACTORS[kind] * statistics.median(scores))
     assert bool(one_seed) == (len(scores) == 1)
