@@ -34,7 +34,7 @@ def keep_search() -> None:
     for trial in trials:
         del trial["folder"]
     write_table(trials, RESULTS / "study-trials.csv")
-    shutil.copy(FOLDER / "runs/tune/ppo/final.csv", RESULTS / "study-tuned.csv")
+    write_table(read_table(FOLDER / "runs/tune/ppo/final.csv"), RESULTS / "study-tuned.csv")
 
 
 def keep_sweep() -> None:
