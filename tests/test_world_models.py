@@ -173,7 +173,7 @@ def test_what_is_compiled_is_one_graph_and_stays_so(monkeypatch, script, env_kwa
         agent.model.track({name: column[0] for name, column in replay.columns.items()})
         outcomes.append(agent.update(replay.sample(3, 2)))
     close(*outcomes)
-    assert len(graphs) == (2 if script is DREAMER else 1)  # Dreamer's model takes its step before the dream
+    assert len(graphs) == (1 if script.name == "planet" else 2)  # the model's loss, and a Dreamer's rollout
 
 
 @both_kinds_of_space
