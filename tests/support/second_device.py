@@ -5,7 +5,7 @@ and where the host would wait for a GPU. Importing it changes torch for good, so
 """
 
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -31,7 +31,7 @@ _setup_privateuseone_for_python_backend("other", Backend())
 DEVICE = torch.device("other:0")
 torch.autograd.set_multithreading_enabled(False)
 # In inference mode, torch cannot take a view of a wrapper.
-torch.inference_mode = lambda mode=True: torch.no_grad() if mode else nullcontext()
+torch.inference_mode = lambda mode=True: torch.no_grad() if mode else torch.enable_grad()
 
 
 def note(kind):
